@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 
 from tqdm.auto import tqdm
 
-from baton.core.checkpoint import open_checkpoint
-from baton.core.config import EngineConfig, ModelChoice
+from baton.checkpoint.files import open_checkpoint
+from baton.checkpoint.generation_config import sampling_defaults
+from baton.config.engine import EngineConfig, ModelChoice
 from baton.core.errors import BatonError, InvalidRequest
-from baton.core.generation_config import sampling_defaults
 from baton.core.outputs import CompletionOutput, Logprob, RequestOutput
 from baton.core.request import GRAMMAR_FAILED_MESSAGE, NOT_FINITE_MESSAGE, Finish, Request, TokenLogprobs, split_choices
 from baton.core.sampling_params import SamplingParams

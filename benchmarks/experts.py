@@ -10,9 +10,9 @@ import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from baton.core.checkpoint import Checkpoint
-from baton.core.config import EngineConfig
-from baton.core.families import parse_model_config
+from baton.checkpoint.families import parse_model_config
+from baton.checkpoint.files import Checkpoint
+from baton.config.engine import EngineConfig
 from baton.core.request import Request
 from baton.core.sampling_params import SamplingParams
 from baton.engine.engine import Engine

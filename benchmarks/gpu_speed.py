@@ -1,4 +1,4 @@
-"""The speed of Llama-3.1-8B's shape in bfloat16, beside what the same card reaches on a plain copy and product.
+"""The speed of Llama-3.1-8B's shape in bfloat16, beside what the same GPU reaches on a plain copy and product.
 
 python -m benchmarks.gpu_speed
 """
@@ -13,11 +13,12 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from baton.core.checkpoint import Checkpoint
-from baton.core.config import BLOCK_SIZE, EngineConfig
+from baton.checkpoint.families import parse_model_config
+from baton.checkpoint.files import Checkpoint
+from baton.checkpoint.model_config import ModelConfig
+from baton.config.engine import EngineConfig
+from baton.core.cache_spec import BLOCK_SIZE
 from baton.core.errors import BatonError
-from baton.core.families import parse_model_config
-from baton.core.model_config import ModelConfig
 from baton.core.request import Request
 from baton.core.sampling_params import SamplingParams
 from baton.engine.engine import Engine
@@ -58,7 +59,7 @@ class Workload:
 def report(gpu: Gpu, work: Workload = Workload()) -> None:
     model, dtype = work.model, getattr(torch, work.model.dtype)
     bandwidth, flops = _roofline(gpu, work, dtype)
-    print(f"{gpu.card.name}: a copy moves {bandwidth / 1e12:.2f} TB/s, and a product does {flops / 1e12:.0f} TFLOP/s")
+    print(f"{gpu.info.name}: a copy moves {bandwidth / 1e12:.2f} TB/s, and a product does {flops / 1e12:.0f} TFLOP/s")
     for rows in work.batches:
         rate = _attention_bytes_per_second(gpu, work, rows, dtype)
         print(f"decode attention, {rows} x {work.long_context} tokens: {rate / 1e12:.2f} TB/s, {rate / bandwidth:.0%}")
@@ -108,7 +109,7 @@ def _roofline(gpu: Gpu, work: Workload, dtype: torch.dtype) -> tuple[float, floa
 def _attention_bytes_per_second(gpu: Gpu, work: Workload, rows: int, dtype: torch.dtype) -> float:
     model, ops, length = work.model, TritonOps(gpu, dtype), work.long_context
     tables = torch.randperm(rows * length // BLOCK_SIZE).view(rows, -1)
-    # Each call has a layer of its own, or the card's cache would serve a small batch.
+    # Each call has a layer of its own, or the GPU's cache would serve a small batch.
     cache = ops.paged_kv(KVShape(model.num_kv_heads, model.head_dim), work.repeats, tables.numel(), dtype)
     batch, layers = make_batch(tables, [(length - 1, length)] * rows, gpu.torch_device), itertools.count()
     qkv = ops.from_torch(torch.randn(rows, (model.num_heads + 2 * model.num_kv_heads) * model.head_dim))

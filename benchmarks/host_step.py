@@ -25,7 +25,7 @@ REQUESTS, STEPS, MAX_LEN, BUDGET = 256, 500, 16384, 8192
 def measure(prompt_len: int) -> dict[str, list[float]]:
     """Milliseconds for each part of each step, in the overlapped order, with every request sampling."""
     connector = SchedulerConnector(NO_STORE, "", 0, threading.Event())
-    config = SchedulerConfig(num_blocks=REQUESTS * 1024, max_len=MAX_LEN, token_budget=BUDGET, max_seqs=REQUESTS)
+    config = SchedulerConfig(num_blocks=REQUESTS * 1024, max_len=MAX_LEN, token_budget=BUDGET, max_num_seqs=REQUESTS)
     scheduler, inputs = Scheduler(config, connector), Inputs(Device(), StepLimits(BUDGET, REQUESTS, MAX_LEN))
     for index in range(REQUESTS):
         prompt = random.choices(range(100_000), k=prompt_len + index % 16)

@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 import torch
 from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
 
-from baton.core.checkpoint import open_checkpoint
+from baton.checkpoint.files import open_checkpoint
 from baton.core.machine import usable_cores
 from baton.kernels import create_cpu_ops
 from baton.models import load_model

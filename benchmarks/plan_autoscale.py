@@ -8,14 +8,14 @@ import random
 import sys
 from collections.abc import Callable, Iterable
 
-from baton_cli.bench.summary import Targets
-from baton_cli.bench.workload import Item, Workload
-from baton_cli.plan.choice import choose_fleets
-from baton_cli.plan.config import FleetChoice, HardwareConfig, Tuning
-from baton_cli.plan.fleet import Fleet
-from baton_cli.plan.setup import make_setup
-from baton_cli.plan.sim.replay import Result, replay
-from baton_cli.plan.sim.traffic import make_traffic
+from baton_bench.summary import Targets
+from baton_bench.workload import Item, Workload
+from baton_planner.choice import choose_fleets
+from baton_planner.config import FleetChoice, HardwareConfig, Tuning
+from baton_planner.fleet import Fleet
+from baton_planner.setup import make_setup
+from baton_planner.sim.replay import Result, replay
+from baton_planner.sim.traffic import make_traffic
 from benchmarks.plan_placement import LLAMA_8B
 
 SECONDS, RATE, BUDGET, START = 7200, 3, 12, (4, 4)

@@ -9,16 +9,16 @@ from collections import OrderedDict
 from itertools import takewhile
 from pathlib import Path
 
-from baton.core.checkpoint import read_json
-from baton.core.config import BLOCK_SIZE
-from baton.core.families import parse_model_config
-from baton_cli.bench.summary import Targets
-from baton_cli.bench.workload import Workload, WorkloadConfig, load_workload
-from baton_cli.plan.config import HardwareConfig, Tuning
-from baton_cli.plan.fleet import Fleet
-from baton_cli.plan.setup import make_setup
-from baton_cli.plan.sim.replay import replay
-from baton_cli.plan.sim.traffic import make_traffic
+from baton.checkpoint.families import parse_model_config
+from baton.checkpoint.files import read_json
+from baton.core.cache_spec import BLOCK_SIZE
+from baton_bench.summary import Targets
+from baton_bench.workload import Workload, WorkloadConfig, load_workload
+from baton_planner.config import HardwareConfig, Tuning
+from baton_planner.fleet import Fleet
+from baton_planner.setup import make_setup
+from baton_planner.sim.replay import replay
+from baton_planner.sim.traffic import make_traffic
 
 LLAMA_8B = parse_model_config(read_json(Path(__file__).with_name("llama-3.1-8b.json")))
 WORKERS, KV_TOKENS = 64, 480_000

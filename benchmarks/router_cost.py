@@ -18,8 +18,8 @@ from contextlib import contextmanager
 import psutil
 import uvloop
 
-from baton.core.checkpoint import open_checkpoint
-from baton.core.config import ModelChoice
+from baton.checkpoint.files import open_checkpoint
+from baton.config.engine import ModelChoice
 from baton_router.placement.index import BlockIndex, Popularity
 from baton_router.placement.policy import place
 from baton_router.placement.snapshot import Demand, Policy, Worker
@@ -59,7 +59,7 @@ def relay() -> None:
     async def run() -> list[tuple[int, float, int]]:
         return await asyncio.gather(*(call(router.port, "/v1/completions", body) for _ in range(streams)))
 
-    with fleet(8, seats=128, step_pause=0.05) as (router, _):
+    with fleet(8, max_num_seqs=128, step_pause=0.05) as (router, _):
         process = psutil.Process(router.popen.pid)
         before, start = sum(process.cpu_times()[:2]), time.perf_counter()
         assert sum(events for _, _, events in uvloop.run(run())) == streams * tokens
@@ -86,7 +86,7 @@ def placement() -> None:
     tracemalloc.stop()
     print(f"index: at most {worst:.0f} bytes a block")
 
-    state = {"namespace": "n", "max_len": 10**5, "seats": 256, "free_blocks": 9999, "seconds_per_token": 1e-4}
+    state = {"namespace": "n", "max_len": 10**5, "max_num_seqs": 256, "free_blocks": 9999, "seconds_per_token": 1e-4}
     workers = [Worker(address=str(i), role=("prefill", "decode")[i % 2], load=i % 9, **state) for i in range(500)]
     prompts = {
         "held by 10 workers": [fresh(blocks) for _ in range(50)],
@@ -114,7 +114,7 @@ def placement() -> None:
 WATCHED_ROUTER = """
 import asyncio, time
 from baton_cli.main import main
-from baton_router.dispatcher import Dispatcher
+from baton_router.serving.dispatcher import Dispatcher
 
 async def watch():
     while True:
@@ -157,7 +157,7 @@ def pauses() -> None:
         await longest_wait(f"losing that worker with {held} streams", asyncio.sleep(2))
         await streams
 
-    with fleet(2, [sys.executable, "-c", WATCHED_ROUTER], seats=512, step_pause=0.2) as (router, workers):
+    with fleet(2, [sys.executable, "-c", WATCHED_ROUTER], max_num_seqs=512, step_pause=0.2) as (router, workers):
         uvloop.run(run())
 
 
@@ -185,9 +185,12 @@ def overload() -> None:
 
 
 def overload_with_answers_of(tokens: int) -> None:
-    seats, step = 16, 0.02
-    capacity = 2 * seats / (tokens * step)
-    with fleet(2, seats=seats, step_pause=step) as (router, _), multiprocessing.get_context("spawn").Pool(1) as client:
+    max_num_seqs, step = 16, 0.02
+    capacity = 2 * max_num_seqs / (tokens * step)
+    with (
+        fleet(2, max_num_seqs=max_num_seqs, step_pause=step) as (router, _),
+        multiprocessing.get_context("spawn").Pool(1) as client,
+    ):
         results, memory = client.apply(flood, (router.port, router.popen.pid, 10 * capacity, tokens))
     refused = sorted(waited for status, waited, _ in results if status == 429)
     whole = sum(status == 200 and events == tokens for status, _, events in results)

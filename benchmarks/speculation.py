@@ -9,8 +9,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from baton import LLM
-from baton.core.checkpoint import open_checkpoint
-from baton.core.config import ModelChoice
+from baton.checkpoint.files import open_checkpoint
+from baton.config.engine import ModelChoice
 from baton.engine.engine import Engine
 from tests.support.engines import make_request, run
 from tests.support.heads import HEADS, save_random_head

@@ -5,9 +5,9 @@ from dataclasses import fields
 from types import NoneType, UnionType
 from typing import Literal, Union, get_args, get_origin, get_type_hints
 
-from baton.core.config import EngineConfig
+from baton.config.engine import EngineConfig
+from baton.config.logs import LogConfig
 from baton.core.errors import BatonError
-from baton.core.logs import LogConfig
 from baton.worker.config import WorkerConfig
 from baton_kvstore.config import KVStoreConfig
 from baton_router.config import RouterConfig

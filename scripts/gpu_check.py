@@ -1,4 +1,4 @@
-"""`make gpu-check`: prove the GPU path on a real card, and then measure it. Arguments go to pytest."""
+"""`make gpu-check`: prove the GPU path on a real GPU, and then measure it. Arguments go to pytest."""
 
 import os
 import subprocess
@@ -19,16 +19,16 @@ def main() -> None:
     started = time.monotonic()
     if not torch.cuda.is_available():
         sys.exit(
-            f"gpu-check needs a card, and torch {torch.__version__} finds none; `make test` runs all that needs none."
+            f"gpu-check needs a GPU, and torch {torch.__version__} finds none; `make test` runs all that needs none."
         )
     # In a process of its own, which gives all its memory back.
     command = [sys.executable, "-m", "pytest", "-q", "-m", "", f"--confcutdir={GPU_TESTS}", str(GPU_TESTS)]
     if torch.cuda.device_count() > 1:
-        command += ["--override-ini", "python_files=test_*.py two_cards.py"]
+        command += ["--override-ini", "python_files=test_*.py two_gpus.py"]
     else:
-        print("There is one card, so NCCL is not checked.")
+        print("There is one GPU, so NCCL is not checked.")
     if subprocess.run([*command, *sys.argv[1:]], env=os.environ | {"TRITON_INTERPRET": "0"}, check=False).returncode:
-        sys.exit("The GPU path is wrong on this card, so its speed was not measured.")
+        sys.exit("The GPU path is wrong on this GPU, so its speed was not measured.")
     try:
         gpu_speed.report(Gpu())
     except BatonError as error:

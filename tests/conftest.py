@@ -2,14 +2,14 @@ import os
 
 import pytest
 
-# These tests are for the CPU, also on a machine with a card. `make gpu-check` is for the card.
+# These tests are for the CPU, also on a machine with a GPU. `make gpu-check` is for the GPU.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 # Tests run side by side, and a thread that spins while its partner has no core makes a step a hundred times slower.
 os.environ["OMP_WAIT_POLICY"] = "passive"
 pytest.register_assert_rewrite("tests.support")
 
 from baton import LLM  # noqa: E402
-from baton.core.checkpoint import open_checkpoint  # noqa: E402
+from baton.checkpoint.files import open_checkpoint  # noqa: E402
 from baton.text.tokenizer import Tokenizer  # noqa: E402
 from tests.support.oracle import Oracle  # noqa: E402
 from tests.support.stores import LMCacheServer  # noqa: E402

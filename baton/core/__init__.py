@@ -1,1 +1,1 @@
-"""Settings, plain types and hashes that every part shares. Nothing here imports torch."""
+"""Plain types, hashes and facts of the machine that every part shares. Nothing here imports torch."""

@@ -9,24 +9,25 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from baton.core.capacity import longest_request
-from baton.core.checkpoint import Checkpoint
-from baton.core.config import BLOCK_SIZE, PREFILL_BUDGET, EngineConfig, TokenBudget
+from baton.checkpoint.files import Checkpoint
+from baton.checkpoint.grammar import GrammarCompiler
+from baton.checkpoint.speculative import open_speculation
+from baton.config.engine import PREFILL_BUDGET, EngineConfig, TokenBudget
+from baton.core.cache_spec import BLOCK_SIZE
 from baton.core.errors import BatonError
-from baton.core.grammar import GrammarCompiler
 from baton.core.request import EngineStats, Finish, Limits, Output, Request
-from baton.core.speculative import open_speculation
 from baton.engine.compute_rate import ComputeRate
 from baton.engine.connector import create_connector
-from baton.engine.guides import GuideShop
-from baton.engine.namespace import kv_namespace
-from baton.engine.ranks.crew import Crew
-from baton.engine.ranks.runner import RankRunner
+from baton.engine.executor.crew import Crew
+from baton.engine.executor.runner import RankRunner
+from baton.engine.kv_cache.capacity import longest_request
+from baton.engine.kv_cache.namespace import kv_namespace
 from baton.engine.runner import Step
+from baton.engine.sampling.structured_output import StructuredOutputManager
 from baton.engine.scheduler import Scheduler, SchedulerConfig
 from baton.engine.sequence import Chunk, Samples
 from baton.engine.speculation.setup import make_speculator
-from baton.engine.startup import count_cards, load, settle_defaults
+from baton.engine.startup import count_gpus, load, settle_defaults
 from baton.kernels.device import Device, Gpu, open_device
 from baton.kernels.interface import Ops
 from baton.stores.interface import NO_STORE, Store
@@ -47,7 +48,7 @@ class _InFlight:
 
 
 @dataclass(frozen=True)
-class News:
+class EngineEvents:
     """What has happened, besides tokens, since it was last asked for."""
 
     cache_changes: dict[bytes, bool]
@@ -76,12 +77,12 @@ class Engine:
         if config.node_rank:
             raise BatonError("only the host with --node-rank 0 takes requests; give the others --headless.")
         device = self._device = device or open_device(config.device)
-        card, saves = device.card if isinstance(device, Gpu) else None, store is not NO_STORE
-        config = settle_defaults(config, checkpoint.config.dtype, card, default_budget)
-        config.split.check(checkpoint.config)
+        gpu_info, saves = device.info if isinstance(device, Gpu) else None, store is not NO_STORE
+        config = settle_defaults(config, checkpoint.config.dtype, gpu_info, default_budget)
+        checkpoint.config.check_split(config.split)
         speculation, crew = open_speculation(config, checkpoint), None
         if config.split.ranks > 1:
-            crew = Crew(checkpoint, config, count_cards(config), on_lost_rank, saves=saves)
+            crew = Crew(checkpoint, config, count_gpus(config), on_lost_rank, saves=saves)
             crew.close_with(self)
         with crew.starting() if crew else nullcontext():
             links = crew.links if crew else None
@@ -102,7 +103,7 @@ class Engine:
         self.namespace = kv_namespace(checkpoint, config, head) if saves else ""
         self.wakeup = threading.Event()
         self.grammars = GrammarCompiler(checkpoint)
-        self._guides = GuideShop(self.grammars, self.wakeup)
+        self._guides = StructuredOutputManager(self.grammars, self.wakeup)
         self._rate, self._prompt_rate = ComputeRate(), ComputeRate()
         self._connector, self._transfers = create_connector(
             store, self.namespace, loaded.blocks, self._rate, self.wakeup
@@ -113,7 +114,7 @@ class Engine:
             num_blocks=capacity.num_blocks,
             max_len=capacity.max_len,
             token_budget=loaded.limits.tokens,
-            max_seqs=config.max_num_seqs,
+            max_num_seqs=config.max_num_seqs,
             eos_token_ids=checkpoint.eos_token_ids,
             prefix_caching=config.enable_prefix_caching,
             by_priority=config.scheduling_policy == "priority",
@@ -128,7 +129,7 @@ class Engine:
         self._idle = True
         self._queued_at: dict[int, float] = {}
         self._queue_seconds: deque[float] = deque(maxlen=4096)
-        self.seats = config.max_num_seqs
+        self.max_num_seqs = config.max_num_seqs
 
     @property
     def has_requests(self) -> bool:
@@ -207,8 +208,8 @@ class Engine:
             **self._speculator.totals if self._speculator else {},
         )
 
-    def take_news(self) -> News:
-        news = News(self._scheduler.pool.take_changes(), list(self._queue_seconds))
+    def take_events(self) -> EngineEvents:
+        news = EngineEvents(self._scheduler.pool.take_changes(), list(self._queue_seconds))
         self._queue_seconds.clear()
         return news
 

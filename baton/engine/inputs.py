@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.core.config import BLOCK_SIZE
+from baton.core.cache_spec import BLOCK_SIZE
 from baton.core.hashing import derive_seed
 from baton.core.request import Request
 from baton.core.sampling_params import SamplingParams

@@ -13,14 +13,14 @@ from torch import Tensor
 
 from baton.core.sampling_params import MAX_LOGPROBS, SamplingParams
 from baton.engine.inputs import Inputs, StepLimits, filler
-from baton.engine.kv_cache import KVCache
-from baton.engine.sampler import Sampler
+from baton.engine.kv_cache.tensors import KVCache
+from baton.engine.sampling.sampler import Sampler
 from baton.engine.sequence import MAX_EXTRA_ROWS, Chunk, Samples
 from baton.kernels.device import Device, Gpu
 from baton.kernels.interface import Batch, Ops, Sampling
 from baton.models.decoder import Decoder
 
-# A step with more rows than this keeps the card busy for longer than its launches take.
+# A step with more rows than this keeps the GPU busy for longer than its launches take.
 _LARGEST_GRAPH = 512
 
 

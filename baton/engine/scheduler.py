@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Protocol
 
-from baton.core.config import BLOCK_SIZE
+from baton.core.cache_spec import BLOCK_SIZE
 from baton.core.hashing import extend_block_hashes
 from baton.core.request import EngineStats, Finish, Output, Request
-from baton.engine.block_pool import BlockPool
-from baton.engine.guides import Guide
+from baton.engine.kv_cache.block_pool import BlockPool
+from baton.engine.sampling.structured_output import Guide
 from baton.engine.sequence import MAX_EXTRA_ROWS, Chunk, Samples, Sequence
 
 _RANK = attrgetter("rank")
@@ -24,7 +24,7 @@ class SchedulerConfig:
     num_blocks: int
     max_len: int
     token_budget: int
-    max_seqs: int
+    max_num_seqs: int
     eos_token_ids: frozenset[int] = frozenset()
     prefix_caching: bool = True
     by_priority: bool = True
@@ -190,11 +190,11 @@ class Scheduler:
     def _admit(self, chunks: list[Chunk], budget: int, ahead_of: Sequence | None = None) -> int:
         """Start waiting sequences in order, and return the budget that is left.
 
-        One that is waiting for the store keeps its seat, and lets others by.
+        One that is waiting for the store counts as running, and lets others by.
         """
-        seats = min(self.config.max_seqs, self.config.token_budget) - len(self.running)
+        max_num_seqs = min(self.config.max_num_seqs, self.config.token_budget) - len(self.running)
         size = self.config.block_size
-        for sequence in self.waiting[:seats]:
+        for sequence in self.waiting[:max_num_seqs]:
             if not budget or (ahead_of and sequence.rank > ahead_of.rank):
                 break
             if len(sequence.token_ids) < sequence.num_tokens:  # it was preempted, and its token is still in flight

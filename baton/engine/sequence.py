@@ -11,7 +11,7 @@ import numpy as np
 
 from baton.core.hashing import UINT64
 from baton.core.request import Finish, Request, TokenLogprobs
-from baton.engine.guides import Guide
+from baton.engine.sampling.structured_output import Guide
 
 SAMPLING_RECORD = np.dtype(
     [("seed", "<u8"), ("top_k", "<i8"), ("temperature", "<f4"), ("top_p", "<f4"), ("min_p", "<f4")]

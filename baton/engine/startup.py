@@ -7,23 +7,30 @@ from pathlib import Path
 
 import torch
 
-from baton.core.capacity import MAX_QUEUED_SAVE_BYTES, Capacity, longest_request, plan_capacity, plan_gpu_capacity
-from baton.core.checkpoint import Checkpoint
-from baton.core.config import BLOCK_SIZE, EngineConfig, TokenBudget
+from baton.checkpoint.files import Checkpoint
+from baton.checkpoint.speculative import Speculation
+from baton.config.engine import EngineConfig, TokenBudget
+from baton.core.cache_spec import BLOCK_SIZE
 from baton.core.errors import BatonError
 from baton.core.machine import free_memory, usable_cores
 from baton.core.phases import phase
-from baton.core.speculative import Speculation
+from baton.engine.executor.blocks import SplitBlocks
+from baton.engine.executor.links import Links
+from baton.engine.executor.runner import RankRunner
 from baton.engine.inputs import StepLimits
-from baton.engine.kv_cache import Blocks, KVCache, WithExtraLayer
-from baton.engine.ranks.blocks import SplitBlocks
-from baton.engine.ranks.links import Links
-from baton.engine.ranks.runner import RankRunner
+from baton.engine.kv_cache.capacity import (
+    MAX_QUEUED_SAVE_BYTES,
+    Capacity,
+    longest_request,
+    plan_capacity,
+    plan_gpu_capacity,
+)
+from baton.engine.kv_cache.tensors import Blocks, KVCache, WithExtraLayer
 from baton.engine.runner import Runner
 from baton.engine.speculation.proposer import Proposer
 from baton.engine.speculation.setup import Drafter, load_drafter
 from baton.kernels import create_cpu_ops, create_gpu_ops
-from baton.kernels.device import Card, Device, Gpu
+from baton.kernels.device import Device, Gpu, GpuInfo
 from baton.kernels.interface import Ops
 from baton.models import ARCHITECTURES, load_model
 from baton.models.peers import ALONE
@@ -43,14 +50,16 @@ class Loaded:
     failed_kernels: list[str]
 
 
-def settle_defaults(config: EngineConfig, weight_dtype: str, card: Card | None, budget: TokenBudget) -> EngineConfig:
+def settle_defaults(
+    config: EngineConfig, weight_dtype: str, gpu_info: GpuInfo | None, budget: TokenBudget
+) -> EngineConfig:
     """Fill in the settings whose defaults depend on the device."""
-    tokens = config.max_num_batched_tokens or (budget.cuda if card else budget.cpu)
-    overlaps = card is not None if config.async_scheduling is None else config.async_scheduling
+    tokens = config.max_num_batched_tokens or (budget.cuda if gpu_info else budget.cpu)
+    overlaps = gpu_info is not None if config.async_scheduling is None else config.async_scheduling
     return replace(
         config,
-        device="cuda" if card else "cpu",
-        dtype=_gpu_dtype(config.dtype, weight_dtype, card) if card else _cpu_dtype(config.dtype, weight_dtype),  # type: ignore[arg-type]
+        device="cuda" if gpu_info else "cpu",
+        dtype=_gpu_dtype(config.dtype, weight_dtype, gpu_info) if gpu_info else _cpu_dtype(config.dtype, weight_dtype),  # type: ignore[arg-type]
         max_num_batched_tokens=tokens,
         max_num_seqs=min(config.max_num_seqs, tokens),
         # Drafts follow from the last step's tokens, and a pipeline has its own way of keeping busy.
@@ -58,11 +67,11 @@ def settle_defaults(config: EngineConfig, weight_dtype: str, card: Card | None, 
     )
 
 
-def count_cards(config: EngineConfig) -> int:
+def count_gpus(config: EngineConfig) -> int:
     """How many this host's ranks will use; 0 on a CPU."""
     found = 0 if config.device == "cpu" or not torch.cuda.is_available() else torch.cuda.device_count()
     if found or config.device == "cuda":
-        config.require_cards(found)
+        config.require_gpus(found)
     return found and config.ranks_per_host
 
 
@@ -124,7 +133,7 @@ class _Loader:
         no_pool = Capacity(0, longest_request(config, shape))
         with phase("Measured the largest step"):
             working = unplanned + gpu.peak_bytes(lambda: self._make_runner(no_pool)[0].run_largest_step())
-        # Blocks that wait for the store wait on the card.
+        # Blocks that wait for the store wait on the GPU.
         capacity = self._agree(plan(working + saves * MAX_QUEUED_SAVE_BYTES // config.split.ranks))
         if self._links and not self._links.least(not failed):
             failed = failed or ["a kernel of another rank"]
@@ -186,20 +195,20 @@ def _cpu_dtype(asked: str, weight_dtype: str) -> str:
     return asked if asked != "auto" else "bfloat16" if weight_dtype == "bfloat16" else "float16"
 
 
-def _gpu_dtype(asked: str, weight_dtype: str, card: Card) -> str:
-    has_bfloat16 = card.capability >= _FIRST_WITH_BFLOAT16
+def _gpu_dtype(asked: str, weight_dtype: str, gpu_info: GpuInfo) -> str:
+    has_bfloat16 = gpu_info.capability >= _FIRST_WITH_BFLOAT16
     sixteen_bits = weight_dtype if weight_dtype != "float32" else "bfloat16" if has_bfloat16 else "float16"
     dtype = sixteen_bits if asked == "auto" else asked
     if dtype == "bfloat16" and not has_bfloat16:
-        capability = ".".join(map(str, card.capability))
+        capability = ".".join(map(str, gpu_info.capability))
         raise BatonError(
-            f"bfloat16 needs compute capability 8.0, and {card.name} has {capability}; pass --dtype float16."
+            f"bfloat16 needs compute capability 8.0, and {gpu_info.name} has {capability}; pass --dtype float16."
         )
     return dtype
 
 
 def _check_kernels(checkpoint: Checkpoint, config: EngineConfig, gpu: Gpu) -> tuple[Ops, list[str]]:
-    log.info("Checking the kernels on %s (slow the first time)", gpu.card.name)
+    log.info("Checking the kernels on %s (slow the first time)", gpu.info.name)
     names = ARCHITECTURES[checkpoint.config.architecture].checked_ops
     with phase("Checked the kernels"):
         return create_gpu_ops(gpu, getattr(torch, config.dtype), checkpoint.config, checkpoint.vocab_size, names)

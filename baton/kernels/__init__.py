@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from baton.core.model_config import ModelConfig
+from baton.checkpoint.model_config import ModelConfig
 from baton.kernels.device import Gpu
 from baton.kernels.interface import Ops
 from baton.kernels.reference import ReferenceOps

@@ -1,4 +1,4 @@
-"""Streams, events, graphs and pinned memory. Nothing else needs a card to run, so tests replace this one object."""
+"""Streams, events, graphs and pinned memory. Nothing else needs a GPU to run, so tests replace this one object."""
 
 import gc
 from collections.abc import Callable, Iterator
@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.core.capacity import GpuMemory
 from baton.core.errors import BatonError
+from baton.core.machine import GpuMemory
 
 
 @dataclass(frozen=True)
-class Card:
+class GpuInfo:
     name: str
     capability: tuple[int, int]
     processors: int
@@ -58,13 +58,13 @@ class _Done:
 
 
 class Gpu(Device):
-    """The first visible CUDA card."""
+    """The first visible CUDA GPU."""
 
     torch_device = torch.device("cuda", 0)
 
     def __init__(self) -> None:
         facts = torch.cuda.get_device_properties(0)
-        self.card = Card(facts.name, (facts.major, facts.minor), facts.multi_processor_count)
+        self.info = GpuInfo(facts.name, (facts.major, facts.minor), facts.multi_processor_count)
         self._side_stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
         # Graphs run one at a time and keep no results, so they can all work in the same memory.
         self._graph_pool = torch.cuda.graph_pool_handle()
@@ -129,6 +129,6 @@ def open_device(choice: str) -> Device:
         build = f"is built for CUDA {torch.version.cuda}" if torch.version.cuda else "is a CPU build"
         advice = "check the driver and CUDA_VISIBLE_DEVICES" if torch.version.cuda else "install a CUDA build"
         raise BatonError(
-            f"--device cuda finds 0 cards, and torch {torch.__version__} {build}; {advice}, or pass --device cpu."
+            f"--device cuda finds 0 GPUs, and torch {torch.__version__} {build}; {advice}, or pass --device cpu."
         )
     return Device()

@@ -7,7 +7,7 @@ from torch import Tensor
 
 FP8 = torch.float8_e4m3fn
 # Kernels widen a value by moving its bits into a float16, whose exponent counts from 8 higher. So it comes out this
-# many times too small, exactly, and no processor or card needs instructions for FP8.
+# many times too small, exactly, and no processor or GPU needs instructions for FP8.
 FP8_AS_FLOAT16 = 256
 
 
@@ -29,7 +29,7 @@ class Fp8Weight:
 Weight = Tensor | Fp8Weight
 
 
-def widened(weight: Weight) -> Tensor:
+def dequantize(weight: Weight) -> Tensor:
     """An FP8 matrix in float32, and any other as it is."""
     if isinstance(weight, Tensor):
         return weight
@@ -47,6 +47,6 @@ def concatenate(weights: list[Weight]) -> Weight:
         return weights[0]
     narrow = [weight for weight in weights if isinstance(weight, Fp8Weight)]
     if not narrow or len(set(map(storage_of, weights))) > 1:
-        return torch.cat([widened(weight) for weight in weights])
+        return torch.cat([dequantize(weight) for weight in weights])
     values, scales = torch.cat([each.values for each in narrow]), torch.cat([each.scales for each in narrow])
     return Fp8Weight(values, scales, narrow[0].group)

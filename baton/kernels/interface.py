@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from baton.core.model_config import WHOLE_CONTEXT, ExpertsConfig
+from baton.checkpoint.model_config import WHOLE_CONTEXT, ExpertsConfig
 from baton.kernels.fp8 import Weight
 
 Activations = Any

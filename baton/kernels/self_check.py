@@ -1,4 +1,4 @@
-"""Tries each GPU operation against its reference at start, in the model's own widths and on the real card."""
+"""Tries each GPU operation against its reference at start, in the model's own widths and on the real GPU."""
 
 import copy
 import logging
@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from baton.core.config import BLOCK_SIZE
+from baton.checkpoint.model_config import ModelConfig
+from baton.core.cache_spec import BLOCK_SIZE
 from baton.core.errors import first_line
-from baton.core.model_config import ModelConfig
 from baton.kernels.fp8 import FP8, Fp8Weight, Weight
 from baton.kernels.interface import Batch, KVShape, Ops, Sampling
 from baton.kernels.reference import ReferenceOps

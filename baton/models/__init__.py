@@ -1,6 +1,6 @@
 """Model families, written in the operations of `baton.kernels`."""
 
-from baton.core.checkpoint import Checkpoint
+from baton.checkpoint.files import Checkpoint
 from baton.kernels.interface import Ops
 from baton.models.decoder import Decoder
 from baton.models.gpt2 import Gpt2

@@ -8,8 +8,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from baton.checkpoint.model_config import ModelConfig
 from baton.core.heap import trim_heap
-from baton.core.model_config import ModelConfig
 from baton.kernels.interface import (
     Activations,
     AddNorm,

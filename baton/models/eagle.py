@@ -5,10 +5,10 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
-from baton.core.checkpoint import Checkpoint
-from baton.core.config_fields import Fields, get, get_list
+from baton.checkpoint.fields import Fields, get, get_list
+from baton.checkpoint.files import Checkpoint
 from baton.core.errors import BatonError
-from baton.kernels.fp8 import widened
+from baton.kernels.fp8 import dequantize
 from baton.kernels.interface import Activations, Batch, LayerKV, Ops
 from baton.models.decoder import Decoder
 from baton.models.layers import Parts
@@ -94,7 +94,7 @@ class Eagle3(Eagle):
         self._keeps_normed = get(raw, "norm_before_residual", bool, False)
         self._norm, known = parts.rms_norm("norm"), get(raw, "draft_vocab_size", int, config.vocab_size)
         self._head, self._vocab_size = parts.linear("lm_head", known, hidden), config.vocab_size
-        tokens = torch.arange(known) + (widened(weights.get("d2t", (known,))).long() if "d2t" in weights else 0)
+        tokens = torch.arange(known) + (dequantize(weights.get("d2t", (known,))).long() if "d2t" in weights else 0)
         if not 0 <= tokens.min() <= tokens.max() < config.vocab_size:
             raise BatonError("the EAGLE head's tensor d2t leads outside the model's vocabulary.")
         self._tokens = ops.to_torch(ops.table(tokens.float())).long()

@@ -1,7 +1,7 @@
 """GPT-2: learned positions, LayerNorm, a GELU MLP, and biases throughout."""
 
-from baton.core.model_config import ModelConfig
-from baton.kernels.fp8 import Weight, widened
+from baton.checkpoint.model_config import ModelConfig
+from baton.kernels.fp8 import Weight, dequantize
 from baton.kernels.interface import AddNorm, Attention, Linear, Ops
 from baton.models.decoder import Decoder
 from baton.models.peers import Peers
@@ -54,7 +54,7 @@ class _UnderLlamaNames:
                 start, end, _ = rows.indices(width := shape[0])
                 shape, rows = (3 * width, *shape[1:]), slice(index * width + start, index * width + end)
         if name.endswith("_proj.weight"):
-            return widened(self._stored.get(self._rename(name), shape[::-1], columns, rows)).T
+            return dequantize(self._stored.get(self._rename(name), shape[::-1], columns, rows)).T
         return self._stored.get(self._rename(name), shape, rows, columns)
 
     def _rename(self, name: str) -> str:

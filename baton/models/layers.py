@@ -7,9 +7,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from baton.checkpoint.model_config import WHOLE_CONTEXT, ExpertsConfig, ModelConfig
 from baton.core.errors import BatonError
-from baton.core.model_config import WHOLE_CONTEXT, ExpertsConfig, ModelConfig
-from baton.kernels.fp8 import Weight, concatenate, storage_of, widened
+from baton.kernels.fp8 import Weight, concatenate, dequantize, storage_of
 from baton.kernels.interface import Activations, AddNorm, Attention, Chain, Embedding, KVShape, Linear, Ops
 from baton.models.peers import ALONE, Peers, SplitEmbedding, SplitHead
 from baton.models.rope import rotary_table
@@ -34,7 +34,7 @@ class Parts:
         return parts
 
     def embedding(self, name: str, rows: int) -> Embedding:
-        own = self._ops.embedding(widened(self._from_hidden({name: (rows, self._split.share(rows))}, bias=False)[0]))
+        own = self._ops.embedding(dequantize(self._from_hidden({name: (rows, self._split.share(rows))}, bias=False)[0]))
         return own if self._split.tensor == 1 else SplitEmbedding(own, rows, self._ops, self._peers)
 
     def head(self, name: str) -> Linear:
@@ -97,7 +97,7 @@ class Parts:
 
     def _added_up(self, share: Linear) -> Linear:
         def whole(x: Activations) -> Activations:
-            self._peers.add_up(self._ops.to_torch(result := share(x)))
+            self._peers.all_reduce(self._ops.to_torch(result := share(x)))
             return result
 
         return share if self._split.tensor == 1 else whole
@@ -123,12 +123,12 @@ class Parts:
         get, width = self._weights.get, inputs or self._hidden
         each = [(name, count, slice(own.start, own.stop)) for name, (count, own) in rows.items()]
         fused = concatenate([get(f"{name}.weight", (count, width), own) for name, count, own in each])
-        return fused, torch.cat([widened(get(f"{name}.bias", (n,), own)) for name, n, own in each]) if bias else None
+        return fused, torch.cat([dequantize(get(f"{name}.bias", (n,), own)) for name, n, own in each]) if bias else None
 
     def _to_hidden(self, name: str, width: int, own: range, *, bias: bool) -> tuple[Weight, Tensor | None]:
         """A projection back to the hidden state, with this rank's columns. Only one rank adds its bias."""
         weight = self._weights.get(f"{name}.weight", (self._hidden, width), columns=slice(own.start, own.stop))
-        return weight, self._tensor(f"{name}.bias", self._hidden) if bias and not self._split.slot else None
+        return weight, self._tensor(f"{name}.bias", self._hidden) if bias and not self._split.tp_rank else None
 
     def _tensor(self, name: str, *shape: int) -> Tensor:
-        return widened(self._weights.get(name, shape))
+        return dequantize(self._weights.get(name, shape))

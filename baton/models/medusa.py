@@ -5,8 +5,8 @@ from itertools import count, takewhile
 from torch import Tensor
 from torch.nn import functional
 
-from baton.core.checkpoint import Checkpoint
-from baton.core.config_fields import get
+from baton.checkpoint.fields import get
+from baton.checkpoint.files import Checkpoint
 from baton.core.errors import BatonError
 from baton.kernels.interface import Ops
 from baton.models.decoder import Decoder

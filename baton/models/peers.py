@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from baton.core.split import Split
+from baton.core.parallel import Split
 from baton.kernels.interface import Activations, Embedding, Linear, Ops
 
 
@@ -13,7 +13,7 @@ class Peers:
 
     split = Split()
 
-    def add_up(self, x: Tensor) -> None:
+    def all_reduce(self, x: Tensor) -> None:
         """In place, over the ranks."""
 
     def collect(self, x: Tensor) -> list[Tensor]:
@@ -44,5 +44,5 @@ class SplitEmbedding(SplitHead):
     def lookup(self, token_ids: Tensor) -> Activations:
         nearest = token_ids.clamp(self._tokens.start, self._tokens.stop - 1)
         vectors = self._table.lookup(nearest - self._tokens.start)
-        self._peers.add_up(self._ops.to_torch(vectors).masked_fill_((nearest != token_ids)[:, None], 0))
+        self._peers.all_reduce(self._ops.to_torch(vectors).masked_fill_((nearest != token_ids)[:, None], 0))
         return vectors

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from baton.core.rope_config import RopeConfig
+from baton.checkpoint.rope_config import RopeConfig
 
 
 def rotary_table(rope: RopeConfig | None, head_dim: int, max_len: int) -> Tensor:
@@ -14,7 +14,7 @@ def rotary_table(rope: RopeConfig | None, head_dim: int, max_len: int) -> Tensor
     table = torch.outer(torch.arange(max_len).float(), frequencies.repeat(2))
     table[:, : head_dim // 2].cos_()
     table[:, head_dim // 2 :].sin_()
-    return table.mul_(rope.amplitude) if rope else table
+    return table.mul_(rope.attention_factor) if rope else table
 
 
 def _frequencies(rope: RopeConfig, head_dim: int) -> Tensor:
@@ -22,11 +22,11 @@ def _frequencies(rope: RopeConfig, head_dim: int) -> Tensor:
     frequencies: Tensor = 1 / rope.theta ** (torch.arange(0, head_dim, 2) / head_dim)
     if rope.rope_type == "llama3":
         turns = rope.original_max_len * frequencies / (2 * math.pi)
-        kept = _ramp(turns, rope.slow_turns, rope.fast_turns)
+        kept = _ramp(turns, rope.beta_slow, rope.beta_fast)
     elif rope.rope_type == "yarn":  # it blends by a wave's index, not by its turns
         first, last = (
             head_dim / 2 * math.log(rope.original_max_len / (2 * math.pi * turns), rope.theta)
-            for turns in (rope.fast_turns, rope.slow_turns)
+            for turns in (rope.beta_fast, rope.beta_slow)
         )
         if rope.truncate:
             first, last = math.floor(first), math.ceil(last)

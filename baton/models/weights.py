@@ -8,8 +8,8 @@ import torch
 import xxhash
 from torch import Tensor
 
+from baton.checkpoint.quantization import Fp8Config
 from baton.core.errors import BatonError
-from baton.core.quantization import Fp8Config
 from baton.kernels.fp8 import FP8, Fp8Weight, Weight
 from baton.models.shards import StoredTensor, list_tensors
 

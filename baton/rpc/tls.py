@@ -5,7 +5,7 @@ from pathlib import Path
 
 import grpc
 
-from baton.core.checkpoint import read_text
+from baton.checkpoint.files import read_text
 from baton.core.errors import BatonError
 
 

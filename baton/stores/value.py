@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import xxhash
 
-from baton.core.model_config import DTYPE_BYTES
+from baton.core.cache_spec import DTYPE_BYTES
 
 FORMAT_VERSION = 1
 # The most that a value holds besides its parts' elements: enough for some fifty parts.

@@ -90,7 +90,7 @@ class Answer:
         if reader and self.finish:
             reader.end(rest)
         self._released.append(text)
-        return Delta(text, range(first, len(self.token_ids)), self.finish, reader.take_news() if reader else ())
+        return Delta(text, range(first, len(self.token_ids)), self.finish, reader.take_events() if reader else ())
 
     def _release(self, new: str) -> str:
         self._length += len(new)

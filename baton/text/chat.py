@@ -11,7 +11,7 @@ from typing import Any
 
 import jinja2
 
-from baton.core.checkpoint import read_text
+from baton.checkpoint.files import read_text
 from baton.core.errors import BatonError, InvalidRequest, first_line
 from baton.text.history import Message, normalize, simplify
 from baton.text.tokenizer import Tokenizer

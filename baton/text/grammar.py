@@ -9,8 +9,8 @@ from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
 from pydantic_core import from_json
 
+from baton.checkpoint.grammar import GrammarCompiler, GrammarError
 from baton.core.errors import InvalidRequest, first_line
-from baton.core.grammar import GrammarCompiler, GrammarError
 from baton.core.structured import StructuredOutputsParams
 from baton.text.tokenizer import Tokenizer
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import tokenizers
 
-from baton.core.checkpoint import Checkpoint
+from baton.checkpoint.files import Checkpoint
 from baton.core.errors import BatonError, InvalidRequest, context_length_exceeded, first_line
 
 _BYTE_FALLBACK = re.compile("<0x([0-9A-Fa-f]{2})>")

@@ -87,7 +87,7 @@ class TurnReader:
             self.message.add_text(rest)
         self.message.end()
 
-    def take_news(self) -> list[Piece]:
+    def take_events(self) -> list[Piece]:
         news, self.message.news = self.message.news, []
         return news
 

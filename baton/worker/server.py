@@ -12,11 +12,11 @@ import grpc
 import uvloop
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from baton.core.checkpoint import open_checkpoint
-from baton.core.config import EngineConfig, ModelChoice
+from baton.checkpoint.files import open_checkpoint
+from baton.config.engine import EngineConfig, ModelChoice
 from baton.core.network import join_address, listen
 from baton.core.request import Output
-from baton.engine.engine import Engine, News
+from baton.engine.engine import Engine, EngineEvents
 from baton.rpc import PROTOCOL_VERSION, SERVER_OPTIONS, worker_pb2_grpc
 from baton.rpc import worker_pb2 as pb
 from baton.rpc.tls import server_credentials
@@ -66,7 +66,7 @@ async def _serve(role: Role, model: ModelChoice, config: EngineConfig, worker: W
         service.open(step_loop, hello)
         metrics.watch(step_loop)
 
-        def publish(outputs: list[Output], news: News) -> None:
+        def publish(outputs: list[Output], news: EngineEvents) -> None:
             for seconds in news.queue_seconds:
                 metrics.queue_time.observe(seconds)
             events.call_soon_threadsafe(service.publish, outputs, news.cache_changes)
@@ -129,6 +129,6 @@ def _load(role: Role, model: ModelChoice, config: EngineConfig, worker: WorkerCo
         tokenizer_digest=checkpoint.tokenizer_digest,
         namespace=engine.namespace,
         max_len=engine.limits.max_len,
-        seats=engine.seats,
+        max_num_seqs=engine.max_num_seqs,
         problem=_DEGRADED.format(", ".join(engine.failed_kernels)) if degraded else None,
     )

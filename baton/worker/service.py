@@ -11,9 +11,9 @@ from typing import Any
 
 import grpc
 
+from baton.config.logs import log_request
 from baton.core.errors import InvalidRequest
 from baton.core.hashing import short_key
-from baton.core.logs import log_request
 from baton.core.request import Finish, Output
 from baton.rpc import SECRET_HEADER, convert
 from baton.rpc import worker_pb2 as pb
@@ -127,7 +127,7 @@ class WorkerService:
                 stream.send(pb.ToRouter(status=self._status()))
 
     def _submit(self, stream: RouterStream, submit: pb.Submit) -> pb.Verdict:
-        if submit.may_refuse and len(self._owners) >= self._hello.seats + self._config.max_waiting:
+        if submit.may_refuse and len(self._owners) >= self._hello.max_num_seqs + self._config.max_waiting:
             return pb.Verdict(id=submit.id, busy=True)
         try:
             if submit.id in stream.engine_ids:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from baton.core.request import EngineStats, Output, Request
-from baton.engine.engine import Engine, News
+from baton.engine.engine import Engine, EngineEvents
 from baton.worker.turns import Turns
 
 
@@ -53,7 +53,7 @@ class StepLoop:
         """`run` returns when no request is left, and the store has taken the queued blocks or run out of time."""
         self._send(partial(setattr, self, "_stopping", True))
 
-    def run(self, publish: Callable[[list[Output], News], object]) -> None:
+    def run(self, publish: Callable[[list[Output], EngineEvents], object]) -> None:
         engine = self._engine
         while True:
             has_work = engine.has_requests or not self._commands.empty()
@@ -62,7 +62,7 @@ class StepLoop:
                     self._commands.get()()
                 self._step_started = time.monotonic()
                 outputs = engine.step()
-            self._step_started, self._report, news = None, (engine.stats(), self._taken), engine.take_news()
+            self._step_started, self._report, news = None, (engine.stats(), self._taken), engine.take_events()
             if outputs or news.cache_changes or news.queue_seconds:
                 publish(outputs, news)
             if self._stopping and not (engine.has_requests or engine.is_moving_kv):

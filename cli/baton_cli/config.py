@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from baton.core.config import require_range
+from baton.config.engine import require_range
 from baton.stores.url import parse_store_url
 from baton_router.config import RouterConfig
 

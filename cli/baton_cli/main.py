@@ -8,9 +8,9 @@ from typing import Annotated
 import cyclopts
 from cyclopts import Parameter
 
-from baton.core.config import EngineConfig, ModelChoice
+from baton.config.engine import EngineConfig, ModelChoice
+from baton.config.logs import LogConfig, set_up_logging
 from baton.core.errors import BatonError
-from baton.core.logs import LogConfig, set_up_logging
 from baton.worker.config import WorkerConfig
 from baton_cli.config import DEFAULT_URL, ENV_PREFIX, ERROR_PREFIX, SUPERVISED, FleetConfig
 from baton_cli.pod.container import adapt_to_container
@@ -176,18 +176,16 @@ def kvstore(*, config: KVStore = KVStoreConfig(), logs: Logs = LogConfig()) -> N
 
 
 app.command(
-    "baton_cli.bench.commands:bench", name="bench", help="Measure a server or an engine, or tune a fleet.", sort_key=8
+    "baton_bench.commands:bench", name="bench", help="Measure a server or an engine, or tune a fleet.", sort_key=8
 )
-app.command(
-    "baton_cli.plan.command:plan", name="plan", help="Find the fleet for a workload, by simulation.", sort_key=9
-)
+app.command("baton_planner.command:plan", name="plan", help="Find the fleet for a workload, by simulation.", sort_key=9)
 
 
 def _join_if_headless(model: ModelChoice, engine: EngineConfig, *, headless: bool) -> None:
     if headless != bool(engine.node_rank):
         raise BatonError("--headless is for every host but the one with --node-rank 0, and each of those needs it.")
     if headless:
-        from baton.engine.ranks.follower import run_headless
+        from baton.engine.executor.follower import run_headless
 
         run_headless(model, engine)
 

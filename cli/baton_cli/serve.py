@@ -10,21 +10,21 @@ from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from baton.core.capacity import plan_capacity
-from baton.core.checkpoint import open_checkpoint
-from baton.core.config import PREFILL_BUDGET, EngineConfig, ModelChoice
+from baton.checkpoint.files import open_checkpoint
+from baton.checkpoint.speculative import open_speculation
+from baton.config.engine import PREFILL_BUDGET, EngineConfig, ModelChoice
+from baton.config.logs import LogConfig
 from baton.core.errors import BatonError
-from baton.core.logs import LogConfig
 from baton.core.machine import free_memory, usable_cores
 from baton.core.network import LOOPBACK, join_address, reserve_port
-from baton.core.speculative import open_speculation
+from baton.engine.kv_cache.capacity import plan_capacity
 from baton.text.chat import load_template
 from baton.worker.config import WorkerConfig
 from baton_cli.client import Client
 from baton_cli.config import DEFAULT_URL, MAX_WORKERS, FleetConfig
 from baton_cli.fleet_folder import fleet_folder, remove_dead_fleets
 from baton_cli.local_pools import LocalPools
-from baton_cli.sharing import share_machine, usable_cards
+from baton_cli.sharing import share_machine, usable_gpus
 from baton_cli.supervisor import Supervisor
 from baton_router.config import RouterConfig
 from baton_router.scaling.config import ROLES, ScalingConfig
@@ -54,11 +54,11 @@ def serve_fleet(launch: Launch) -> None:
     for stop_signal in (signal.SIGINT, signal.SIGTERM, *([] if under_nohup else [signal.SIGHUP])):
         signal.signal(stop_signal, signal.default_int_handler)
     with suppress(KeyboardInterrupt), ExitStack() as cleanup:
-        cards = usable_cards(launch.engine.device)
-        if cards:
-            launch.engine.require_cards(len(cards))
-        launch = replace(launch, scaling=_settle_budget(launch, cards))
-        model = _check_and_fetch(launch, on_cpu=not cards and launch.engine.device != "cuda")
+        gpus = usable_gpus(launch.engine.device)
+        if gpus:
+            launch.engine.require_gpus(len(gpus))
+        launch = replace(launch, scaling=_settle_budget(launch, gpus))
+        model = _check_and_fetch(launch, on_cpu=not gpus and launch.engine.device != "cuda")
         log.info("Starting %s with %d prefill and %d decode workers", model.name, fleet.prefill, fleet.decode)
         remove_dead_fleets()
         folder = cleanup.enter_context(fleet_folder())
@@ -68,7 +68,7 @@ def serve_fleet(launch: Launch) -> None:
         router = replace(router, worker_secret=router.worker_secret or secrets.token_urlsafe(), drain_seconds=0)
         supervisor = Supervisor()
         cleanup.callback(supervisor.stop)
-        pools = _start_services(supervisor, replace(launch, model=model, fleet=fleet, router=router), cards, folder)
+        pools = _start_services(supervisor, replace(launch, model=model, fleet=fleet, router=router), gpus, folder)
 
         url = f"http://{join_address(_REACHED_AT.get(router.host, router.host), router.port)}"
         client = Client(url, router.api_key, use_proxy=False)
@@ -84,7 +84,7 @@ def _check_and_fetch(launch: Launch, *, on_cpu: bool) -> ModelChoice:
     if router.chat_template is not None:
         load_template(router.chat_template)
     checkpoint = open_checkpoint(model.model, weights=False, revision=model.revision)
-    engine.split.check(checkpoint.config)
+    checkpoint.config.check_split(engine.split)
     if engine.nnodes > 1 and (launch.most_workers > 1 or launch.scaling.autoscale):
         raise BatonError("--nnodes spreads one worker over hosts; add --prefill 0, or start each service by itself.")
     speculation = open_speculation(engine, checkpoint)
@@ -95,13 +95,13 @@ def _check_and_fetch(launch: Launch, *, on_cpu: bool) -> ModelChoice:
     return ModelChoice(str(folder), served_model_name=model.name)
 
 
-def _settle_budget(launch: Launch, cards: list[str]) -> ScalingConfig:
+def _settle_budget(launch: Launch, gpus: list[str]) -> ScalingConfig:
     fleet, scaling = launch.fleet, launch.scaling
     if not scaling.autoscale:
         return replace(scaling, gpu_budget=fleet.prefill + fleet.decode)
     if not fleet.prefill:
         scaling = replace(scaling, min_prefill=0, max_prefill=0)
-    machine = min((len(cards) or usable_cores()) // launch.engine.split.ranks, MAX_WORKERS)
+    machine = min((len(gpus) or usable_cores()) // launch.engine.split.ranks, MAX_WORKERS)
     budget = scaling.gpu_budget or max(machine, fleet.prefill + fleet.decode)
     if not fleet.prefill + fleet.decode <= budget <= MAX_WORKERS:
         raise BatonError(f"--gpu-budget must be from --prefill plus --decode to {MAX_WORKERS}, not {budget}.")
@@ -110,13 +110,13 @@ def _settle_budget(launch: Launch, cards: list[str]) -> ScalingConfig:
     return scaling
 
 
-def _start_services(supervisor: Supervisor, launch: Launch, cards: list[str], folder: Path) -> LocalPools:
+def _start_services(supervisor: Supervisor, launch: Launch, gpus: list[str], folder: Path) -> LocalPools:
     fleet, engine, common = launch.fleet, launch.engine, asdict(launch.model) | asdict(launch.logs)
     if not fleet.prefill:
-        budget = PREFILL_BUDGET.cuda if cards else PREFILL_BUDGET.cpu
+        budget = PREFILL_BUDGET.cuda if gpus else PREFILL_BUDGET.cpu
         engine = replace(engine, max_num_batched_tokens=engine.max_num_batched_tokens or budget)
     shares = share_machine(
-        engine, launch.most_workers, usable_cores(), cards, folder, autoscale=launch.scaling.autoscale
+        engine, launch.most_workers, usable_cores(), gpus, folder, autoscale=launch.scaling.autoscale
     )
     worker = WorkerConfig(kv=fleet.kv, worker_secret=launch.router.worker_secret)
     pools = LocalPools(supervisor, common, worker, shares, folder / "workers" if launch.scaling.autoscale else None)

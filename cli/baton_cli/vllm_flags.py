@@ -3,7 +3,7 @@
 import logging
 from dataclasses import dataclass
 
-from baton.core.config import flag
+from baton.config.engine import flag
 
 log = logging.getLogger(__name__)
 

@@ -12,10 +12,10 @@ import pytest
 
 from baton.core.errors import BatonError
 from baton.core.network import reserve_port
-from baton_cli.bench.config import ServerConfig
-from baton_cli.bench.server import locate
-from baton_cli.bench.stream import Reply
-from baton_cli.bench.workload import Item
+from baton_bench.config import ServerConfig
+from baton_bench.server import locate
+from baton_bench.stream import Reply
+from baton_bench.workload import Item
 from baton_cli.main import app
 
 ANSWER_TOKENS = 6

@@ -7,7 +7,7 @@ import re
 import pytest
 
 from baton.core.errors import BatonError
-from baton_cli.bench.workload import Item, WorkloadConfig, load_workload
+from baton_bench.workload import Item, WorkloadConfig, load_workload
 
 HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
 AZURE = HEADER + "2024-03-14 13:05:01.2500000,410,37\n2024-03-14 13:05:03.5000000,1520,1000\n"

@@ -2,10 +2,10 @@
 
 import pytest
 
-from baton_cli.bench.search import Limits, SearchOver, best_trial, search
-from baton_cli.bench.summary import Outcome, Targets, summarize
-from baton_cli.bench.tune import conclusion
-from baton_cli.bench.workload import WorkloadConfig, load_workload
+from baton_bench.search import Limits, SearchOver, best_trial, search
+from baton_bench.summary import Outcome, Targets, summarize
+from baton_bench.tune import conclusion
+from baton_bench.workload import WorkloadConfig, load_workload
 
 START = Limits(None, 256)
 
@@ -42,7 +42,7 @@ def test_it_finds_the_fastest_budget_and_nearly_its_highest_rate(fastest):
     assert not measure(best.limits, 1.25 * best.rate).targets_met
 
 
-def test_it_lowers_the_seats_when_only_that_meets_the_targets():
+def test_it_lowers_max_num_seqs_when_only_that_meets_the_targets():
     measure = queue(targets := Targets(), lambda _: 0.1, tpot=lambda limits: 0.05 if limits.max_num_seqs <= 8 else 0.2)
     best = run(measure, targets)
     assert best.summary.targets_met

@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from baton.core.errors import BatonError
-from baton_cli.bench.measurement import client_lag
-from baton_cli.bench.summary import Outcome, Targets, summarize
+from baton_bench.measurement import client_lag
+from baton_bench.summary import Outcome, Targets, summarize
 
 
 def answered(ttft, tpot, sent=0.0):

@@ -5,8 +5,8 @@ from itertools import pairwise
 import pytest
 
 from baton.core.errors import BatonError
-from baton_cli.bench.prompts import Lexicon, Prompts, load_tokenizer
-from baton_cli.bench.workload import Item, WorkloadConfig, load_workload
+from baton_bench.prompts import Lexicon, Prompts, load_tokenizer
+from baton_bench.workload import Item, WorkloadConfig, load_workload
 from tests.bench.test_readers import MOONCAKE
 
 

@@ -97,8 +97,8 @@ def test_a_busy_http_port():
         assert fails_with("choose another with --http-port", "kvstore", "--http-port", taken.getsockname()[1]) == []
 
 
-def test_cuda_without_a_card(tiny_model):
-    fails_with("--device cuda finds 0 cards", "serve", tiny_model, "--device", "cuda")
+def test_cuda_without_a_gpu(tiny_model):
+    fails_with("--device cuda finds 0 GPUs", "serve", tiny_model, "--device", "cuda")
 
 
 def test_a_fault_that_every_worker_meets_is_said_once(tiny_model, tmp_path):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from baton.core.config import EngineConfig
+from baton.config.engine import EngineConfig
 from baton.worker.config import SHARED_CORES, SHARED_WEIGHTS
 from baton_cli import sharing
 from baton_cli.client import printable
@@ -31,18 +31,18 @@ def test_workers_take_turns_at_the_cores_unless_each_needs_its_own(engine, cores
     assert [share.environment for share in shares] == [dict.fromkeys(shared, "fleet")] * workers
 
 
-def test_cards_are_shared_out_and_workers_on_one_split_its_memory():
+def test_gpus_are_shared_out_and_workers_on_one_split_its_memory():
     shares = share_machine(EngineConfig(gpu_memory_utilization=0.8), 3, 8, ["4", "GPU-ab"], Path())
     placed = [(share.environment["CUDA_VISIBLE_DEVICES"], share.engine.gpu_memory_utilization) for share in shares]
     assert placed == [("4", 0.4), ("GPU-ab", 0.8), ("4", 0.4)]
 
 
 @pytest.mark.parametrize(("visible", "expected"), [("", ["0", "1"]), ("3, 5,99", ["3", "5"])])
-def test_cards_keep_the_names_that_the_user_gave_them(monkeypatch, visible, expected):
+def test_gpus_keep_the_names_that_the_user_gave_them(monkeypatch, visible, expected):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     monkeypatch.setattr(sharing, "_has_driver", lambda: True)
     monkeypatch.setattr(subprocess, "run", lambda *args, **_: subprocess.CompletedProcess(args, 0, "2\n"))
-    assert (sharing.usable_cards("auto"), sharing.usable_cards("cpu")) == (expected, [])
+    assert (sharing.usable_gpus("auto"), sharing.usable_gpus("cpu")) == (expected, [])
 
 
 def test_only_dead_fleets_folders_are_removed(tmp_path, monkeypatch):

@@ -4,9 +4,9 @@ from dataclasses import replace
 import pytest
 
 from baton import BatonError
-from baton.core.capacity import MIB, Capacity, plan_capacity
-from baton.core.config import EngineConfig
-from baton.core.families import parse_model_config
+from baton.checkpoint.families import parse_model_config
+from baton.config.engine import EngineConfig
+from baton.engine.kv_cache.capacity import MIB, Capacity, plan_capacity
 
 PLENTY = 2**40
 # 16 KiB of float16 KV a token, so a block is 256 KiB.

@@ -3,9 +3,9 @@
 import pytest
 
 from baton import BatonError
-from baton.core.families import FAMILIES, parse_model_config
-from baton.core.model_config import WHOLE_CONTEXT
-from baton.core.quantization import Fp8Config
+from baton.checkpoint.families import FAMILIES, parse_model_config
+from baton.checkpoint.model_config import WHOLE_CONTEXT
+from baton.checkpoint.quantization import Fp8Config
 from tests.support.fp8 import LAYOUTS
 
 # Qwen3-235B-A22B's sizes.

@@ -10,7 +10,7 @@ import pytest
 from huggingface_hub import constants
 
 from baton import LLM, BatonError
-from baton.core.checkpoint import open_checkpoint
+from baton.checkpoint.files import open_checkpoint
 from tests.support.tiny import edit_json, save_tiny_model
 
 NAME = "baton/tiny"

@@ -7,15 +7,15 @@ from uuid import uuid4
 
 import pytest
 
-from baton.core.checkpoint import open_checkpoint
-from baton.core.config import EngineConfig
+from baton.checkpoint.files import open_checkpoint
+from baton.config.engine import EngineConfig
 from baton.core.hashing import extend_block_hashes
 from baton.engine.compute_rate import ComputeRate
-from baton.engine.connector import breaker, lane, worker_side
+from baton.engine.connector import breaker, io_thread, worker_side
 from baton.engine.connector.breaker import Breaker
 from baton.engine.connector.scheduler_side import SchedulerConnector
 from baton.engine.connector.worker_side import WorkerConnector
-from baton.engine.namespace import kv_namespace
+from baton.engine.kv_cache.namespace import kv_namespace
 from baton.engine.sequence import Chunk, Sequence
 from baton.kernels.reference import ReferenceOps
 from baton.stores import open_store
@@ -43,7 +43,7 @@ class FaultyStore:
 @pytest.fixture(autouse=True)
 def patience(monkeypatch):
     """No call is late unless a test makes it so."""
-    monkeypatch.setattr(lane, "BASE_SECONDS", 600)
+    monkeypatch.setattr(io_thread, "BASE_SECONDS", 600)
 
 
 @pytest.fixture
@@ -131,7 +131,7 @@ def test_a_failing_store_fails_no_request_and_is_used_again_when_it_returns(
         gate.wait()
 
     caplog.set_level(logging.WARNING)
-    monkeypatch.setattr(lane, "BASE_SECONDS", 0.5)
+    monkeypatch.setattr(io_thread, "BASE_SECONDS", 0.5)
     store.before[call] = misbehave
     for seed in range(3):
         prompt = random_tokens(50, seed)
@@ -253,7 +253,7 @@ def test_a_load_is_waited_for_as_long_as_recomputing_would_take(
 ):
     def start_load_kv(self, meta, start=WorkerConnector.start_load_kv):
         if meta.loads:  # not before, or the lookup could be late
-            monkeypatch.setattr(lane, "BASE_SECONDS", 0.1)
+            monkeypatch.setattr(io_thread, "BASE_SECONDS", 0.1)
         start(self, meta)
 
     [first] = run(prefill, make_request(PROMPT, hand_off=True))

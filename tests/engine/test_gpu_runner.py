@@ -1,4 +1,4 @@
-"""The GPU runner's own code on tensors that have no values: what would stall or crash on a card fails here."""
+"""The GPU runner's own code on tensors that have no values: what would stall or crash on a GPU fails here."""
 
 import sys
 from dataclasses import replace
@@ -7,20 +7,20 @@ import pytest
 import torch
 
 from baton import BatonError
-from baton.core.config import PREFILL_BUDGET, EngineConfig
+from baton.config.engine import PREFILL_BUDGET, EngineConfig
 from baton.engine.runner import graph_sizes
-from baton.engine.sampler import Sampler
+from baton.engine.sampling.sampler import Sampler
 from baton.engine.startup import settle_defaults
-from baton.kernels.device import Card, open_device
+from baton.kernels.device import GpuInfo, open_device
 from baton.stores import open_store
-from tests.support.cards import GIB, H100, MetaGpu
 from tests.support.engines import make_engine, make_request, run
+from tests.support.gpus import GIB, H100, MetaGpu
 from tests.support.heads import HEADS, METHODS, save_random_head
 from tests.support.tiny import random_tokens
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux only")
 
-T4 = Card("Tesla T4", (7, 5), 40)
+T4 = GpuInfo("Tesla T4", (7, 5), 40)
 EVERYTHING = {"temperature": 0.8, "top_k": 5, "top_p": 0.9, "min_p": 0.1, "logit_bias": {3: 1}, "logprobs": 3}
 EVERYTHING |= {"repetition_penalty": 1.1, "frequency_penalty": 1, "min_tokens": 4, "stop_token_ids": [9]}
 
@@ -47,7 +47,7 @@ def test_no_step_mixes_devices_or_waits_for_a_copy(start, eager):
         make_request(random_tokens(n, n), max_tokens=40, **EVERYTHING if n % 2 else {}) for n in (70, 1, 16, 33)
     ]
     with gpu.watch():
-        assert run(engine, *requests) == [[2] * 40] * 4  # all that this card ever sends back
+        assert run(engine, *requests) == [[2] * 40] * 4  # all that this GPU ever sends back
     assert engine.stats().preemptions
     assert (gpu.replays == 0) == eager
 
@@ -141,14 +141,14 @@ def test_the_pool_is_what_the_profiling_pass_leaves(start, tmp_path):
     ("memory", "settings", "message"),
     [
         ({"total": GIB}, {}, "1024 to work in .* 0.9 allows 921 of 1024 MiB.*raise --gpu-memory-utilization"),
-        ({"available": 2 * GIB}, {}, "2048 to work in.* 2048 is free; free the card"),
+        ({"available": 2 * GIB}, {}, "2048 to work in.* 2048 is free; free the GPU"),
         ({"available": 2 * GIB + 2**21}, {"max_model_len": 30000}, r"pass --max-model-len \d+ or less"),
         ({}, {"num_gpu_blocks_override": 10**8}, r"pass --num-gpu-blocks-override \d+ or less"),
-        ({"card": T4}, {}, "needs compute capability 8.0, and Tesla T4 has 7.5; pass --dtype float16"),
+        ({"gpu_info": T4}, {}, "needs compute capability 8.0, and Tesla T4 has 7.5; pass --dtype float16"),
     ],
     ids=["weights", "another process", "the context", "the pool", "bfloat16"],
 )
-def test_what_the_card_cannot_do_is_one_line_with_numbers_and_a_flag(start, memory, settings, message):
+def test_what_the_gpu_cannot_do_is_one_line_with_numbers_and_a_flag(start, memory, settings, message):
     with pytest.raises(BatonError, match=f"^.*{message}.*$"):
         start(MetaGpu(**memory), **{"num_gpu_blocks_override": None} | settings)
 
@@ -162,13 +162,13 @@ def test_running_out_of_memory_at_start_is_one_line(start, monkeypatch):
         start(MetaGpu())
 
 
-def test_cuda_without_a_card():
-    with pytest.raises(BatonError, match=r"finds 0 cards.*--device cpu"):
+def test_cuda_without_a_gpu():
+    with pytest.raises(BatonError, match=r"finds 0 GPUs.*--device cpu"):
         open_device("cuda")
 
 
 @pytest.mark.parametrize(
-    ("weights", "card", "expected"),
+    ("weights", "gpu_info", "expected"),
     [
         ("bfloat16", None, ("bfloat16", 256, False)),
         ("float32", None, ("float16", 256, False)),
@@ -178,6 +178,6 @@ def test_cuda_without_a_card():
         ("float32", T4, ("float16", 8192, True)),
     ],
 )
-def test_defaults_follow_the_device(weights, card, expected):
-    config = settle_defaults(EngineConfig(), weights, card, PREFILL_BUDGET)
+def test_defaults_follow_the_device(weights, gpu_info, expected):
+    config = settle_defaults(EngineConfig(), weights, gpu_info, PREFILL_BUDGET)
     assert (config.kv_dtype, config.max_num_batched_tokens, config.async_scheduling) == expected

@@ -6,7 +6,7 @@ import pytest
 
 from baton import BatonError, SamplingParams, StructuredOutputsParams
 from baton.core.request import Finish
-from baton.engine import guides
+from baton.engine.sampling import structured_output
 from baton.text.grammar import GrammarWriter
 from baton.text.turn import Thinking, Turn
 from tests.support.engines import make_engine, make_request, run
@@ -61,6 +61,6 @@ def test_a_grammar_that_fails_in_a_worker_ends_its_request_alone(tiny_checkpoint
 
 
 def test_a_mask_that_holds_up_the_step_ends_its_request(tiny_llm, monkeypatch):
-    monkeypatch.setattr(guides, "_LONGEST_MASK_SECONDS", 0)
+    monkeypatch.setattr(structured_output, "_LONGEST_MASK_SECONDS", 0)
     with pytest.raises(BatonError, match="too complex"):
         tiny_llm.generate("a", SamplingParams(structured_outputs=StructuredOutputsParams(regex="a+")), use_tqdm=False)

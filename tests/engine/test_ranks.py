@@ -10,11 +10,11 @@ import psutil
 import pytest
 
 from baton import LLM, BatonError, SamplingParams
-from baton.core.checkpoint import open_checkpoint
-from baton.core.config import EngineConfig
-from baton.core.split import Split
-from baton.engine.ranks import crew
-from baton.kernels.fp8 import widened
+from baton.checkpoint.files import open_checkpoint
+from baton.config.engine import EngineConfig
+from baton.core.parallel import Split
+from baton.engine.executor import crew
+from baton.kernels.fp8 import dequantize
 from baton.kernels.reference import ReferenceOps
 from baton.models import load_model
 from baton.models.peers import Peers
@@ -42,7 +42,7 @@ def requests():
 
 
 def ranks():
-    return [child for child in psutil.Process().children() if "baton.engine.ranks.follower" in child.cmdline()]
+    return [child for child in psutil.Process().children() if "baton.engine.executor.follower" in child.cmdline()]
 
 
 @pytest.fixture(autouse=True)
@@ -88,7 +88,7 @@ def test_each_of_two_ranks_takes_about_half_the_weights(tmp_path, monkeypatch, f
     def size(split):
         taken.clear()
         load_model(checkpoint, ReferenceOps(), type("Some", (Peers,), {"split": split})())
-        return sum(widened(weight).numel() for weight in taken)
+        return sum(dequantize(weight).numel() for weight in taken)
 
     assert [size(replace(split, rank=rank)) / size(Split()) for rank in range(2)] == pytest.approx([0.5] * 2, abs=0.05)
 
@@ -140,10 +140,10 @@ def test_a_split_that_cannot_be_is_one_line(tiny_model, settings, message):
         LLM(tiny_model, **settings)
 
 
-def test_cards_are_counted_and_shared_out_in_groups():
+def test_gpus_are_counted_and_shared_out_in_groups():
     config = EngineConfig(tensor_parallel_size=2)
-    with pytest.raises(BatonError, match="need 2 cards on this host, and it has 1"):
-        config.require_cards(1)
+    with pytest.raises(BatonError, match="need 2 GPUs on this host, and it has 1"):
+        config.require_gpus(1)
     shares = share_machine(config, 3, 12, ["4", "5", "6", "7", "8"], Path())
     assert [share.environment["CUDA_VISIBLE_DEVICES"] for share in shares] == ["4,5", "6,7", "4,5"]
     assert [share.engine.gpu_memory_utilization for share in shares] == [0.45, 0.9, 0.45]

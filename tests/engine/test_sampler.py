@@ -6,7 +6,7 @@ import torch
 
 from baton.core.request import Finish, TokenLogprobs
 from baton.engine.inputs import Inputs, StepLimits
-from baton.engine.sampler import Sampler
+from baton.engine.sampling.sampler import Sampler
 from baton.engine.sequence import Chunk, Sequence
 from baton.kernels.cpu import CpuOps
 from baton.kernels.device import Device

@@ -1,6 +1,6 @@
 import pytest
 
-from baton.engine.block_pool import BlockPool
+from baton.engine.kv_cache.block_pool import BlockPool
 from baton.engine.scheduler import Scheduler, SchedulerConfig
 from baton.engine.sequence import Samples
 from tests.support.engines import make_request
@@ -19,7 +19,7 @@ class NothingStored:
 
 
 def make_scheduler(*requests, **config):
-    config = {"num_blocks": 100, "max_len": 1600, "token_budget": 64, "max_seqs": 8} | config
+    config = {"num_blocks": 100, "max_len": 1600, "token_budget": 64, "max_num_seqs": 8} | config
     scheduler = Scheduler(SchedulerConfig(**config), NothingStored())
     for request in requests:
         scheduler.add(request)
@@ -56,7 +56,7 @@ def test_an_urgent_request_does_not_wait_for_a_long_prompt_that_has_begun():
 def test_queue_order(by_priority, order):
     requests = [make_request([7], priority=priority, max_tokens=1) for priority in (1, -1, 0)]
     requests.append(make_request([7], generated=[8], max_tokens=2))
-    scheduler = make_scheduler(*requests, max_seqs=1, by_priority=by_priority)
+    scheduler = make_scheduler(*requests, max_num_seqs=1, by_priority=by_priority)
     assert [step(scheduler)[0][0] for _ in requests] == [requests[index] for index in order]
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from baton.engine.scheduler import Scheduler, SchedulerConfig
 from baton.engine.sequence import Samples
-from baton.engine.speculation.verifier import standing_rows
+from baton.engine.speculation.verifier import accepted_rows
 from tests.support.engines import make_request
 
 EOS = 0
@@ -32,7 +32,7 @@ class World:
             num_blocks=blocks,
             max_len=blocks * size,
             token_budget=rng.choice([1, 3, 16, 100]),
-            max_seqs=rng.choice([1, 3, 50]),
+            max_num_seqs=rng.choice([1, 3, 50]),
             eos_token_ids=frozenset([EOS]),
             prefix_caching=rng.random() < 0.8,
             by_priority=rng.random() < 0.5,
@@ -88,11 +88,11 @@ class World:
             self.add_drafts(chunk, self.scheduler.room_for_drafts(sum(each.size for each in chunks)))
         assert sum(chunk.size for chunk in chunks) <= self.config.token_budget
         assert len({chunk.sequence for chunk in chunks}) == len(chunks)
-        assert len(self.scheduler.running) <= self.config.max_seqs
+        assert len(self.scheduler.running) <= self.config.max_num_seqs
         self.check_blocks()
         for sequence, promised in self.loads.items():  # a load in flight may scribble on its blocks at any time
             for position in range(sequence.num_computed, sequence.num_computed + promised):
-                self.slots[self.slot(sequence, position)] = None
+                self.slots[self.tp_rank(sequence, position)] = None
         last = self.in_flight[-1] if self.in_flight and self.config.stages == 1 else Samples([], [])
         unread = dict(zip(last.sequences, last.token_ids, strict=True))
         tokens = {chunk.sequence: list(chunk.sequence.token_ids) for chunk in chunks}
@@ -104,12 +104,12 @@ class World:
             self.write(chunk.sequence, tokens[chunk.sequence], range(chunk.start, chunk.start + chunk.size))
         for sequence, end in ((chunk.sequence, chunk.end) for chunk in chunks):
             for position in range(end):
-                assert self.slots[self.slot(sequence, position)] == content(sequence, tokens[sequence], position)
+                assert self.slots[self.tp_rank(sequence, position)] == content(sequence, tokens[sequence], position)
 
         sampled = [chunk for chunk in chunks if chunk.samples]
         rows = [(chunk.sequence, chunk.end + count) for chunk in sampled for count in range(1 + len(chunk.drafts))]
         token_ids = [next_token(tokens[sequence][:end]) for sequence, end in rows]
-        standing = standing_rows(sampled, token_ids)
+        standing = accepted_rows(sampled, token_ids)
         self.in_flight.append(Samples([rows[row][0] for row in standing], [token_ids[row] for row in standing]))
         samples = self.in_flight.popleft() if len(self.in_flight) > self.lag else Samples([], [])
         for output in self.scheduler.apply(samples):
@@ -126,13 +126,13 @@ class World:
                 tokens.append(next_token(tokens) if self.random.random() < 0.8 else 1)
             chunk.drafts = tokens[chunk.end :]
 
-    def slot(self, sequence, position):
+    def tp_rank(self, sequence, position):
         index, place = divmod(position, self.config.block_size)
         return sequence.block_ids[index], place
 
     def write(self, sequence, tokens, positions):
         for position in positions:
-            self.slots[self.slot(sequence, position)] = content(sequence, tokens, position)
+            self.slots[self.tp_rank(sequence, position)] = content(sequence, tokens, position)
 
     def check_blocks(self):
         running, waiting = self.scheduler.running, self.scheduler.waiting

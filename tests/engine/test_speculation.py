@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from scipy.stats import chisquare
 
 from baton import LLM, BatonError, StructuredOutputsParams
-from baton.core.checkpoint import open_checkpoint
+from baton.checkpoint.files import open_checkpoint
 from baton.engine.speculation import verifier
 from baton.engine.speculation.planner import StepCosts, plan_lengths
 from baton.stores import open_store
@@ -207,7 +207,7 @@ def second_token_p_value(heads, oracle):
 def test_the_distribution_is_the_models_own_and_a_broken_rule_would_show(heads, monkeypatch):
     from transformers import AutoModelForCausalLM
 
-    oracle, sound = AutoModelForCausalLM.from_pretrained(heads / "target"), verifier.standing_rows
+    oracle, sound = AutoModelForCausalLM.from_pretrained(heads / "target"), verifier.accepted_rows
     print(p_value := second_token_p_value(heads, oracle))
     assert p_value > 0.01
 
@@ -220,7 +220,7 @@ def test_the_distribution_is_the_models_own_and_a_broken_rule_would_show(heads, 
             row += 1 + len(chunk.drafts)
         return sound(chunks, token_ids)
 
-    monkeypatch.setattr(verifier, "standing_rows", lenient)
+    monkeypatch.setattr(verifier, "accepted_rows", lenient)
     print(p_value := second_token_p_value(heads, oracle))
     assert p_value < 1e-6
 

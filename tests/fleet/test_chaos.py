@@ -12,7 +12,7 @@ from contextlib import suppress
 import pytest
 
 from baton import LLM, SamplingParams
-from baton.core.config import ModelChoice
+from baton.config.engine import ModelChoice
 from tests.support.fleet import eventually, serve
 
 KINDS = [{"temperature": 0}, {"seed": 1, "top_p": 0.95, "frequency_penalty": 0.2}, {"seed": 2, "n": 2}]

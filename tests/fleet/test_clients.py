@@ -14,7 +14,7 @@ from langchain_core.tools import tool
 from langchain_openai import ChatOpenAI
 from pydantic import BaseModel
 
-from baton.core.config import ModelChoice
+from baton.config.engine import ModelChoice
 from tests.support.fleet import serve
 from tests.support.turns import HERMES_TEMPLATE
 

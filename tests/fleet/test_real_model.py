@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import pytest
 
 from baton import LLM, SamplingParams
-from baton.core.checkpoint import open_checkpoint
-from baton.core.config import ModelChoice, flag
+from baton.checkpoint.files import open_checkpoint
+from baton.config.engine import ModelChoice, flag
 from baton.text.tokenizer import Tokenizer
 from tests.support.fleet import serve
 from tests.support.oracle import Oracle

@@ -9,9 +9,9 @@ from uuid import uuid4
 
 import pytest
 
-from baton.core.config import EngineConfig
+from baton.config.engine import EngineConfig
 from baton.core.hashing import extend_block_hashes
-from baton.engine.namespace import kv_namespace
+from baton.engine.kv_cache.namespace import kv_namespace
 from baton.stores.interface import Chain
 from baton.stores.value import MAX_HEADER_BYTES
 from tests.support.fleet import eventually, serve

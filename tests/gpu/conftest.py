@@ -1,11 +1,11 @@
-"""These run on a card under `make gpu-check`, and otherwise in Triton's interpreter, in a process of their own."""
+"""These run on a GPU under `make gpu-check`, and otherwise in Triton's interpreter, in a process of their own."""
 
 import pytest
 import torch
 
-from baton.core.checkpoint import open_checkpoint
+from baton.checkpoint.files import open_checkpoint
 from baton.kernels.device import Gpu
-from tests.support.cards import InterpretedGpu
+from tests.support.gpus import InterpretedGpu
 from tests.support.oracle import Oracle
 from tests.support.tiny import save_tiny_model
 

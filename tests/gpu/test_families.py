@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from baton.core.checkpoint import open_checkpoint
+from baton.checkpoint.files import open_checkpoint
 from baton.kernels.cuda import TritonOps
 from tests.support.engines import make_engine, make_request, run
 from tests.support.fp8 import LAYOUTS, quantize

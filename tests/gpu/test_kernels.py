@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from baton.core.model_config import WHOLE_CONTEXT, ExpertsConfig
+from baton.checkpoint.model_config import WHOLE_CONTEXT, ExpertsConfig
 from baton.kernels.cuda import TritonOps
 from baton.kernels.interface import KVShape
 from baton.kernels.reference import ReferenceOps
@@ -103,7 +103,7 @@ def test_a_batch_of_more_sequences_than_one_search_covers(gpu):
 
 
 def test_blocks_past_2_to_the_31_elements(gpu):
-    """It takes 8 GiB of a card. On the host, pages that are never written cost nothing."""
+    """It takes 8 GiB of a GPU. On the host, pages that are never written cost nothing."""
     ours, reference = both(gpu, torch.float16)
     shape, far = KVShape(2, 128), 2**31 // (2 * 16 * 128) + 5
     large, small = ours.paged_kv(shape, 1, far + 1, torch.float16), reference.paged_kv(shape, 1, 1, torch.float16)

@@ -1,4 +1,4 @@
-"""The speed report in miniature, so that a card is not the first to run its code."""
+"""The speed report in miniature, so that a GPU is not the first to run its code."""
 
 from dataclasses import replace
 from functools import partial
@@ -14,7 +14,7 @@ def test_it_reports_every_figure(gpu, checkpoint, capsys, monkeypatch):
     model = replace(checkpoint.config, num_layers=1, dtype="float16")
     gpu_speed.report(gpu, gpu_speed.Workload(model, (2,), context=4, steps=2, long_context=16, matrix=32, repeats=2))
     topics = [line.partition(":")[0] for line in capsys.readouterr().out.splitlines()]
-    assert topics == [gpu.card.name, "decode attention, 2 x 16 tokens", "decode, batch 2", "prefill, 16 tokens"]
+    assert topics == [gpu.info.name, "decode attention, 2 x 16 tokens", "decode, batch 2", "prefill, 16 tokens"]
 
 
 def test_the_shape_is_that_of_llama_8b():

@@ -1,4 +1,4 @@
-"""Every launch that the runner makes, compiled ahead of time for real cards."""
+"""Every launch that the runner makes, compiled ahead of time for real GPUs."""
 
 import sys
 from unittest import mock
@@ -6,17 +6,17 @@ from unittest import mock
 import pytest
 import torch
 
-from baton.kernels.device import Card
-from tests.support.cards import GIB, MetaGpu, intercept_launches
+from baton.kernels.device import GpuInfo
 from tests.support.engines import make_engine, make_request, shape_only_checkpoint
+from tests.support.gpus import GIB, MetaGpu, intercept_launches
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux only")
 
 # The most shared memory that one program may have, from the CUDA programming guide.
-CARDS = {
-    Card("A100", (8, 0), 108): 163 * 1024,
-    Card("H100", (9, 0), 132): 227 * 1024,
-    Card("L4", (8, 9), 58): 99 * 1024,
+GPUS = {
+    GpuInfo("A100", (8, 0), 108): 163 * 1024,
+    GpuInfo("H100", (9, 0), 132): 227 * 1024,
+    GpuInfo("L4", (8, 9), 58): 99 * 1024,
 }
 KERNELS = {"_add_norm", "_silu_and_multiply", "_rotate_and_store", "_attend", "_merge", "_sample", "_copy_blocks"}
 # Heads, KV heads and head size. The second is Llama-3.1-8B's.
@@ -33,56 +33,56 @@ STORAGES = {
 
 
 def cases():
-    for card in CARDS:
+    for gpu_info in GPUS:
         for dtype in ("bfloat16", "float16", "float32"):
             for shape in SHAPES:
-                marks = () if card.name != "L4" and (dtype, shape) in EVERY_DAY else pytest.mark.full
-                yield pytest.param(card, dtype, shape, marks=marks, id=f"{card.name}-{dtype}-{shape}")
+                marks = () if gpu_info.name != "L4" and (dtype, shape) in EVERY_DAY else pytest.mark.full
+                yield pytest.param(gpu_info, dtype, shape, marks=marks, id=f"{gpu_info.name}-{dtype}-{shape}")
 
 
-@pytest.mark.parametrize(("card", "dtype", "shape"), list(cases()))
-def test_kernels_compile_at_start_only_and_fit_the_card(card, dtype, shape, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("gpu_info", "dtype", "shape"), list(cases()))
+def test_kernels_compile_at_start_only_and_fit_the_gpu(gpu_info, dtype, shape, tmp_path, monkeypatch):
     heads, kv_heads, head_dim = shape
     checkpoint = shape_only_checkpoint(
         tmp_path, num_attention_heads=heads, num_key_value_heads=kv_heads, head_dim=head_dim, vocab_size=128256
     )
-    assert {kernel.name for kernel in compile_and_check(checkpoint, card, dtype, monkeypatch)} == KERNELS
+    assert {kernel.name for kernel in compile_and_check(checkpoint, gpu_info, dtype, monkeypatch)} == KERNELS
 
 
 def expert_cases():
-    for card in CARDS:
+    for gpu_info in GPUS:
         for dtype in ("bfloat16", "float16", "float32"):
             for storage in STORAGES:
-                marks = () if card.name != "L4" and (dtype, storage) == ("bfloat16", "blocks") else pytest.mark.full
-                yield pytest.param(card, dtype, storage, marks=marks, id=f"{card.name}-{dtype}-{storage}")
+                marks = () if gpu_info.name != "L4" and (dtype, storage) == ("bfloat16", "blocks") else pytest.mark.full
+                yield pytest.param(gpu_info, dtype, storage, marks=marks, id=f"{gpu_info.name}-{dtype}-{storage}")
 
 
-@pytest.mark.parametrize(("card", "dtype", "storage"), list(expert_cases()))
-def test_so_do_those_for_experts_and_fp8_with_no_wait_for_the_card(card, dtype, storage, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("gpu_info", "dtype", "storage"), list(expert_cases()))
+def test_so_do_those_for_experts_and_fp8_with_no_wait_for_the_gpu(gpu_info, dtype, storage, tmp_path, monkeypatch):
     checkpoint = shape_only_checkpoint(tmp_path, **EXPERTS, quantization_config=STORAGES[storage])
-    compiled = compile_and_check(checkpoint, card, dtype, monkeypatch)
+    compiled = compile_and_check(checkpoint, gpu_info, dtype, monkeypatch)
     assert {kernel.name for kernel in compiled} == KERNELS | {"_head_norm", "_route", "_list_pairs", "_multiply"}
     takes_bytes = {"!tt.ptr<i8>" in kernel.asm["ttir"] for kernel in compiled if kernel.name == "_multiply"}
     assert takes_bytes == {storage != "plain"}
 
 
-def compile_and_check(checkpoint, card, dtype, monkeypatch):
+def compile_and_check(checkpoint, gpu_info, dtype, monkeypatch):
     from triton.backends.compiler import GPUTarget
     from triton.runtime import driver
 
     from baton.kernels.cuda import TritonOps
 
     # With a driver that only names its target, a warm-up compiles just what the same launch would.
-    target = GPUTarget("cuda", 10 * card.capability[0] + card.capability[1], 32)
+    target = GPUTarget("cuda", 10 * gpu_info.capability[0] + gpu_info.capability[1], 32)
     monkeypatch.setattr(
-        driver, "_active", mock.Mock(get_current_target=lambda: target, get_current_device=lambda: card)
+        driver, "_active", mock.Mock(get_current_target=lambda: target, get_current_device=lambda: gpu_info)
     )
     compiled = set()
 
     def compile_launch(kernel, grid, args, options):
         compiled.add(kernel.run(*args, grid=grid, warmup=True, **options))
 
-    gpu = MetaGpu(card)
+    gpu = MetaGpu(gpu_info)
     with gpu.watch_ops(strict=False), intercept_launches(compile_launch):
         settings = {"dtype": dtype, "load_format": "dummy", "num_gpu_blocks_override": 4000, "max_num_seqs": 128}
         engine = make_engine(checkpoint, ops=TritonOps(gpu, getattr(torch, dtype)), on=gpu, **settings)
@@ -99,7 +99,7 @@ def compile_and_check(checkpoint, card, dtype, monkeypatch):
     assert compiled == at_start
     for kernel in compiled:
         assert kernel.asm["cubin"]
-        assert kernel.metadata.shared <= CARDS[card], kernel.name
+        assert kernel.metadata.shared <= GPUS[gpu_info], kernel.name
         assert "tf32" not in kernel.asm["ptx"]
         if kernel.name in ("_attend", "_multiply"):
             assert "cp.async.cg" in kernel.asm["ptx"], "KV and weights are read 16 bytes at a time, and ahead"

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from baton.core.model_config import WHOLE_CONTEXT
+from baton.checkpoint.model_config import WHOLE_CONTEXT
 from baton.kernels.cpu import CpuOps
 from baton.kernels.interface import KVShape
 from baton.kernels.reference import ReferenceOps

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from baton.core.model_config import ExpertsConfig
+from baton.checkpoint.model_config import ExpertsConfig
 from baton.kernels.cpu import CpuOps
 from baton.kernels.reference import ReferenceOps
 from tests.support.kernels import check_every_fp8_value, check_experts, random_weight

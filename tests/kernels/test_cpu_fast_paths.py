@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 
-from baton.core.model_config import WHOLE_CONTEXT, ExpertsConfig
+from baton.checkpoint.model_config import WHOLE_CONTEXT, ExpertsConfig
 from baton.kernels.cpu import CpuOps, layers
 from baton.kernels.cpu.sharing import SharedArrays
 from baton.kernels.interface import Attention, BoundKV, Chain, KVShape, Layer, run_in_turn

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from baton import LLM, SamplingParams
-from baton.core.families import FAMILIES
+from baton.checkpoint.families import FAMILIES
 from baton.kernels.cpu import CpuOps
 from baton.kernels.reference import ReferenceOps
 from baton.models import ARCHITECTURES

@@ -5,9 +5,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from baton import BatonError
-from baton.core.checkpoint import open_checkpoint
+from baton.checkpoint.files import open_checkpoint
 from baton.kernels.cpu import CpuOps
-from baton.kernels.fp8 import widened
+from baton.kernels.fp8 import dequantize
 from baton.kernels.reference import ReferenceOps
 from baton.models import load_model
 from baton.models.weights import ALL, DummyWeights, StoredWeights
@@ -51,7 +51,7 @@ def test_a_range_of_a_matrix_is_that_range_of_the_whole(folder, layout):
         for rows in (ALL, slice(20, 50)):
             for columns in (ALL, slice(0, 50), slice(50, 100), slice(32, 96), slice(40, 60)):
                 part = weights.get(DOWN, (60, 100), rows, columns)
-                assert torch.equal(widened(part), widened(whole)[rows, columns])
+                assert torch.equal(dequantize(part), dequantize(whole)[rows, columns])
 
 
 def without_scale(folder):

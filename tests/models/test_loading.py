@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from baton import LLM, BatonError, SamplingParams
-from baton.core.checkpoint import open_checkpoint
+from baton.checkpoint.files import open_checkpoint
 from baton.kernels.reference import ReferenceOps
 from baton.models import load_model, shards
 from tests.support.tiny import EOS, VOCAB_SIZE, edit_json, forcing, save_tiny_model

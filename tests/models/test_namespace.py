@@ -1,8 +1,8 @@
 from dataclasses import replace
 
-from baton.core.config import EngineConfig
-from baton.core.families import parse_model_config
-from baton.engine.namespace import _sha256, kv_namespace
+from baton.checkpoint.families import parse_model_config
+from baton.config.engine import EngineConfig
+from baton.engine.kv_cache.namespace import _sha256, kv_namespace
 from tests.core.test_families import GPT2, MISTRAL, MOE, quantized
 from tests.support.fp8 import LAYOUTS
 

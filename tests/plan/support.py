@@ -1,13 +1,13 @@
 from pathlib import Path
 
-from baton.core.checkpoint import read_json
-from baton.core.families import parse_model_config
-from baton_cli.bench.summary import Targets
-from baton_cli.bench.workload import WorkloadConfig, load_workload
-from baton_cli.plan.config import HardwareConfig, Tuning
-from baton_cli.plan.setup import make_setup
-from baton_cli.plan.sim.replay import replay
-from baton_cli.plan.sim.traffic import make_traffic
+from baton.checkpoint.families import parse_model_config
+from baton.checkpoint.files import read_json
+from baton_bench.summary import Targets
+from baton_bench.workload import WorkloadConfig, load_workload
+from baton_planner.config import HardwareConfig, Tuning
+from baton_planner.setup import make_setup
+from baton_planner.sim.replay import replay
+from baton_planner.sim.traffic import make_traffic
 
 LLAMA_CONFIG = Path(__file__).parents[2] / "benchmarks/llama-3.1-8b.json"
 LLAMA = parse_model_config(read_json(LLAMA_CONFIG))
@@ -28,7 +28,7 @@ SMOL_CONFIG = {
 SMOL = parse_model_config(SMOL_CONFIG)
 
 
-def on_card(gpu="h100", network_gbps=200, **tuning):
+def on_gpu(gpu="h100", network_gbps=200, **tuning):
     return make_setup(LLAMA, HardwareConfig(gpu=gpu, network_gbps=network_gbps), Tuning(**tuning))
 
 

@@ -15,13 +15,13 @@ import yaml
 
 from baton import BatonError
 from baton.kernels.reference import ReferenceOps
-from baton_cli.bench import latency, roofline
-from baton_cli.bench.latency_steps import Case, time_cases
+from baton_bench import latency, roofline
+from baton_bench.latency_steps import Case, time_cases
 from baton_cli.main import app
 from tests.cluster.support.programs import CHART, find, render
 from tests.plan.support import FROZEN_PROFILE, LLAMA_CONFIG, SMOL_CONFIG
-from tests.support.cards import FakeGpu
 from tests.support.engines import make_engine
+from tests.support.gpus import FakeGpu
 
 SMALL = "--num-prompts 30 --request-rate 2"
 H100 = f"plan {shlex.quote(str(LLAMA_CONFIG))} --gpu h100 {SMALL}"
@@ -98,7 +98,7 @@ def test_two_pools_that_hardly_hand_off_are_pointed_out(baton):
 def test_a_split_that_was_not_asked_for_is_explained(baton):
     text, result = baton(f"{H100} --decode 1 --num-gpu-blocks-override 30000")
     assert result["replay"]["fleet"]["decode_gpus"] == 2
-    assert re.search("A worker takes 2 cards or more. On 1, .*does not fit", text)
+    assert re.search("A worker takes 2 GPUs or more. On 1, .*does not fit", text)
 
 
 def check_documented(result, *parts):

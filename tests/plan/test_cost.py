@@ -4,14 +4,14 @@ from dataclasses import astuple, replace
 import pytest
 
 from baton import BatonError
-from baton.core.model_config import ExpertsConfig
-from baton_cli.bench.profile import read_profile
-from baton_cli.bench.profile_fit import fit_cost, worst_error
-from baton_cli.plan.cards import CARDS, estimate_cost
-from baton_cli.plan.config import HardwareConfig, Tuning
-from baton_cli.plan.cost import Arithmetic, Shape, StepCost
-from baton_cli.plan.setup import make_setup
-from tests.plan.support import FROZEN_PROFILE, LLAMA, SMOL, on_card
+from baton.checkpoint.model_config import ExpertsConfig
+from baton_bench.profile import read_profile
+from baton_bench.profile_fit import fit_cost, worst_error
+from baton_planner.config import HardwareConfig, Tuning
+from baton_planner.cost import Arithmetic, Shape, StepCost
+from baton_planner.gpus import GPUS, estimate_cost
+from baton_planner.setup import make_setup
+from tests.plan.support import FROZEN_PROFILE, LLAMA, SMOL, on_gpu
 
 STREAM, PROMPT = Shape.of([(99, 100)], 1), Shape.of([(0, 8192)], 1)
 SHAPES = [Shape.of([(context, context + 1)] * rows, rows) for rows in (1, 4, 16) for context in (0, 500)]
@@ -30,15 +30,15 @@ def test_the_arithmetic_of_a_dense_model_and_of_experts():
     assert sparse.weight_bytes(8192) == model.weight_bytes("bfloat16") - 2 * table
 
 
-@pytest.mark.parametrize("card", CARDS.values(), ids=CARDS)
-def test_an_estimate_stays_within_the_data_sheet_and_a_split_gains_less_than_its_cards(card):
+@pytest.mark.parametrize("gpu_info", GPUS.values(), ids=GPUS)
+def test_an_estimate_stays_within_the_data_sheet_and_a_split_gains_less_than_its_gpus(gpu_info):
     work, one, two = (
         Arithmetic(LLAMA, "bfloat16", "bfloat16"),
-        estimate_cost(card, LLAMA, 1),
-        estimate_cost(card, LLAMA, 2),
+        estimate_cost(gpu_info, LLAMA, 1),
+        estimate_cost(gpu_info, LLAMA, 2),
     )
-    assert 0.4 < work.bytes_read(STREAM) / one(STREAM) / (card.bandwidth * 1e9) < 0.8
-    assert 0.4 < work.flops(PROMPT) / one(PROMPT) / (card.tflops * 1e12) < 0.65
+    assert 0.4 < work.bytes_read(STREAM) / one(STREAM) / (gpu_info.bandwidth * 1e9) < 0.8
+    assert 0.4 < work.flops(PROMPT) / one(PROMPT) / (gpu_info.tflops * 1e12) < 0.65
     assert all(one(shape) / 2 < two(shape) < one(shape) for shape in (STREAM, PROMPT))
 
 
@@ -47,7 +47,7 @@ def test_only_splits_that_fit_are_offered_and_a_prefill_step_fits_the_stores_que
     setup = make_setup(large, HardwareConfig(gpu="H100"), Tuning())
     assert [*setup.kinds][-2:] == [4, 8]
     assert 1 not in setup.kinds
-    assert [on_card().token_budget(role) for role in ("prefill", "decode", "colocated")] == [4096, 2048, 8192]
+    assert [on_gpu().token_budget(role) for role in ("prefill", "decode", "colocated")] == [4096, 2048, 8192]
     assert setup.token_budget("prefill") == 1632
     with pytest.raises(BatonError, match="on 8 x GPU, the model does not fit"):
         make_setup(large, HardwareConfig(gpu_memory_gib=8, gpu_tflops=50, gpu_bandwidth=300), Tuning())

@@ -3,15 +3,15 @@ from dataclasses import replace
 
 import pytest
 
-from baton_cli.bench.summary import Targets
-from baton_cli.bench.workload import Item, Workload
-from baton_cli.plan.choice import choose_fleets
-from baton_cli.plan.config import FleetChoice
-from baton_cli.plan.cost import Shape
-from baton_cli.plan.fleet import Fleet
-from baton_cli.plan.sim.router import REFUSED, TOO_LONG
+from baton_bench.summary import Targets
+from baton_bench.workload import Item, Workload
+from baton_planner.choice import choose_fleets
+from baton_planner.config import FleetChoice
+from baton_planner.cost import Shape
+from baton_planner.fleet import Fleet
+from baton_planner.sim.router import REFUSED, TOO_LONG
 from benchmarks.plan_placement import pooled_hit_rate
-from tests.plan.support import made_up, on_card, on_cpu, run
+from tests.plan.support import made_up, on_cpu, on_gpu, run
 
 ONE, PAIR = Fleet(0, 1), Fleet(1, 1, store_gib=64)
 
@@ -29,7 +29,7 @@ def test_a_lone_request_takes_as_long_as_its_steps():
 
 @pytest.mark.parametrize("block_size", [16, 512])
 def test_a_handoff_takes_a_save_a_load_and_the_last_partial_block(block_size):
-    setup = on_card(network_gbps=50)
+    setup = on_gpu(network_gbps=50)
     [outcome] = run(setup, PAIR, Workload((Item(0, 2048 + 100, 2),)), block_size=block_size).outcomes
     moved = 2148 // block_size * block_size * setup.kv_bytes / setup.network_bytes_per_second + setup.network_latency
     assert outcome.tpot == pytest.approx(2 * moved + setup.kinds[1].cost(Shape.of([(2144, 2149)], 1)))
@@ -41,9 +41,9 @@ def test_a_handoff_takes_a_save_a_load_and_the_last_partial_block(block_size):
         (on_cpu(), ONE, made_up(30, 200, 60, 1), False),
         (on_cpu(num_gpu_blocks_override=40), ONE, made_up(30, 100, 150, 1), True),
         (on_cpu(), PAIR, made_up(30, 300, 60, 0.7), False),
-        (on_card(max_num_seqs=4), Fleet(0, 3), made_up(60, 2000, 100, 12, random_prefix_len=500), False),
-        (on_card(num_gpu_blocks_override=60), ONE, made_up(40, 100, 300, 4), True),
-        (on_card(), Fleet(1, 2, store_gib=64), made_up(60, 2000, 100, 8), False),
+        (on_gpu(max_num_seqs=4), Fleet(0, 3), made_up(60, 2000, 100, 12, random_prefix_len=500), False),
+        (on_gpu(num_gpu_blocks_override=60), ONE, made_up(40, 100, 300, 4), True),
+        (on_gpu(), Fleet(1, 2, store_gib=64), made_up(60, 2000, 100, 8), False),
     ],
 )
 def test_jumping_over_steady_steps_changes_no_time(setup, fleet, workload, preempts):
@@ -55,21 +55,21 @@ def test_jumping_over_steady_steps_changes_no_time(setup, fleet, workload, preem
 
 def test_large_blocks_change_little():
     workload = made_up(150, 8000, 200, 4, random_prefix_len=1024)
-    exact, coarse = (run(on_card(), Fleet(2, 1, store_gib=64), workload, block_size=size).summary for size in (16, 512))
+    exact, coarse = (run(on_gpu(), Fleet(2, 1, store_gib=64), workload, block_size=size).summary for size in (16, 512))
     assert (coarse.ttft.mean, coarse.tpot.mean) == pytest.approx((exact.ttft.mean, exact.tpot.mean), rel=0.05)
     assert coarse.cached_tokens == exact.cached_tokens > 0
 
 
 def test_requests_that_are_too_long_or_refused_are_counted():
     items = (Item(0, 990, 11), *[Item(0, 990, 10)] * 9)
-    summary = run(on_card(max_model_len=1000, max_num_seqs=2, max_queued_requests=3), ONE, Workload(items)).summary
+    summary = run(on_gpu(max_model_len=1000, max_num_seqs=2, max_queued_requests=3), ONE, Workload(items)).summary
     assert (summary.completed, summary.errors, summary.share_met) == (5, {REFUSED: 4, TOO_LONG: 1}, 0.5)
 
 
 def test_kv_that_the_network_or_the_store_loses_is_computed_again():
     workload = made_up(30, 6000, 20, 4)
     sound, small, slow = (
-        run(on_card(network_gbps=gbps, min_handoff_tokens=0), replace(PAIR, store_gib=gib), workload)
+        run(on_gpu(network_gbps=gbps, min_handoff_tokens=0), replace(PAIR, store_gib=gib), workload)
         for gbps, gib in ((200, 64), (200, 0.25), (1, 64))
     )
     assert (sound.handoffs, sound.recomputed_tokens) == (30, 0)
@@ -79,7 +79,7 @@ def test_kv_that_the_network_or_the_store_loses_is_computed_again():
 
 
 def test_the_router_stops_handing_off_over_a_network_that_is_slower_than_computing():
-    assert run(on_card(network_gbps=5), PAIR, made_up(30, 2000, 20, 1)).handoffs < 10
+    assert run(on_gpu(network_gbps=5), PAIR, made_up(30, 2000, 20, 1)).handoffs < 10
 
 
 def chats(count, turns):
@@ -97,7 +97,7 @@ def test_prefix_aware_placement_nears_a_pooled_cache_and_a_store_does_so_for_any
 
     def hit_rate(policy, fleet):
         return run(
-            on_card(num_gpu_blocks_override=4000, routing_policy=policy), fleet, workload, block_size=512
+            on_gpu(num_gpu_blocks_override=4000, routing_policy=policy), fleet, workload, block_size=512
         ).hit_rate
 
     assert hit_rate("round-robin", fleet) < 0.6 * pooled < 0.9 * pooled < hit_rate("prefix-aware", fleet) <= pooled
@@ -129,7 +129,7 @@ def test_saves_take_time_from_steps_only_on_a_shared_machine(local, added):
 def test_the_autoscaler_follows_a_mix_that_shifts_and_loses_no_token():
     documents, answers = made_up(450, 8000, 20, 1.5).items, made_up(900, 200, 2500, 1.5).items
     workload = Workload((*documents, *(replace(each, arrival=300 + each.arrival) for each in answers)))
-    setup, choice = on_card("l40s", max_num_seqs=64), FleetChoice(prefill=3, decode=3, gpu_budget=6)
+    setup, choice = on_gpu("l40s", max_num_seqs=64), FleetChoice(prefill=3, decode=3, gpu_budget=6)
     quick = replace(choice, autoscale=True, autoscale_period=5, scale_down_delay=30, start_seconds=10)
     fixed, scaled = (run(setup, choose_fleets(each, setup, Targets()), workload) for each in (choice, quick))
     counts = [tuple(each.values()) for _, each in scaled.history]
@@ -143,7 +143,7 @@ def test_the_autoscaler_follows_a_mix_that_shifts_and_loses_no_token():
 
 
 def test_it_gives_up_only_when_the_targets_are_out_of_reach():
-    workload, setup = made_up(100, 4000, 10, 7), on_card()
+    workload, setup = made_up(100, 4000, 10, 7), on_gpu()
     share = run(setup, ONE, workload, Targets(target_ttft=0.5)).summary.share_met
     just, beyond = (
         run(setup, ONE, workload, Targets(target_ttft=0.5, target_share=each), gives_up=True) for each in (share, 1)

@@ -3,14 +3,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from baton_cli.bench.summary import Targets
-from baton_cli.plan.fleet import Fleet
-from baton_cli.plan.search import Space, _fewest, search
-from baton_cli.plan.sim.replay import replay
-from baton_cli.plan.sim.traffic import make_traffic
-from tests.plan.support import made_up, on_card, run
+from baton_bench.summary import Targets
+from baton_planner.fleet import Fleet
+from baton_planner.search import Space, _fewest, search
+from baton_planner.sim.replay import replay
+from baton_planner.sim.traffic import make_traffic
+from tests.plan.support import made_up, on_gpu, run
 
-SETUP = on_card("a100")
+SETUP = on_gpu("a100")
 
 
 def plan_for(workload, targets, budget, sizes=(1,), store_gib=None):
@@ -56,7 +56,7 @@ def test_colocated_wins_a_light_load():
     assert (plan.best.fleet, plan.disaggregated.fleet.gpus) == (Fleet(0, 1, store_gib=1), 2)
 
 
-def test_a_target_that_one_card_cannot_reach_takes_a_split():
+def test_a_target_that_one_gpu_cannot_reach_takes_a_split():
     plan = plan_for(made_up(20, 500, 20, 1), Targets(target_tpot=0.009), 8, sizes=(1, 2, 4), store_gib=0)
     assert (plan.best.fleet, plan.disaggregated) == (Fleet(0, 1, decode_gpus=2), None)
 

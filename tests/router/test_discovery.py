@@ -6,11 +6,11 @@ import pytest
 
 from baton import BatonError
 from baton_router import discovery
-from baton_router.connection import Access
 from baton_router.discovery import Source, follow, parse_workers
 from baton_router.discovery.endpoints import read_slices
-from baton_router.fleet import Fleet
-from baton_router.link import WorkerLink
+from baton_router.workers.connection import Access
+from baton_router.workers.fleet import Fleet
+from baton_router.workers.link import WorkerLink
 
 
 class Directory(Fleet):

@@ -3,12 +3,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from baton_router.dispatcher import Dispatcher
 from baton_router.placement.snapshot import Demand, Policy
+from baton_router.serving.dispatcher import Dispatcher
 
 
 class Stranded:
-    must_run_alone, shunned = False, ()
+    must_run_alone, excluded = False, ()
 
     def demand(self):
         return Demand(keys=[], length=1, total_len=2, is_first_leg=True)
@@ -18,11 +18,11 @@ class Stranded:
 def test_it_can_be_cancelled_just_as_the_fleet_changes(turns):
     async def scenario():
         dispatcher = Dispatcher(fleet := SimpleNamespace(ready=[]), Policy())
-        dispatcher.dispatch(passenger := Stranded())
+        dispatcher.dispatch(choice := Stranded())
         running = asyncio.create_task(dispatcher.run())
         for _ in range(10):
             await asyncio.sleep(0)
-        dispatcher.withdraw(passenger)
+        dispatcher.withdraw(choice)
         fleet.on_change()
         for _ in range(turns):
             await asyncio.sleep(0)

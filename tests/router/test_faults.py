@@ -124,7 +124,7 @@ def test_a_client_that_stops_reading_is_paused_and_loses_nothing(start, text):
 
 
 def test_many_choices_on_fast_workers_are_not_taken_for_a_slow_client(start, text):
-    with start(1, step_pause=0, seats=1024) as (router, _):
+    with start(1, step_pause=0, max_num_seqs=1024) as (router, _):
         reply = router.complete([[5]] * 8, n=128, max_tokens=30)
         assert {choice.text for choice in reply.choices} == {text(30)}
         assert not router.metrics()["baton_resumes_total slow_client"]
@@ -145,7 +145,7 @@ def test_a_chat_with_no_limit_may_use_a_worker_with_a_slightly_smaller_pool(star
 
 
 def test_a_full_queue_gets_429_by_priority_but_a_resume_never_does(start, text):
-    with start(2, "--max-queued-requests", 4, seats=1) as (router, workers), ThreadPoolExecutor(12) as pool:
+    with start(2, "--max-queued-requests", 4, max_num_seqs=1) as (router, workers), ThreadPoolExecutor(12) as pool:
         pause(workers)
         admitted = []
         for priority, limit in [(1, 4), (0, 6), (-1, 11)]:
@@ -164,7 +164,7 @@ def test_a_full_queue_gets_429_by_priority_but_a_resume_never_does(start, text):
 
 def test_routers_side_by_side_and_workers_that_refuse(start, tiny_model):
     with (
-        start(2, seats=1, max_waiting=0) as (router, workers),
+        start(2, max_num_seqs=1, max_waiting=0) as (router, workers),
         start_router(tiny_model, *(worker.address for worker in workers)) as other,
         ThreadPoolExecutor(2) as pool,
     ):

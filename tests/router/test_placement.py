@@ -16,7 +16,13 @@ DEFAULT, ALWAYS = Policy(), Policy(min_handoff_tokens=0)
 
 def worker(name, cached=0, **state):
     """It computes 1,000 tokens a second."""
-    state = {"namespace": "ns", "max_len": 2000, "seats": 8, "free_blocks": 500, "seconds_per_token": 1e-3} | state
+    state = {
+        "namespace": "ns",
+        "max_len": 2000,
+        "max_num_seqs": 8,
+        "free_blocks": 500,
+        "seconds_per_token": 1e-3,
+    } | state
     result = Worker(address=name, role="prefill" if name.startswith("p") else "decode", **state)
     result.blocks.update(KEYS[:cached])
     return result

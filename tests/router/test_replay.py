@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from baton.core.checkpoint import open_checkpoint
+from baton.checkpoint.files import open_checkpoint
 from baton.core.request import Finish, Output
 from baton.text.tokenizer import Tokenizer
 from tests.support.fleet import eventually, start_router

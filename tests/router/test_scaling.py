@@ -26,7 +26,7 @@ def prefill_work(tokens, **more):
 
 def decode_work(streams, floor=0.02, **more):
     busy = {"seconds": PERIOD, "busy_seconds": PERIOD * bool(streams), "running_seconds": PERIOD * streams}
-    return Work(**busy | {"generated_tokens": PERIOD * streams / (floor + 0.002 * streams), "seats": 256} | more)
+    return Work(**busy | {"generated_tokens": PERIOD * streams / (floor + 0.002 * streams), "max_num_seqs": 256} | more)
 
 
 class Model:
@@ -178,12 +178,14 @@ def test_a_gap_in_the_measurements_is_no_proof_that_a_pool_was_too_large():
     assert model.run(4, (0.5, 0.5)).changes == []
 
 
-def test_decode_is_bounded_by_its_step_or_its_seats_or_its_blocks():
+def test_decode_is_bounded_by_its_step_or_max_num_seqs_or_its_blocks():
     curve = extend_curve({}, [decode_work(10), decode_work(30)])
     assert decode_need([decode_work(30)], curve, 0.1) == pytest.approx(
         (30 / 0.08) / (DECODE_UNIT / 0.1)
     )  # by tokens a second
-    assert decode_need([decode_work(30, seats=30, waiting_seconds=4 * PERIOD)], curve, 0.1) == pytest.approx(34 / 25.5)
+    assert decode_need([decode_work(30, max_num_seqs=30, waiting_seconds=4 * PERIOD)], curve, 0.1) == pytest.approx(
+        34 / 25.5
+    )
     assert decode_need([decode_work(30, blocks=100, block_seconds=100 * PERIOD)], curve, 0.1) == pytest.approx(1 / 0.7)
 
 

@@ -4,8 +4,8 @@ import itertools
 import json
 
 from baton import SamplingParams
-from baton.core.checkpoint import open_checkpoint
-from baton.core.config import EngineConfig
+from baton.checkpoint.files import open_checkpoint
+from baton.config.engine import EngineConfig
 from baton.core.request import Request
 from baton.engine.engine import Engine
 from baton.stores.interface import NO_STORE

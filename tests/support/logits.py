@@ -4,9 +4,9 @@ from array import array
 
 import torch
 
-from baton.core.checkpoint import open_checkpoint
+from baton.checkpoint.files import open_checkpoint
 from baton.engine.inputs import StepLimits
-from baton.engine.kv_cache import KVCache
+from baton.engine.kv_cache.tensors import KVCache
 from baton.engine.runner import Runner
 from baton.engine.sequence import Chunk, Sequence
 from baton.kernels.device import Device

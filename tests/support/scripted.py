@@ -25,11 +25,11 @@ def token_at(position):
 class ScriptedWorker:
     """Stands where the step loop does. Its attributes may be set from any thread."""
 
-    def __init__(self, checkpoint, name, seats=64, step_pause=0.002, **config):
+    def __init__(self, checkpoint, name, max_num_seqs=64, step_pause=0.002, **config):
         self.requests, self.submits, self.crashed_with = {}, [], []
         self.paused = self.failing = False
         self.script, self.tokens_a_step = None, 1  # the tokens of every answer, whose last stops it
-        self.step_seconds, self.step_pause, self.seats = 0.0, step_pause, seats
+        self.step_seconds, self.step_pause, self.max_num_seqs = 0.0, step_pause, max_num_seqs
         self.limits, self.service = Limits(MAX_LEN, checkpoint.vocab_size), WorkerService(WorkerConfig(**config))
         self.hello = worker_pb2.Hello(
             protocol=PROTOCOL_VERSION,
@@ -38,12 +38,12 @@ class ScriptedWorker:
             model=str(checkpoint.folder),
             tokenizer_digest=checkpoint.tokenizer_digest,
             max_len=MAX_LEN,
-            seats=seats,
+            max_num_seqs=max_num_seqs,
         )
 
     @property
     def stats(self):
-        running = min(len(self.requests), self.seats)
+        running = min(len(self.requests), self.max_num_seqs)
         return EngineStats(running=running, waiting=len(self.requests) - running, kv_blocks_total=10**6)
 
     def add(self, request):
@@ -77,7 +77,9 @@ class ScriptedWorker:
                 if any(request.token_ids[0] == POISON for request in self.requests.values()):
                     self.crash()
                 elif not self.paused:
-                    self.service.publish([self._next(each) for each in list(self.requests.values())[: self.seats]], {})
+                    self.service.publish(
+                        [self._next(each) for each in list(self.requests.values())[: self.max_num_seqs]], {}
+                    )
         finally:
             await server.stop(None)
 

@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from baton import BatonError
-from baton.core.checkpoint import open_checkpoint
+from baton.checkpoint.files import open_checkpoint
 from baton.core.errors import InvalidRequest
 from baton.text.chat import Chat, ChatTemplate
 from baton.text.tokenizer import Tokenizer

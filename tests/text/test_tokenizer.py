@@ -3,7 +3,7 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from baton.core.checkpoint import Checkpoint
+from baton.checkpoint.files import Checkpoint
 from baton.core.errors import InvalidRequest
 from baton.text.tokenizer import Tokenizer
 from tests.support.tiny import BOS

@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from baton import SamplingParams, StructuredOutputsParams
-from baton.core.checkpoint import open_checkpoint
+from baton.checkpoint.files import open_checkpoint
+from baton.checkpoint.grammar import GrammarCompiler
 from baton.core.errors import InvalidRequest
-from baton.core.grammar import GrammarCompiler
 from baton.core.request import Finish, Output
 from baton.text.answer import Answer
 from baton.text.grammar import GrammarWriter
@@ -37,9 +37,9 @@ def read(turn, pieces):
     for piece in pieces:
         if not reader.is_over:
             reader.feed(piece)
-        streamed += reader.take_news()
+        streamed += reader.take_events()
     reader.end("")
-    streamed += reader.take_news()
+    streamed += reader.take_events()
     parts = reader.message.parts
     assert [part for part, _, is_first in streamed if is_first] == parts
     assert ["".join(text for each, text, _ in streamed if each is part) for part in parts] == [p.text for p in parts]

@@ -8,7 +8,7 @@ import threading
 from baton.engine.compute_rate import ComputeRate
 from baton.engine.connector.scheduler_side import SchedulerConnector
 from baton.engine.connector.worker_side import WorkerConnector
-from baton.engine.kv_cache import Blocks
+from baton.engine.kv_cache.tensors import Blocks
 from baton.stores.interface import Store
 from baton.stores.value import MAX_HEADER_BYTES
 

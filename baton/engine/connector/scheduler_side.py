@@ -4,8 +4,8 @@ import itertools
 import threading
 from dataclasses import dataclass
 
-from baton.core.config import BLOCK_SIZE
-from baton.engine.connector.lane import Job, Lane
+from baton.core.cache_spec import BLOCK_SIZE
+from baton.engine.connector.io_thread import IoThread, Job
 from baton.engine.connector.meta import ConnectorMeta, Transfer
 from baton.engine.sequence import Chunk, Sequence
 from baton.stores.interface import NO_STORE, Chain, Store
@@ -35,7 +35,7 @@ class _Progress:
 class SchedulerConnector:
     def __init__(self, store: Store, namespace: str, max_value_bytes: int, wakeup: threading.Event) -> None:
         self._store, self._namespace, self._max_value_bytes = store, namespace, max_value_bytes
-        self._lane = Lane("lookup", wakeup)
+        self._io = IoThread("lookup", wakeup)
         self._lookups: dict[Sequence, _Lookup] = {}
         self._progress: dict[Sequence, _Progress] = {}
         # When blocks were last sent to be saved, which a lookup from before then cannot know.
@@ -47,7 +47,7 @@ class SchedulerConnector:
 
     @property
     def is_failing(self) -> bool:
-        return not self._lane.is_open
+        return not self._io.is_open
 
     def get_num_new_matched_tokens(self, sequence: Sequence, num_local: int) -> int | None:
         first, end = num_local // BLOCK_SIZE, (len(sequence.token_ids) - 1) // BLOCK_SIZE
@@ -57,7 +57,7 @@ class SchedulerConnector:
         if sequence not in self._lookups:
             self._lookups[sequence] = self._look_up(sequence.block_hashes)
         job = self._lookups[sequence].job
-        if not self._lane.is_settled(job):
+        if not self._io.is_settled(job):
             return None
         return BLOCK_SIZE * sum(itertools.takewhile(bool, (job.result or [])[first:end]))
 
@@ -107,7 +107,7 @@ class SchedulerConnector:
 
     def _look_up(self, hashes: list[bytes]) -> _Lookup:
         chain = self._chain(hashes[:])
-        return _Lookup(self._lane.submit(lambda: self._store.lookup(chain)), next(self._ticks))
+        return _Lookup(self._io.submit(lambda: self._store.lookup(chain)), next(self._ticks))
 
     def _transfer(self, sequence: Sequence, indices: list[int], end: int) -> Transfer:
         request, blocks = sequence.request, [sequence.block_ids[index] for index in indices]

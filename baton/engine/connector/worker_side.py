@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 
-from baton.core.capacity import MAX_QUEUED_SAVE_BYTES
-from baton.core.config import BLOCK_SIZE
+from baton.core.cache_spec import BLOCK_SIZE
 from baton.engine.compute_rate import ComputeRate
-from baton.engine.connector.lane import Job, Lane
+from baton.engine.connector.io_thread import IoThread, Job
 from baton.engine.connector.meta import ConnectorMeta, Transfer
-from baton.engine.kv_cache import Block, Blocks
+from baton.engine.kv_cache.capacity import MAX_QUEUED_SAVE_BYTES
+from baton.engine.kv_cache.tensors import Block, Blocks
 from baton.stores.interface import Store
 from baton.stores.value import CorruptValue, decode_value, encode_value
 
@@ -70,7 +70,7 @@ class WorkerConnector:
         self.load_failures = self.save_failures = self.bytes_loaded = self.bytes_saved = 0
         self._load_rate, self._load_rate_expires = ComputeRate(), 0.0
         self._store, self._cache, self._rate = store, cache, rate
-        self._load_lane, self._save_lane = Lane("load", wakeup), Lane("save", wakeup)
+        self._loader, self._saver = IoThread("load", wakeup), IoThread("save", wakeup)
         self._loads: dict[int, tuple[_Load, Job[None]]] = {}
         self._saves: deque[_Save] = deque()
         self._queued_bytes = 0
@@ -84,7 +84,7 @@ class WorkerConnector:
 
     @property
     def is_failing(self) -> bool:
-        return not (self._load_lane.is_open and self._save_lane.is_open)
+        return not (self._loader.is_open and self._saver.is_open)
 
     @property
     def seconds_per_loaded_token(self) -> float:
@@ -99,7 +99,7 @@ class WorkerConnector:
         for transfer in meta.loads:
             load = _Load(transfer, self._cache.copy_in())
             call = partial(self._load, load)
-            self._loads[transfer.request_id] = load, self._load_lane.submit(call, self._worth(len(transfer.indices)))
+            self._loads[transfer.request_id] = load, self._loader.submit(call, self._worth(len(transfer.indices)))
 
     def wait_for_save(self, meta: ConnectorMeta) -> None:
         """Copy blocks out of the pool, which is then free to reuse them. The store gets them in the background."""
@@ -107,11 +107,11 @@ class WorkerConnector:
             return
         wanted = [block for transfer in meta.saves for block in transfer.block_ids]
         room = (MAX_QUEUED_SAVE_BYTES - self._queued_bytes) // self._cache.block_bytes
-        block_ids = wanted[:room] if self._save_lane.is_open else []
+        block_ids = wanted[:room] if self._saver.is_open else []
         self.save_failures += len(block_ids) < len(wanted)
         if block_ids:
             call = partial(self._save, meta.saves, self._cache.copy_out(block_ids))
-            job = self._save_lane.submit(call, self._worth(len(block_ids)))
+            job = self._saver.submit(call, self._worth(len(block_ids)))
             self._saves.append(_Save(len(block_ids) * self._cache.block_bytes, job))
             self._queued_bytes += self._saves[-1].num_bytes
         for transfer in meta.saves:
@@ -122,7 +122,7 @@ class WorkerConnector:
         """Each request whose load has ended, well or not, with the number of tokens that arrived."""
         finished = []
         for request_id, (load, job) in list(self._loads.items()):
-            if self._load_lane.is_settled(job):
+            if self._loader.is_settled(job):
                 del self._loads[request_id]
                 loaded = load.stop()
                 self.load_failures += loaded < len(load.transfer.indices)
@@ -131,7 +131,7 @@ class WorkerConnector:
 
     def saving(self) -> set[int]:
         """The handoffs with blocks that the store has yet to take, and still may in time."""
-        while self._saves and self._save_lane.is_settled(self._saves[0].job):
+        while self._saves and self._saver.is_settled(self._saves[0].job):
             save = self._saves.popleft()
             self._queued_bytes -= save.num_bytes
             self.save_failures += not save.job.result

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from copy import copy
 from itertools import takewhile
 
-from baton.core.config import BLOCK_SIZE
+from baton.core.cache_spec import BLOCK_SIZE
 from baton.engine.runner import Runner, Step
 from baton.engine.sequence import Chunk, Sequence
 from baton.engine.speculation.proposer import Proposer

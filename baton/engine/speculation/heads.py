@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.core.config import BLOCK_SIZE
+from baton.core.cache_spec import BLOCK_SIZE
 from baton.engine.inputs import Inputs, StepLimits, sampling_after
-from baton.engine.kv_cache import KVCache
+from baton.engine.kv_cache.tensors import KVCache
 from baton.engine.runner import Step
 from baton.engine.sequence import Chunk, Sequence
 from baton.engine.speculation.proposer import Proposer

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 
-from baton.engine.kv_cache import KVCache
+from baton.engine.kv_cache.tensors import KVCache
 from baton.engine.runner import Step
 from baton.engine.sequence import Chunk, Sequence
 

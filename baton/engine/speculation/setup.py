@@ -4,10 +4,10 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from baton.checkpoint.speculative import Speculation
 from baton.core.sampling_params import SamplingParams
-from baton.core.speculative import Speculation
 from baton.engine.inputs import StepLimits, filler
-from baton.engine.kv_cache import KVCache
+from baton.engine.kv_cache.tensors import KVCache
 from baton.engine.runner import Runner
 from baton.engine.sequence import MAX_EXTRA_ROWS, Chunk
 from baton.engine.speculation.draft_model import DraftModelProposer

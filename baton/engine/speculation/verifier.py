@@ -3,7 +3,7 @@
 from baton.engine.sequence import Chunk
 
 
-def standing_rows(chunks: list[Chunk], token_ids: list[int]) -> list[int]:
+def accepted_rows(chunks: list[Chunk], token_ids: list[int]) -> list[int]:
     """Each chunk has a row after its last token, and one after each draft.
 
     A row stands if every draft before it is what the row before that draft sampled.

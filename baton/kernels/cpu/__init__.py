@@ -9,7 +9,7 @@ import numba
 import torch
 from torch import Tensor
 
-from baton.core.model_config import ExpertsConfig
+from baton.checkpoint.model_config import ExpertsConfig
 from baton.kernels.cpu.arrays import as_array
 from baton.kernels.cpu.experts import PackedExperts
 from baton.kernels.cpu.layers import fuse

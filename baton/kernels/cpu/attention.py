@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numba import int64, prange
 
-from baton.core.config import BLOCK_SIZE
+from baton.core.cache_spec import BLOCK_SIZE
 from baton.kernels.cpu.arrays import CACHE_LINE
 from baton.kernels.cpu.jit import allocating_helper, helper, kernel
 from baton.kernels.cpu.pieces import claim, make_tallies

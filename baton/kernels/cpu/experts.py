@@ -7,7 +7,7 @@ import numpy as np
 from numba import int64, prange, types
 from numba.extending import overload
 
-from baton.core.model_config import ExpertsConfig
+from baton.checkpoint.model_config import ExpertsConfig
 from baton.kernels.cpu.arrays import aligned_zeros
 from baton.kernels.cpu.jit import allocating_helper, kernel
 from baton.kernels.cpu.linear import as_operand, multiply_panels

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.core.config import BLOCK_SIZE
-from baton.core.model_config import WHOLE_CONTEXT
+from baton.checkpoint.model_config import WHOLE_CONTEXT
+from baton.core.cache_spec import BLOCK_SIZE
 from baton.kernels.cpu.arrays import STORAGE, aligned_zeros, as_array, round_up
 from baton.kernels.cpu.attention import Tokens, attend
 from baton.kernels.cpu.target import BFLOAT16_TERMS, WIDTH, Array

@@ -1,4 +1,4 @@
-"""Triton kernels for NVIDIA cards. Plain matrix products stay with torch.
+"""Triton kernels for NVIDIA GPUs. Plain matrix products stay with torch.
 
 Every offset is 64-bit, because a real pool passes 2**31 elements. A number that changes from step to step is named in
 `do_not_specialize`, or Triton would compile the kernel again when it happened to be 1 or a multiple of 16.
@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from baton.core.model_config import ExpertsConfig
+from baton.checkpoint.model_config import ExpertsConfig
 from baton.kernels.cuda.elementwise import add_norm, head_norm, silu_and_multiply
 from baton.kernels.cuda.experts import TritonExperts
 from baton.kernels.cuda.matmul import multiply

@@ -1,7 +1,7 @@
 """Paged attention over a flat batch, with an online softmax.
 
 A program takes one KV head and a tile of rows: the query heads that share it, over as many of one sequence's tokens as
-fit. A small decode batch has too few tiles to fill the card, so there each sequence's keys are split among several
+fit. A small decode batch has too few tiles to fill the GPU, so there each sequence's keys are split among several
 programs, and a second kernel merges their results. The grid depends on the batch's shape alone, as a CUDA graph needs.
 """
 
@@ -13,8 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.core.config import BLOCK_SIZE
-from baton.kernels.device import Card
+from baton.core.cache_spec import BLOCK_SIZE
+from baton.kernels.device import GpuInfo
 from baton.kernels.interface import Batch
 
 _MOST_SPLITS = 32
@@ -33,25 +33,25 @@ class Tiling:
     stages: int
 
 
-def choose_tiling(group: int, dim_span: int, itemsize: int, card: Card, *, decode: bool) -> Tiling:
-    """A tile of keys is at most 16 KiB. Only the data-centre cards have the shared memory for three stages of them."""
+def choose_tiling(group: int, dim_span: int, itemsize: int, gpu_info: GpuInfo, *, decode: bool) -> Tiling:
+    """A tile of keys is at most 16 KiB. Only the data-centre GPUs have the shared memory for three stages of them."""
     keys = max(16, min(64, 16384 // (dim_span * itemsize)))
-    stages = 3 if card.capability in ((8, 0), (9, 0), (10, 0)) and itemsize == 2 else 2
+    stages = 3 if gpu_info.capability in ((8, 0), (9, 0), (10, 0)) and itemsize == 2 else 2
     # float32 products do not use tensor cores, and need far more registers.
     rows = 16 if decode or itemsize == 4 else 128 if dim_span <= 128 else 64
     return Tiling(max(rows, triton.next_power_of_2(group)), keys, 8 if rows * dim_span > 8192 else 4, stages)
 
 
-def count_splits(sequences: int, kv_heads: int, card: Card) -> int:
-    return max(1, min(_MOST_SPLITS, _PROGRAMS_PER_PROCESSOR * card.processors // (sequences * kv_heads)))
+def count_splits(sequences: int, kv_heads: int, gpu_info: GpuInfo) -> int:
+    return max(1, min(_MOST_SPLITS, _PROGRAMS_PER_PROCESSOR * gpu_info.processors // (sequences * kv_heads)))
 
 
-def paged_attention(qkv: Tensor, keys: Tensor, values: Tensor, batch: Batch, window: int, card: Card) -> Tensor:
+def paged_attention(qkv: Tensor, keys: Tensor, values: Tensor, batch: Batch, window: int, gpu_info: GpuInfo) -> Tensor:
     _, kv_heads, _, dim = keys.shape
     tokens, sequences, heads = len(qkv), len(batch.table_starts), qkv.shape[1] // dim - 2 * kv_heads
     group, dim_span, decode = heads // kv_heads, max(16, triton.next_power_of_2(dim)), tokens == sequences
-    tiling = choose_tiling(group, dim_span, keys.itemsize, card, decode=decode)
-    splits = count_splits(sequences, kv_heads, card) if decode else 1
+    tiling = choose_tiling(group, dim_span, keys.itemsize, gpu_info, decode=decode)
+    splits = count_splits(sequences, kv_heads, gpu_info) if decode else 1
     # An upper bound: each sequence may end in a part-filled tile.
     tiles = sequences if decode else tokens // (tiling.rows // group) + sequences
 

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.core.model_config import ExpertsConfig
+from baton.checkpoint.model_config import ExpertsConfig
 from baton.kernels.cuda.elementwise import silu_and_multiply
 from baton.kernels.cuda.matmul import Routes, multiply
 from baton.kernels.fp8 import Fp8Weight, Weight

@@ -1,6 +1,6 @@
 """The matrix products that torch lacks: with FP8 weights, and with each row's own expert.
 
-FP8 weights are widened in registers and multiplied with 16- or 32-bit activations, so any card that Triton supports
+FP8 weights are widened in registers and multiplied with 16- or 32-bit activations, so any GPU that Triton supports
 runs them. A scale multiplies the sum over its group of columns, not each weight.
 """
 

@@ -1,12 +1,12 @@
-"""The pool on the card, as [keys and values, layer, block, head, token, head_dim], and the kernels that write it."""
+"""The pool on the GPU, as [keys and values, layer, block, head, token, head_dim], and the kernels that write it."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.core.config import BLOCK_SIZE
-from baton.core.model_config import WHOLE_CONTEXT
+from baton.checkpoint.model_config import WHOLE_CONTEXT
+from baton.core.cache_spec import BLOCK_SIZE
 from baton.kernels.cuda.attention import paged_attention
 from baton.kernels.device import Gpu
 from baton.kernels.interface import Batch, KVShape
@@ -16,7 +16,7 @@ _COPY_SPAN = 2048
 
 class TritonKV:
     def __init__(self, shape: KVShape, layers: int, blocks: int, dtype: torch.dtype, gpu: Gpu) -> None:
-        self._shape, self._card = shape, gpu.card
+        self._shape, self._gpu_info = shape, gpu.info
         size = (2, layers, blocks, shape.heads, BLOCK_SIZE, shape.head_dim)
         self._pool = torch.empty(size, dtype=dtype, device=gpu.torch_device)
         self._layers = [(self._pool[0, layer], self._pool[1, layer]) for layer in range(layers)]
@@ -35,7 +35,7 @@ class TritonKV:
             LARGEST=torch.finfo(keys.dtype).max,
             num_warps=1,
         )
-        return paged_attention(qkv, keys, values, batch, window, self._card)
+        return paged_attention(qkv, keys, values, batch, window, self._gpu_info)
 
     def gather(self, blocks: Tensor) -> Tensor:
         content = self._pool.new_empty(len(blocks), *self._pool.shape[:2], *self._pool.shape[3:])

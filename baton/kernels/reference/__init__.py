@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from baton.core.model_config import ExpertsConfig
-from baton.kernels.fp8 import Weight, widened
+from baton.checkpoint.model_config import ExpertsConfig
+from baton.kernels.fp8 import Weight, dequantize
 from baton.kernels.interface import (
     AddNorm,
     Embedding,
@@ -102,7 +102,7 @@ class _Matrix:
     bias: Tensor | None
 
     def __call__(self, x: Tensor) -> Tensor:
-        return functional.linear(x, widened(self.weight).to(x.dtype), self.bias)
+        return functional.linear(x, dequantize(self.weight).to(x.dtype), self.bias)
 
     def lookup(self, token_ids: Tensor) -> Tensor:
-        return functional.embedding(token_ids, widened(self.weight))
+        return functional.embedding(token_ids, dequantize(self.weight))

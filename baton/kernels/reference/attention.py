@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from baton.core.config import BLOCK_SIZE
-from baton.core.model_config import WHOLE_CONTEXT
+from baton.checkpoint.model_config import WHOLE_CONTEXT
+from baton.core.cache_spec import BLOCK_SIZE
 from baton.kernels.interface import Batch, KVShape
 
 

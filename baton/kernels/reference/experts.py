@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from baton.core.model_config import ExpertsConfig
+from baton.checkpoint.model_config import ExpertsConfig
 from baton.kernels.interface import Linear
 
 

@@ -1,6 +1,6 @@
 """The decode role: it loads a prompt's KV and streams the answer, in steps short enough that tokens come steadily."""
 
-from baton.core.config import EngineConfig, ModelChoice, TokenBudget
+from baton.config.engine import EngineConfig, ModelChoice, TokenBudget
 from baton.worker.config import Role, WorkerConfig
 
 # A prompt that has to be recomputed here goes in small chunks, so the streams beside it pause only briefly.

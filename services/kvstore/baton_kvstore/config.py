@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from baton.core.config import flag, require_range
+from baton.config.engine import flag, require_range
 from baton.core.errors import BatonError
 from baton.core.network import LOOPBACK
 from baton.stores.url import KVSTORE_PORT, SIZE_UNITS, parse_size

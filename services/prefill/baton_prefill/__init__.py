@@ -1,6 +1,6 @@
 """The prefill role: it computes prompts in large steps, saves their KV, and yields each request's first token."""
 
-from baton.core.config import PREFILL_BUDGET, EngineConfig, ModelChoice
+from baton.config.engine import PREFILL_BUDGET, EngineConfig, ModelChoice
 from baton.core.errors import BatonError
 from baton.worker.config import Role, WorkerConfig
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from baton.core.config import require_range
+from baton.config.engine import require_range
 from baton.core.errors import BatonError
 from baton.core.network import LOOPBACK
 

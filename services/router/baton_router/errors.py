@@ -1,5 +1,18 @@
 """Why a sound request may not be served."""
 
+from enum import StrEnum
+
+
+class Cause(StrEnum):
+    """Why a leg was cut short."""
+
+    CRASH = "crash"
+    FREEZE = "freeze"
+    DRAIN = "drain"
+    FAILURE = "failure"
+    ISOLATION = "isolation"
+    SLOW_CLIENT = "slow_client"
+
 
 class Unavailable(Exception):
     """No worker can take it now."""

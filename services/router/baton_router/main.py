@@ -12,18 +12,15 @@ from dataclasses import dataclass
 import uvicorn
 import uvloop
 
-from baton.core.checkpoint import open_checkpoint
-from baton.core.config import ModelChoice
+from baton.checkpoint.files import open_checkpoint
+from baton.config.engine import ModelChoice
 from baton.core.errors import BatonError
 from baton.core.network import join_address, listen
 from baton.rpc.tls import channel_credentials
 from baton_router import metrics
 from baton_router.api.app import create_app
 from baton_router.config import RouterConfig
-from baton_router.connection import Access
 from baton_router.discovery import Source, follow
-from baton_router.dispatcher import Dispatcher
-from baton_router.fleet import Fleet
 from baton_router.kube import Kube
 from baton_router.model import ServedModel
 from baton_router.placement.snapshot import Policy
@@ -31,6 +28,9 @@ from baton_router.scaling.autoscaler import Autoscaler
 from baton_router.scaling.config import ClusterConfig, ScalingConfig
 from baton_router.scaling.deployments import Deployments
 from baton_router.scaling.targets import Advice
+from baton_router.serving.dispatcher import Dispatcher
+from baton_router.workers.connection import Access
+from baton_router.workers.fleet import Fleet
 
 log = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from baton.core.metrics import LATENCY_BUCKETS
-from baton_router.connection import Cause
+from baton_router.errors import Cause
 
 REGISTRY = CollectorRegistry()
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from baton.core.checkpoint import Checkpoint
-from baton.core.generation_config import sampling_defaults
-from baton.core.grammar import GrammarCompiler
+from baton.checkpoint.files import Checkpoint
+from baton.checkpoint.generation_config import sampling_defaults
+from baton.checkpoint.grammar import GrammarCompiler
 from baton.text.chat import ChatTemplate
 from baton.text.grammar import GrammarWriter
 from baton.text.tokenizer import Tokenizer

@@ -12,7 +12,6 @@ from starlette.types import ASGIApp
 
 from baton.core.errors import InvalidRequest
 from baton_router import metrics
-from baton_router.admission import MOST_URGENT, Admission
 from baton_router.api.bodies import Json
 from baton_router.api.chat import ChatBody
 from baton_router.api.completions import CompletionBody
@@ -25,9 +24,10 @@ from baton_router.api.reply import Reply
 from baton_router.api.responses import ResponsesBody
 from baton_router.api.tokens import CountTokensBody, DetokenizeBody, TokenizeBody
 from baton_router.config import RouterConfig
-from baton_router.dispatcher import Dispatcher
-from baton_router.generation import Generation
 from baton_router.model import ServedModel
+from baton_router.serving.admission import MOST_URGENT, Admission
+from baton_router.serving.dispatcher import Dispatcher
+from baton_router.serving.generation import Generation
 
 _GENERATING: dict[str, type[PlannedBody]] = {
     "/v1/completions": CompletionBody,
@@ -62,7 +62,9 @@ def create_app(model: ServedModel, dispatcher: Dispatcher, config: RouterConfig)
 
     async def generate(request: Request) -> Response:
         fleet.require_ready()
-        admission.check(fleet.seats, MOST_URGENT)  # if there is no room at any priority, not even the body is read
+        admission.check(
+            fleet.max_num_seqs, MOST_URGENT
+        )  # if there is no room at any priority, not even the body is read
         body, request_id = await _GENERATING[request.scope["route"].path].read(request), request.state.request_id
         check_model(body.model)
         max_len = fleet.max_len()
@@ -73,7 +75,7 @@ def create_app(model: ServedModel, dispatcher: Dispatcher, config: RouterConfig)
             generation = Generation(dispatcher, model.tokenizer, requests, plan.turn, max_len, ticket, arrived)
             return Reply(generation, plan.writer, request_id, stream=body.stream)
 
-        ticket = admission.admit(body.count_choices(), fleet.seats, body.priority)
+        ticket = admission.admit(body.count_choices(), fleet.max_num_seqs, body.priority)
         try:
             # Tokenizing, compiling, hashing and setting up a thousand choices would hold up every stream.
             return await asyncio.to_thread(prepare)

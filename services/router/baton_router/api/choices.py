@@ -8,7 +8,7 @@ from baton.text.answer import Answer, Delta
 from baton_router.api.bodies import Json, Object
 from baton_router.api.errors import error_body
 from baton_router.api.plan import encode_json
-from baton_router.generation import Generation
+from baton_router.serving.generation import Generation
 
 _DONE = b"data: [DONE]\n\n"
 

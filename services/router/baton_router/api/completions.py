@@ -18,8 +18,8 @@ from baton_router.api.bodies import MAX_CHOICES_IN_ALL, Items, Json
 from baton_router.api.choices import ChoicesWriter, StreamOptions, finite
 from baton_router.api.plan import Plan, PlannedBody
 from baton_router.api.shapes import ShapeFields
-from baton_router.generation import Generation
 from baton_router.model import ServedModel
+from baton_router.serving.generation import Generation
 
 Scored = tuple[int, TokenLogprobs | None, int]
 """A token's id, its logprobs, and where it begins in the text."""

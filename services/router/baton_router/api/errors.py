@@ -6,8 +6,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse
 
+from baton.config.logs import log_request
 from baton.core.errors import InvalidRequest
-from baton.core.logs import log_request
 from baton_router import metrics
 from baton_router.errors import GenerationFailed, Overloaded, Unavailable
 

@@ -18,8 +18,8 @@ from baton_router.api.bodies import Items, Json, Object, unsupported
 from baton_router.api.errors import anthropic_error_body
 from baton_router.api.plan import Writer
 from baton_router.api.translation import PartsWriter, TranslatedBody, add_call, assistant_turn
-from baton_router.generation import Generation
 from baton_router.model import ServedModel
+from baton_router.serving.generation import Generation
 
 # Claude Code begins with a block that differs in every request, which would leave no prefix to cache.
 _BILLING = "x-anthropic-billing-header:"

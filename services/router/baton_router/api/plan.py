@@ -13,8 +13,8 @@ from baton.core.sampling_params import SamplingParams
 from baton.text.answer import Answer, Delta
 from baton.text.turn import Turn
 from baton_router.api.bodies import GenerationBody, Json
-from baton_router.generation import Generation
 from baton_router.model import ServedModel
+from baton_router.serving.generation import Generation
 
 # Escaped, since some clients take U+2028 and its like for the end of a line.
 encode_json = partial(to_json, ensure_ascii=True, inf_nan_mode="null")

@@ -8,11 +8,11 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from baton.core.logs import log_request
+from baton.config.logs import log_request
 from baton_router import metrics
 from baton_router.api.errors import EXPECTED, record_failure
 from baton_router.api.plan import Writer, encode_json
-from baton_router.generation import Generation
+from baton_router.serving.generation import Generation
 
 # A comment now and then keeps proxies from ending a stream that is waiting in a queue.
 KEEP_ALIVE_SECONDS, _KEEP_ALIVE = 10.0, b": waiting\n\n"

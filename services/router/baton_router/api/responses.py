@@ -16,8 +16,8 @@ from baton_router.api.bodies import Items, Json, Object, unsupported
 from baton_router.api.errors import error_body
 from baton_router.api.plan import Writer
 from baton_router.api.translation import PartsWriter, TranslatedBody, add_call, assistant_turn
-from baton_router.generation import Generation
 from baton_router.model import ServedModel
+from baton_router.serving.generation import Generation
 
 _ID_PREFIXES = {Kind.REASONING: "rs", Kind.TEXT: "msg", Kind.CALL: "fc"}
 _STREAMED_AS = {Kind.REASONING: "reasoning_text", Kind.TEXT: "output_text", Kind.CALL: "function_call_arguments"}

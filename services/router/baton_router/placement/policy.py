@@ -118,7 +118,7 @@ class _Chooser:
         return Route(chosen, hand_off, cached * size, stored * size)
 
     def is_full(self, worker: Worker) -> bool:
-        return worker.load >= worker.seats or worker.free_blocks * self._policy.block_size < self._demand.length
+        return worker.load >= worker.max_num_seqs or worker.free_blocks * self._policy.block_size < self._demand.length
 
     def wait(self, worker: Worker) -> float:
         return worker.queued_tokens * (worker.seconds_per_token or self._rate)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-from baton.core.config import BLOCK_SIZE
+from baton.core.cache_spec import BLOCK_SIZE
 from baton.core.request import EngineStats
 from baton_router.placement.index import BlockIndex
 
@@ -16,7 +16,7 @@ class Worker:
     namespace: str = ""
     """Empty if it has no store."""
     max_len: int = 0
-    seats: int = 1
+    max_num_seqs: int = 1
     shares_cores: bool = False
     load: int = 0
     """Requests. This and the next two count what has been placed since the worker's last report."""

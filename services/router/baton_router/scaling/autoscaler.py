@@ -8,14 +8,14 @@ from dataclasses import replace
 
 from baton.core.errors import BatonError
 from baton_router import metrics
-from baton_router.fleet import Fleet
-from baton_router.link import WorkerLink
 from baton_router.scaling.config import ROLES, ScalingConfig
 from baton_router.scaling.memory import Memory, observe
 from baton_router.scaling.meter import Meter
 from baton_router.scaling.policy import decide
 from baton_router.scaling.snapshot import Counts, Pool, Reason
 from baton_router.scaling.targets import Target
+from baton_router.workers.fleet import Fleet
+from baton_router.workers.link import WorkerLink
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from baton.core.config import flag, require_range
+from baton.config.engine import flag, require_range
 from baton.core.errors import BatonError
 
 ROLES = ("prefill", "decode")
@@ -20,7 +20,7 @@ class ScalingConfig:
     """The seconds between a stream's tokens, on average, that the fleet should meet."""
     gpu_budget: int | None = None
     """The most GPUs for both pools together; a CPU worker counts as one. For `baton serve`, by default the machine's
-    cards, or else its cores."""
+    GPUs, or else its cores."""
     min_prefill: int = 1
     """The fewest prefill workers that the autoscaler leaves. With 0, a pool that is empty stays so."""
     max_prefill: int | None = None

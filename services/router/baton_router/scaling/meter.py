@@ -39,7 +39,7 @@ class Meter:
             work.waiting_seconds += seconds * stats.waiting
             work.block_seconds += seconds * stats.kv_blocks_used
             work.queued_tokens, work.seconds_per_token = stats.queued_tokens, stats.seconds_per_token
-            work.seats, work.blocks = link.view.seats, stats.kv_blocks_total
+            work.max_num_seqs, work.blocks = link.view.max_num_seqs, stats.kv_blocks_total
 
     def take(self) -> dict[str, list[Work]]:
         """Each worker's work since the last call, by role."""

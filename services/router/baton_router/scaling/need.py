@@ -64,7 +64,7 @@ def decode_need(pool: Sequence[Work], curve: StepCurve, target_tpot: float) -> f
     if not (running := sum(work.running_seconds for work in pool)):
         return 0.0
     streams = (running + sum(work.waiting_seconds for work in pool)) / max(work.seconds for work in pool)
-    room = _FULLEST * fmean(work.seats for work in pool)
+    room = _FULLEST * fmean(work.max_num_seqs for work in pool)
     if blocks_per_stream := sum(work.block_seconds for work in pool) / running:
         room = min(room, _FULLEST_KV * fmean(work.blocks for work in pool) / blocks_per_stream)
     if tokens := sum(work.generated_tokens for work in pool):

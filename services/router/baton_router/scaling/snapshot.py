@@ -26,7 +26,7 @@ class Work:
     block_seconds: float = 0
     seconds_per_token: float = 0
     """To compute a prompt; 0 if it is not known."""
-    seats: int = 1
+    max_num_seqs: int = 1
     blocks: int = 0
 
 

@@ -1,0 +1,1 @@
+"""A model's files and what its config says. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""Settings, each declared once. Nothing here imports torch."""

@@ -1,0 +1,149 @@
+"""Settings of the model and the engine.
+
+A field here is the one declaration of a setting: its flag, its BATON_* variable, its argument of `LLM` and its row in
+docs/settings.md all come from it.
+"""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, get_args, get_origin, get_type_hints
+
+from baton.core.errors import BatonError
+from baton.core.parallel import Split
+
+MAX_RANKS = 256
+
+
+@dataclass(frozen=True)
+class TokenBudget:
+    """A default for --max-num-batched-tokens."""
+
+    cpu: int
+    cuda: int
+
+
+# Enough rows for the kernels to reach their peak, in a step short enough that an abort is noticed soon.
+PREFILL_BUDGET = TokenBudget(cpu=256, cuda=8192)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def require_range(settings: object, names: str, low: int, high: int | None = None) -> None:
+    """Check the whole-number settings with these space-separated names, where they are set."""
+    for name in names.split():
+        value = getattr(settings, name)
+        if value is not None and not (isinstance(value, int) and low <= value <= (value if high is None else high)):
+            allowed = f"{low} or more" if high is None else f"from {low} to {high}"
+            raise BatonError(f"{flag(name)} must be a whole number, {allowed}, not {value!r}.")
+
+
+@dataclass(frozen=True)
+class ModelChoice:
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    """A Hugging Face hub name, or a folder with config.json, tokenizer.json and safetensors weights."""
+    revision: str | None = field(default=None, kw_only=True)
+    """The hub model's branch, tag or commit. By default, main. A folder ignores it."""
+    served_model_name: str | None = field(default=None, kw_only=True)
+    """The model's name in the API, the same on the router and its workers. By default, MODEL as it was given."""
+
+    @property
+    def name(self) -> str:
+        return self.served_model_name or self.model
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig:
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """Where the model runs; auto takes CUDA where there is a GPU."""
+    dtype: Literal["auto", "float32", "float16", "bfloat16", "float", "half"] = "auto"
+    """The model's type; auto is the checkpoint's, in 16 bits. On a CPU it is the type of the KV, and with bfloat16 that
+    of a product's inputs where the processor is faster so. float32 is the exact mode."""
+    load_format: Literal["auto", "safetensors", "dummy"] = "auto"
+    """Where weights come from. With dummy they are random and none are downloaded."""
+    max_model_len: int | None = None
+    """The most tokens in a request, prompt and answer together. By default, the model's own limit."""
+    max_num_batched_tokens: int | None = None
+    """The most tokens in one step; longer prompts go in chunks. By default 256 on a CPU and 8192 on a GPU; for the
+    decode role, 128 and 2048."""
+    max_num_seqs: int = 256
+    """The most requests that one engine runs at a time."""
+    num_gpu_blocks_override: int | None = None
+    """The size of the KV pool in 16-token blocks. By default, what is left of a GPU's memory; on a CPU, 512 MiB or one
+    longest request if that is more."""
+    gpu_memory_utilization: float = 0.9
+    """The share of a GPU's memory that an engine may use. `baton serve` divides it among the workers on one GPU."""
+    enable_prefix_caching: bool = True
+    """Reuse the KV of prompts that begin alike."""
+    scheduling_policy: Literal["priority", "fcfs"] = "priority"
+    """The queue's order: lowest `priority` first and then by arrival, or by arrival alone."""
+    async_scheduling: bool | None = None
+    """Launch each step before the last one's tokens are read. By default, on a GPU only."""
+    enforce_eager: bool = False
+    """Use no CUDA graphs."""
+    allow_kernel_fallback: bool = False
+    """Let a worker become ready although a GPU kernel failed its check and a slow one stands in."""
+    speculative_config: str | None = None
+    """Speculative decoding, as JSON: `{"method": "ngram"}`, or a draft model or head. `LLM` takes a dict too."""
+    tensor_parallel_size: int = 1
+    """Split every layer over this many devices. On a CPU, a device is a process."""
+    pipeline_parallel_size: int = 1
+    """Split the layers into this many stages, each with its own devices."""
+    nnodes: int = 1
+    """How many hosts one worker's devices are spread over."""
+    node_rank: int = 0
+    """Which of them this is. Host 0 takes the requests, and the others run with --headless."""
+    master_addr: str = "127.0.0.1"
+    """The address of host 0, on which it waits for the others."""
+    master_port: int = 29501
+    """The port on which it waits."""
+    threads: int | None = None
+    """CPU kernel threads of one engine. By default, every core, at which the workers of `baton serve` take turns. If
+    it is given, they run side by side."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "max_num_batched_tokens max_num_seqs num_gpu_blocks_override threads", 1)
+        require_range(self, "max_model_len", 2)
+        require_range(self, "tensor_parallel_size pipeline_parallel_size nnodes", 1, MAX_RANKS)
+        require_range(self, "node_rank", 0, self.nnodes - 1)
+        require_range(self, "master_port", 1, 65535)
+        if self.split.ranks % self.nnodes or self.split.ranks > MAX_RANKS:
+            raise BatonError(
+                f"--tensor-parallel-size times --pipeline-parallel-size is {self.split.ranks}, but it must be a "
+                f"multiple of --nnodes {self.nnodes}, and {MAX_RANKS} at most."
+            )
+        if isinstance(given := vars(self)["speculative_config"], Mapping):
+            object.__setattr__(self, "speculative_config", json.dumps(dict(given), default=str))
+        elif not isinstance(given, str | None):
+            raise BatonError(f"--speculative-config must be JSON or a dict, not {given!r:.40}.")
+        if not (isinstance(share := self.gpu_memory_utilization, int | float) and 0 < share <= 1):
+            raise BatonError(f"--gpu-memory-utilization must be above 0 and at most 1, not {share!r}.")
+        for name, hint in get_type_hints(EngineConfig).items():
+            if get_origin(hint) is Literal and (value := getattr(self, name)) not in get_args(hint):
+                raise BatonError(f"{flag(name)} must be one of {', '.join(get_args(hint))}, not {value!r}.")
+        object.__setattr__(self, "dtype", {"float": "float32", "half": "float16"}.get(self.dtype, self.dtype))
+
+    def require_gpus(self, found: int) -> None:
+        if found < self.ranks_per_host:
+            raise BatonError(
+                f"--tensor-parallel-size {self.tensor_parallel_size} and --pipeline-parallel-size "
+                f"{self.pipeline_parallel_size} need {self.ranks_per_host} GPUs on this host, and it has {found}."
+            )
+
+    @property
+    def split(self) -> Split:
+        return Split(self.tensor_parallel_size, self.pipeline_parallel_size)
+
+    @property
+    def ranks_per_host(self) -> int:
+        return self.split.ranks // self.nnodes
+
+    @property
+    def kv_dtype(self) -> str:
+        return "float16" if self.dtype == "auto" else self.dtype
+
+    @property
+    def dummy_weights(self) -> bool:
+        return self.load_format == "dummy"

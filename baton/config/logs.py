@@ -1,0 +1,42 @@
+"""Log lines for people, or as JSON. No line ever holds a prompt or an answer."""
+
+import json
+import logging
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Literal
+
+_PACKAGES = ("baton", "baton_bench", "baton_cli", "baton_kvstore", "baton_planner", "baton_router")
+_requests = logging.getLogger("baton.requests")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LogConfig:
+    log_format: Literal["text", "json"] = "text"
+    """With json each line is an object, and every request is logged under its id."""
+
+
+class _JsonFormatter(logging.Formatter):
+    def __init__(self, service: str) -> None:
+        super().__init__()
+        self._service = service
+
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        line = {"time": time, "level": record.levelname, "service": self._service, "message": record.getMessage()}
+        trace = {"traceback": self.formatException(record.exc_info)} if record.exc_info else {}
+        return json.dumps(line | getattr(record, "fields", {}) | trace)
+
+
+def set_up_logging(config: LogConfig, service: str, *, with_time: bool = True) -> None:
+    handler, as_json = logging.StreamHandler(), config.log_format == "json"
+    as_text = logging.Formatter("%(asctime)s %(message)s" if with_time else "%(message)s", "%H:%M:%S")
+    handler.setFormatter(_JsonFormatter(service) if as_json else as_text)
+    logging.basicConfig(handlers=[handler], force=True)
+    for package in _PACKAGES:
+        logging.getLogger(package).setLevel(logging.INFO)
+    _requests.disabled = not as_json
+
+
+def log_request(request_id: str, message: str, **fields: object) -> None:
+    _requests.info(message, extra={"fields": {"request_id": request_id, **fields}})

@@ -1,0 +1,126 @@
+"""The process of any rank but 0, and a host that has only such ranks."""
+
+import json
+import logging
+import math
+import os
+import select
+import shutil
+import signal
+import sys
+import threading
+import time
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NoReturn, cast
+
+import torch
+
+from baton.checkpoint.files import open_checkpoint
+from baton.config.engine import EngineConfig, ModelChoice
+from baton.core.errors import BatonError
+from baton.core.network import join_address
+from baton.engine.executor.blocks import SplitBlocks
+from baton.engine.executor.crew import PULSE_SECONDS, SILENCE_SECONDS, identity, pulse
+from baton.engine.executor.links import Command, Links
+from baton.engine.executor.meeting import local_ranks, open_store, own_address, start_ranks
+from baton.engine.executor.runner import RankRunner
+from baton.engine.runner import Shape
+from baton.engine.startup import count_gpus, load
+from baton.kernels.device import Gpu, open_device
+
+log = logging.getLogger(__name__)
+
+_BEAT = b"\0"
+
+
+def run_headless(model: ModelChoice, config: EngineConfig) -> NoReturn:
+    """Run this host's ranks until one ends, which they all do when rank 0 has gone."""
+    open_checkpoint(model.model, weights=False, revision=model.revision).config.check_split(config.split)
+    ranks, gpus = local_ranks(config), count_gpus(config)
+    folder = open_checkpoint(model.model, weights=not config.dummy_weights, revision=model.revision).folder
+    processes = start_ranks(ranks, folder, config, "", gpus)
+    log.info("Running the ranks %s for %s", list(ranks), join_address(config.master_addr, config.master_port))
+    try:
+        _wait_for_a_loss([process.stdout.fileno() for process in processes if process.stdout])
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+    raise BatonError("the worker has ended: rank 0 or another rank stopped, died or hung.")
+
+
+def _wait_for_a_loss(pipes: list[int]) -> None:
+    """Once the ranks have met, each writes a byte for every pulse."""
+    heard_at: dict[int, float] = {}
+    while time.monotonic() - min(heard_at.values(), default=math.inf) < SILENCE_SECONDS + 2 * PULSE_SECONDS:
+        for pipe in select.select(pipes, [], [], PULSE_SECONDS)[0]:
+            if not (heard := os.read(pipe, 4096)):
+                return
+            if _BEAT in heard:
+                heard_at[pipe] = time.monotonic()
+
+
+def _follow(order: dict[str, Any]) -> NoReturn:
+    rank, own = order["rank"], EngineConfig(**order["config"])
+    checkpoint, store = open_checkpoint(order["folder"], weights=False), open_store(own, rank, order["file"])
+    plan = json.loads(store.get("plan"))
+    hosts_own = ("tensor_parallel_size", "pipeline_parallel_size", "nnodes", "node_rank", "master_addr", "threads")
+    config = EngineConfig(**plan["config"] | {name: getattr(own, name) for name in hosts_own})
+    device = open_device(config.device)
+    store.set(f"rank {rank}", identity(checkpoint, config))
+    store.get("met")
+    links = Links(replace(config.split, rank=rank), store, own_address(config), on_gpu=isinstance(device, Gpu))
+    threading.Thread(target=_keep_pulse, args=(links, bool(config.node_rank)), name="pulse", daemon=True).start()
+    loaded = load(checkpoint, config, device, None, None, links, saves=plan["saves"])
+    runner, blocks = cast(RankRunner, loaded.runner), cast(SplitBlocks, loaded.blocks)
+    while True:
+        command, numbers, payload = links.next_order()
+        if command is Command.FORWARD:
+            runner.follow(payload, Shape(*numbers))
+        elif command is Command.FINISH:
+            runner.finish(numbers[0])
+        elif command is Command.GATHER:
+            blocks.gather(payload)
+        else:
+            blocks.scatter(numbers[0], payload)
+
+
+def _keep_pulse(links: Links, is_headless: bool) -> None:
+    with suppress(RuntimeError, OSError):
+        while True:
+            if is_headless:
+                os.write(1, _BEAT)
+            time.sleep(PULSE_SECONDS)
+            pulse(links)
+    os._exit(1)
+
+
+def _exit_with_parent(file: str) -> None:
+    os.read(0, 1)
+    if file:  # rank 0 may have been killed before it could
+        shutil.rmtree(Path(file).parent, ignore_errors=True)
+    os._exit(1)
+
+
+def _main() -> None:
+    order = json.loads(sys.argv[1])
+    for stop_signal in (signal.SIGINT, signal.SIGTERM):  # they are for rank 0, which needs this one while it drains
+        signal.signal(stop_signal, signal.SIG_IGN)
+    logging.basicConfig(format=f"rank {order['rank']}: %(message)s")
+    threading.Thread(target=_exit_with_parent, args=(order["file"],), name="lifeline", daemon=True).start()
+    try:
+        _follow(order)
+    except BatonError as error:
+        log.error("%s", error)
+    except Exception as error:
+        # The loss of a peer comes as a bare RuntimeError. In that case another thread ends the process meanwhile.
+        if not isinstance(error, torch.distributed.DistError):
+            time.sleep(2 * PULSE_SECONDS)
+            log.exception("It has failed")
+    os._exit(2)
+
+
+if __name__ == "__main__":
+    _main()

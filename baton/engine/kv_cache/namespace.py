@@ -1,0 +1,83 @@
+"""The name under which an engine stores KV. Two engines share it only if their KV for the same tokens is the same."""
+
+import hashlib
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from baton.checkpoint.files import Checkpoint
+from baton.checkpoint.rope_config import RopeConfig
+from baton.config.engine import EngineConfig
+from baton.core.cache_spec import BLOCK_SIZE
+from baton.core.machine import cache_folder
+from baton.core.phases import phase
+from baton.stores.value import FORMAT_VERSION
+
+_SHA256 = re.compile("[0-9a-f]{64}")
+_HEAD_KEYS = ("eagle_config", "eagle_aux_hidden_state_layer_ids")
+
+
+def kv_namespace(checkpoint: Checkpoint, config: EngineConfig, head: Checkpoint | None = None) -> str:
+    """`head` is an EAGLE head, whose KV is part of each block."""
+    # Spelled out, so that a new field of the config cannot rename the blocks that users have stored.
+    model = checkpoint.config
+    identity = {
+        "format": FORMAT_VERSION,
+        "block_size": BLOCK_SIZE,
+        "kv_dtype": config.kv_dtype,
+        "architecture": model.architecture,
+        "sizes": [model.vocab_size, model.hidden_size, model.intermediate_size, model.num_layers],
+        "heads": [model.num_heads, model.num_kv_heads, model.head_dim],
+        "biases": [model.attention_bias, model.mlp_bias],
+        "norm_eps": model.norm_eps,
+        "rope": _rope(model.rope) if model.rope else None,
+        "weights": f"dummy {model.dtype}" if config.dummy_weights else _digests(checkpoint.weight_files),
+    }
+    if model.sliding_layers:
+        identity["window"] = [model.sliding_window, model.sliding_layers]
+    if experts := model.experts:
+        identity["experts"] = [
+            experts.count,
+            experts.active,
+            experts.intermediate_size,
+            experts.normalize,
+            experts.layers,
+        ]
+    if model.fp8:
+        identity["fp8"] = model.fp8.block
+    if head:
+        identity["head"] = [kv_namespace(head, config), [head.raw_config.get(key) for key in _HEAD_KEYS]]
+    return hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32]
+
+
+def _rope(rope: RopeConfig) -> list[object]:
+    blend = [rope.beta_slow, rope.beta_fast, rope.original_max_len]
+    own = {"llama3": blend, "yarn": [*blend, rope.attention_factor, rope.truncate]}
+    return [rope.rope_type, rope.theta, rope.factor, *own.get(rope.rope_type, [])]
+
+
+def _digests(files: list[Path]) -> list[str]:
+    with phase("Identified the weights"), ThreadPoolExecutor(8, "hash") as pool:
+        return sorted(pool.map(_sha256, files))
+
+
+def _sha256(path: Path) -> str:
+    # The hub's cache names a large file by its SHA-256. That name may itself be a link, to one with another hash.
+    blob, path = path.readlink() if path.is_symlink() else path, path.resolve()
+    for each in (blob, path):
+        if each.parent.name == "blobs" and _SHA256.fullmatch(each.name):
+            return each.name
+    # Any write changes ctime, which unlike mtime cannot be set back.
+    status = path.stat()
+    version = repr((str(path), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    memo = cache_folder("digests") / hashlib.sha256(version.encode()).hexdigest()
+    with suppress(OSError, ValueError):
+        if _SHA256.fullmatch(digest := memo.read_text()):
+            return digest
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    with suppress(OSError):
+        memo.write_text(digest)
+    return digest

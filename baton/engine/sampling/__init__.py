@@ -1,0 +1,1 @@
+"""From logits to tokens, within a request's parameters and its grammar."""

@@ -1,0 +1,191 @@
+"""One choice of a request: a run of legs, each of which starts from the tokens so far."""
+
+import math
+import secrets
+import time
+from dataclasses import InitVar, dataclass, field, replace
+from typing import Protocol
+
+from baton.config.logs import log_request
+from baton.core.cache_spec import BLOCK_SIZE
+from baton.core.errors import InvalidRequest
+from baton.core.hashing import extend_block_hashes, short_key
+from baton.core.request import GRAMMAR_FAILED_MESSAGE, NOT_FINITE_MESSAGE, Finish, Output, Request
+from baton.text.answer import Answer, Delta
+from baton_router import metrics
+from baton_router.errors import Cause, GenerationFailed, Overloaded
+from baton_router.placement.snapshot import Demand, Route, Worker
+from baton_router.serving.dispatcher import Dispatcher
+from baton_router.workers.link import WorkerLink
+
+# Both count since the choice's last token. A request that may be what kills workers gets one more, all to itself.
+CRASHES_BEFORE_ISOLATION = 2
+MAX_FAILURES = 3
+
+
+@dataclass
+class Prompt:
+    """What a prompt's choices share. They follow each other, so that it is computed and loaded once."""
+
+    request: Request
+    is_open_ended: bool = field(init=False)
+    max_len: InitVar[int]
+    hashes: list[bytes] = field(default_factory=list)
+    keys: list[int] = field(default_factory=list)
+    common_blocks: int = 0
+    visited: set[str] = field(default_factory=set)
+
+    def __post_init__(self, max_len: int) -> None:
+        request, self.is_open_ended = self.request, self.request.params.max_tokens is None
+        if self.is_open_ended:
+            self.request = replace(request, params=replace(request.params, max_tokens=max_len - request.prompt_len))
+        extend_block_hashes(self.hashes, self.request.token_ids, self.request.cache_salt)
+        self.keys = list(map(short_key, self.hashes))
+
+
+class Listener(Protocol):
+    def on_accepted(self) -> None: ...
+
+    def on_delta(self, index: int, delta: Delta) -> None: ...
+
+    def fail(self, error: Exception) -> None: ...
+
+
+class Choice:
+    def __init__(
+        self,
+        index: int,
+        prompt: Prompt,
+        request: Request,
+        answer: Answer,
+        dispatcher: Dispatcher,
+        listener: Listener,
+        arrived: float,
+    ) -> None:
+        self.request, self.answer, self.accepted, self.arrived = request, answer, False, arrived
+        self._index, self._prompt, self._dispatcher, self._listener = index, prompt, dispatcher, listener
+        self._leg: tuple[WorkerLink, int, Route] | None = None
+        self._crashes = self._failures = 0
+        self.excluded: set[Worker] = set()
+        self._last_token_at = 0.0
+        self._handed_off = False
+
+    @property
+    def must_run_alone(self) -> bool:
+        return self._crashes >= CRASHES_BEFORE_ISOLATION
+
+    def demand(self) -> Demand:
+        prompt, request, generated = self._prompt, self.request, self.answer.token_ids
+        length, keys = request.prompt_len + len(generated), prompt.keys
+        if length // BLOCK_SIZE > len(keys):
+            hashes = prompt.hashes[:]
+            extend_block_hashes(hashes, [*request.token_ids, *generated], prompt.request.cache_salt)
+            keys = keys + list(map(short_key, hashes[len(keys) :]))
+        room = request.prompt_len + (request.params.max_tokens or 1) - length
+        return Demand(
+            keys=keys[: (length - 1) // BLOCK_SIZE],
+            length=length,
+            # With no limit of its own, it does not insist on the one worker whose pool is largest.
+            total_len=length + (math.ceil(room / 2) if prompt.is_open_ended else room),
+            is_first_leg=not generated,
+            common_blocks=min(prompt.common_blocks, (length - 1) // BLOCK_SIZE),
+            visited=prompt.visited,
+        )
+
+    def start_leg(self, link: WorkerLink, route: Route) -> None:
+        request = replace(
+            self.request, token_ids=[*self.request.token_ids, *self.answer.token_ids], hand_off=route.hand_off
+        )
+        loaded = route.stored_tokens if self.answer.token_ids else 0  # a later leg's blocks were just saved
+        self._leg = link, link.submit(request, self, route.cached_tokens, loaded, may_refuse=not self.accepted), route
+        self._prompt.visited.add(route.worker.address)
+        kind = "prefill" if route.hand_off else "decode" if self.answer.token_ids else "both"
+        metrics.LEGS.labels(route.worker.role, kind).inc()
+        log_request(request.log_id, "leg placed", choice=self._index, worker=link.hello.id, kind=kind)
+
+    def stop(self) -> None:
+        """End its leg, or its wait for one."""
+        self._dispatcher.withdraw(self)
+        if self._leg:
+            self._leg[0].abort(self._leg[1])
+            self._leg = None
+
+    def resume(self, cause: Cause) -> None:
+        self.stop()
+        metrics.RESUMES.labels(cause).inc()
+        log_request(self.request.log_id, "resuming", choice=self._index, cause=cause, tokens=len(self.answer.token_ids))
+        self._dispatcher.dispatch_soon(self)
+
+    def fail(self, error: Exception) -> None:
+        self._listener.fail(error)
+
+    def on_verdict(self, refusal: InvalidRequest | None, *, busy: bool) -> None:
+        if refusal:
+            self._on_failure(refusal)
+        elif busy:
+            self._exclude()
+            self.stop()
+            if not self._dispatcher.dispatch_elsewhere(self):
+                self.fail(Overloaded())
+        elif not self.accepted:
+            self.accepted = True
+            self._listener.on_accepted()
+
+    def on_output(self, output: Output) -> None:
+        if output.token_ids:
+            self._time_token(output)
+            self._listener.on_delta(self._index, self.answer.push(output))
+            if self.answer.finish:
+                self.stop()  # after a stop string, the worker would go on
+                metrics.REQUEST_LATENCY.observe(self._last_token_at - self.arrived)
+                metrics.FINISHED.labels(self.answer.finish).inc()
+        elif output.finish is Finish.HANDED_OFF:
+            self._leg, self._handed_off = None, True
+            self._dispatcher.dispatch(self)
+        elif output.finish is Finish.HANDED_BACK:
+            self.on_lost(Cause.DRAIN)
+        elif output.finish is Finish.GRAMMAR_FAILED:
+            self.fail(InvalidRequest(GRAMMAR_FAILED_MESSAGE, code="invalid_grammar"))
+        elif output.finish is Finish.NOT_FINITE:
+            # A bad worker may have saved bad KV, which another salt keeps out of reach.
+            self.request = replace(self.request, cache_salt=secrets.token_hex(16))
+            self._on_failure(GenerationFailed(NOT_FINITE_MESSAGE))
+
+    def on_lost(self, cause: Cause) -> None:
+        if self._leg:
+            self._prompt.visited.discard(self._leg[2].worker.address)
+        self._crashes += cause is Cause.CRASH
+        if self._crashes > CRASHES_BEFORE_ISOLATION:
+            self.fail(GenerationFailed(f"{self._crashes} workers died under this request, the last with no other."))
+        else:
+            self.resume(cause)
+
+    def _on_failure(self, error: Exception) -> None:
+        if self._leg:
+            self._dispatcher.fleet.probe(self._leg[0])
+        self._exclude()
+        self._failures += 1
+        if self._failures >= MAX_FAILURES:
+            self.fail(error)
+        else:
+            self.resume(Cause.FAILURE)
+
+    def _exclude(self) -> None:
+        if self._leg:
+            self.excluded.add(worker := self._leg[2].worker)
+            self._prompt.visited.discard(worker.address)
+
+    def _time_token(self, output: Output) -> None:
+        now = time.monotonic()
+        if self._last_token_at:
+            metrics.INTER_TOKEN_LATENCY.observe(now - self._last_token_at)
+        else:
+            metrics.TIME_TO_FIRST_TOKEN.observe(now - self.arrived)
+            if self._leg:
+                self._dispatcher.learn(self._leg[2], output.cached_tokens)
+        if self._handed_off:
+            metrics.HANDOFF_TIME.observe(now - self._last_token_at)
+        if self._crashes or self.excluded:
+            self._dispatcher.withdraw(self)
+            self._crashes, self._failures, self.excluded = 0, 0, set()
+        self._last_token_at, self._handed_off = now, False

@@ -1,0 +1,1 @@
+"""The router's view of its workers, and its streams to them."""

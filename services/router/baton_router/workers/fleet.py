@@ -1,0 +1,135 @@
+"""The workers that this router knows."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from baton.core.network import join_address, split_address
+from baton_router import metrics
+from baton_router.errors import Unavailable
+from baton_router.model import ServedModel
+from baton_router.placement.policy import context_limit, stranded, streaming_pool
+from baton_router.placement.snapshot import Worker
+from baton_router.workers.connection import Access
+from baton_router.workers.link import WorkerLink
+from baton_router.workers.probe import probe_until_sound
+
+log = logging.getLogger(__name__)
+
+_SHOWN_STATS = (
+    *("running", "waiting", "kv_blocks_used", "kv_blocks_total"),
+    *("prompt_tokens_computed", "prompt_tokens_loaded", "generated_tokens"),
+    *("preemptions", "kv_load_failures", "kv_save_failures", "kernel_fallbacks", "store_failing"),
+)
+
+
+class Fleet:
+    def __init__(self, model: ServedModel, access: Access) -> None:
+        self.links: dict[str, WorkerLink] = {}
+        self.ready: list[Worker] = []
+        self.max_num_seqs = 0
+        """How many choices the fleet streams at once."""
+        self.on_change: Callable[[], None] = lambda: None
+        self.wanted: dict[str, Any] | None = None
+        """The autoscaler's latest decision."""
+        self._model, self._access = model, access
+        self._problems: dict[tuple[str, str], str] = {}
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+        self._probes: dict[str, asyncio.Task[None]] = {}
+        self._stranded: set[Worker] = set()
+
+    @property
+    def problems(self) -> list[str]:
+        return list(self._problems.values())
+
+    def report(self, part: str, subject: str, problem: str | None) -> None:
+        """How discovery or the autoscaler fares. The log says when a problem begins and when it ends."""
+        before = self._problems.pop((part, subject), None)
+        if problem:
+            self._problems[part, subject] = problem
+        if problem and not before:
+            log.warning("%s", problem)
+        elif before and not problem:
+            log.info("This has passed: %s", before)
+        metrics.FAILING.labels(part).set(any(key[0] == part for key in self._problems))
+
+    def set_workers(self, host_names: Mapping[str, str], leaving: Collection[str] = ()) -> None:
+        """By address. One that is no longer named finishes what it has, and goes in a later call."""
+        for address, host_name in host_names.items():
+            if address not in self.links:
+                self.links[address] = WorkerLink(address, host_name, self._model, self._access, self._refresh)
+                self._tasks[address] = asyncio.create_task(self.links[address].run())
+        for address, link in list(self.links.items()):
+            if address in host_names or link.has_legs:
+                link.leaving = address in leaving
+                link.set_problem("discovery", None if address in host_names else "its address is no longer listed")
+            else:
+                self._remove(address)
+        self._refresh()
+
+    async def close(self) -> None:
+        tasks = [*self._tasks.values()]
+        for address in list(self.links):
+            self._remove(address)
+        self._refresh()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    def require_ready(self) -> None:
+        if not self.ready:
+            raise Unavailable("No worker is ready.")
+
+    def max_len(self) -> int:
+        self.require_ready()
+        return context_limit(self.ready)
+
+    def probe(self, link: WorkerLink) -> None:
+        address = link.view.address
+        if address in self.links and (address not in self._probes or self._probes[address].done()):
+            self._probes[address] = asyncio.create_task(probe_until_sound(link))
+
+    def describe(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "id": link.hello.id or None,
+                "role": link.hello.role or None,
+                "address": address,
+                "pid": link.hello.pid or None,
+                "ready": link.ready,
+                "leaving": link.leaving,
+                "problem": link.problem,
+                "namespace": link.hello.namespace or None,
+                "metrics_url": _metrics_url(address, link.hello.http_port),
+                "kv_blocks_cached": len(link.view.blocks),
+                **{name: getattr(link.stats, name) for name in _SHOWN_STATS},
+            }
+            for address, link in self.links.items()
+        ]
+
+    def _remove(self, address: str) -> None:
+        del self.links[address]
+        self._tasks.pop(address).cancel()
+        if probe := self._probes.pop(address, None):
+            probe.cancel()
+
+    def _refresh(self) -> None:
+        known, ready = set(self.ready), [link for link in self.links.values() if link.ready]
+        self.ready = [link.view for link in [link for link in ready if not link.leaving] or ready]
+        self.max_num_seqs = sum(worker.max_num_seqs for worker in streaming_pool(self.ready))
+        for role in ("prefill", "decode"):
+            pool = [worker for worker in self.ready if worker.role == role]
+            metrics.WORKERS.labels(role).set(len(pool))
+            # A newcomer starts level with its pool, or it would win every tie for a long time.
+            level = min((worker.given for worker in pool if worker in known), default=0)
+            for worker in pool:
+                worker.given = max(worker.given, level)
+        before, self._stranded = self._stranded, set(stranded(self.ready))
+        for worker in self._stranded - before:
+            cause = "no decode worker has a store and its weights and --dtype"
+            log.warning("The prefill worker at %s cannot hand off: %s", worker.address, cause)
+        self.on_change()
+
+
+def _metrics_url(address: str, port: int) -> str | None:
+    parts = split_address(address)
+    return f"http://{join_address(parts[0], port)}/metrics" if parts and port else None

@@ -1,0 +1,114 @@
+"""`baton bench latency`: an engine's steps against the machine's roofline."""
+
+import platform
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from tqdm import tqdm
+
+from baton.checkpoint.files import Checkpoint, open_checkpoint
+from baton.config.engine import PREFILL_BUDGET, EngineConfig, ModelChoice
+from baton.core.cache_spec import BLOCK_SIZE
+from baton.core.errors import BatonError
+from baton.core.machine import usable_cores
+from baton.engine.engine import Engine
+from baton.engine.startup import settle_defaults
+from baton.kernels.device import Device, Gpu, open_device
+from baton_bench.config import OutputConfig, SweepConfig
+from baton_bench.latency_report import draw_sweep, judge_steps, print_sweep
+from baton_bench.latency_steps import plan_sweep, time_cases
+from baton_bench.output import check_output, save, write_text
+from baton_bench.profile import FORMAT, Fit, Profile, shape_of
+from baton_bench.profile_fit import fit_cost, worst_error
+from baton_bench.report import say
+from baton_bench.roofline import measure_roofline
+from baton_planner.cost import Arithmetic, Shape
+
+_LARGEST_BATCH, _LONG_CONTEXT = {"cpu": 32, "cuda": 256}, {"cpu": 2048, "cuda": 16384}
+_POOR_FIT = 0.25
+
+
+@dataclass(frozen=True)
+class _Timings:
+    seconds: Mapping[Shape, float]
+    shown: list[Shape]
+    kv_tokens: int
+
+
+def bench_latency(model: ModelChoice, config: EngineConfig, sweep: SweepConfig, output: OutputConfig) -> None:
+    if config.speculative_config or config.pipeline_parallel_size > 1 or not config.enable_prefix_caching:
+        raise BatonError("`baton bench latency` times plain steps: no speculation or pipeline, and prefix caching on.")
+    check_output(output, None, [("--save-profile", sweep.save_profile)])
+    checkpoint = open_checkpoint(model.model, weights=not config.dummy_weights, revision=model.revision)
+    device = open_device(config.device)
+    gpu_info = device.info if isinstance(device, Gpu) else None
+    config = settle_defaults(config, checkpoint.config.dtype, gpu_info, PREFILL_BUDGET)
+    sweep = replace(sweep, batch_sizes=_batch_sizes(sweep, config))
+    threads, gpus = min(config.threads or usable_cores(), usable_cores()), config.tensor_parallel_size
+    hardware = gpu_info.name if gpu_info else _processor()
+    title = f"{model.name} on " + (f"{gpus} x {hardware}" if gpu_info else f"{hardware}, {threads} threads")
+    say(title)
+
+    roofline = measure_roofline(device, threads, gpus if gpu_info else 1)  # before the engine takes a GPU's memory
+    timings = _time(checkpoint, replace(config, threads=threads), device, sweep)
+    work = Arithmetic(checkpoint.config, config.dtype if gpu_info else checkpoint.config.dtype, config.kv_dtype)
+    roofline, rows = judge_steps({shape: timings.seconds[shape] for shape in timings.shown}, work, roofline)
+    print_sweep(roofline, rows)
+    peaks = {name: peak._asdict() for name, peak in vars(roofline).items()}
+    asked = {"model": model.name, "hardware": hardware, "engine": asdict(config), "sweep": asdict(sweep)}
+    result = {**asked, "roofline": peaks, "steps": [asdict(row) for row in rows]}
+    save(output, "latency", result, lambda canvas: draw_sweep(canvas, title, rows))
+    if sweep.save_profile is None:
+        return
+
+    cost = fit_cost(timings.seconds)
+    profile = Profile(
+        format=FORMAT,
+        model=model.name,
+        shape=shape_of(checkpoint.config),
+        device="cuda" if gpu_info else "cpu",
+        hardware=hardware,
+        kv_dtype=config.kv_dtype,  # type: ignore[arg-type]
+        tensor_parallel_size=gpus,
+        kv_tokens=timings.kv_tokens,
+        threads=1 if gpu_info else threads,
+        fit=Fit(**asdict(cost)),
+    )
+    write_text(sweep.save_profile, profile.model_dump_json(indent=1) + "\n")
+    error = worst_error(cost, timings.seconds)
+    say("", f"The profile is in {sweep.save_profile}. It is within {error:.0%} of every step that it was fitted on.")
+    if error > _POOR_FIT:
+        say("That is too far to plan with. Measure again while the machine is idle, or raise --num-iters.")
+
+
+def _batch_sizes(sweep: SweepConfig, config: EngineConfig) -> tuple[int, ...]:
+    most = min(_LARGEST_BATCH[config.device], config.max_num_seqs)
+    sizes = sorted({*sweep.batch_sizes} or {most, *(2**power for power in range(most.bit_length()))})
+    if sizes[-1] > config.max_num_seqs:
+        raise BatonError(
+            f"a step holds {config.max_num_seqs} streams at most, not {sizes[-1]}; lower --batch-sizes, or raise "
+            "--max-num-seqs and --max-num-batched-tokens."
+        )
+    return tuple(sizes)
+
+
+def _time(checkpoint: Checkpoint, config: EngineConfig, device: Device, sweep: SweepConfig) -> _Timings:
+    engine = Engine(checkpoint, config, device=device)
+    if engine.failed_kernels:
+        say(f"Slow kernels stand in for these, which failed their check: {', '.join(engine.failed_kernels)}.")
+    budget, long_context = config.max_num_batched_tokens or 0, _LONG_CONTEXT[config.device]
+    plan = plan_sweep(engine, sweep.batch_sizes, sweep.input_len, budget, long_context)
+    cases = plan.shown if sweep.save_profile is None else plan.shown + plan.others
+    with tqdm(total=len(cases) * sweep.num_iters, unit="case", disable=None, leave=False) as bar:
+        seconds = time_cases(engine, cases, sweep.num_iters, bar.update)
+    return _Timings(seconds, [case.shape for case in plan.shown], engine.stats().kv_blocks_total * BLOCK_SIZE)
+
+
+def _processor() -> str:
+    with suppress(OSError):
+        if found := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
+            return found[1]
+    return platform.processor() or platform.machine()

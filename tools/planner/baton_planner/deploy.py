@@ -1,0 +1,81 @@
+"""A planned fleet as the chart's values, or as a `baton serve` command."""
+
+import math
+import shlex
+from dataclasses import asdict
+from typing import Any
+
+import yaml
+
+from baton.config.engine import ModelChoice, flag
+from baton_bench.summary import Targets
+from baton_planner.config import Tuning
+from baton_planner.fleet import LOCAL_STORE_GIB, Fleet
+from baton_planner.setup import Setup
+from baton_planner.sim.replay import Result
+from baton_router.config import RouterConfig
+from baton_router.scaling.config import ROLES
+
+_MOST_GIB_A_REPLICA = 128
+
+
+def store_replicas(setup: Setup, result: Result) -> tuple[int, int]:
+    """How many, and the GiB of each. They carry the busiest ten seconds, if each has a link like a worker's.
+
+    A store from which nothing is loaded may as well drop what it is sent.
+    """
+    links = result.store_peak_gbps * 1e9 / 8 / setup.network_bytes_per_second if result.loaded_tokens else 0
+    replicas = max(1, math.ceil(links), math.ceil(result.fleet.store_gib / _MOST_GIB_A_REPLICA))
+    return replicas, max(1, math.ceil(result.fleet.store_gib / replicas))
+
+
+def helm_values(model: ModelChoice, setup: Setup, result: Result, targets: Targets) -> dict[str, Any]:
+    fleet, (replicas, gib), changed = result.fleet, store_replicas(setup, result), _changed(setup)
+    names = {"model": model.model, "revision": model.revision, "servedModelName": model.served_model_name}
+    values: dict[str, Any] = {key: name for key, name in names.items() if name}
+    values |= {"device": setup.device, "targets": {"ttft": targets.target_ttft, "tpot": targets.target_tpot}}
+    for role in ROLES:
+        pool = values[role] = {"replicas": fleet.counts[role]}
+        if fleet.counts[role]:
+            pool["tensorParallelSize"] = fleet.sizes[role]
+            budget = setup.token_budget(fleet.tuned_as(role))
+            if budget != (setup.tuning.max_num_batched_tokens or setup.default_budget(role)):
+                pool["flags"] = {"max-num-batched-tokens": budget}
+            if setup.device == "cpu":  # a worker runs as many threads as its limit
+                pool["resources"] = {kind: {"cpu": str(setup.threads)} for kind in ("requests", "limits")}
+    for part in ("workers", "router"):
+        own = {flag(name)[2:]: value for name, value in changed.items() if _is_routers(name) == (part == "router")}
+        values |= {part: {"flags": own}} if own else {}
+    # The chart always has a store.
+    values["kvstore"] = {"replicas": replicas, "memoryGiB": gib}
+    if scaling := fleet.scaling:
+        values["autoscaler"] = {
+            "enabled": True,
+            "gpuBudget": scaling.gpu_budget,
+            "periodSeconds": scaling.autoscale_period,
+            "scaleDownDelaySeconds": scaling.scale_down_delay,
+        }
+    return values
+
+
+def as_yaml(values: dict[str, Any], *, is_local: bool) -> str:
+    note = "# Set `model` to a hub name, or to the model's folder as the pods will see it.\n" * is_local
+    return note + str(yaml.safe_dump(values, sort_keys=False, default_flow_style=None, width=120))
+
+
+def serve_command(model: ModelChoice, setup: Setup, fleet: Fleet) -> str:
+    settings = {"revision": model.revision, **fleet.counts, **_changed(setup)}
+    settings |= {"tensor_parallel_size": fleet.decode_gpus} if fleet.decode_gpus > 1 else {}
+    if fleet.store_gib != (LOCAL_STORE_GIB if fleet.prefill else 0):
+        settings["kv"] = f"file:///var/tmp/kv?max_size={math.ceil(1024 * fleet.store_gib)}MiB"
+    words = [word for name, value in settings.items() if value is not None for word in (flag(name), str(value))]
+    return shlex.join(["baton", "serve", model.model, *words])
+
+
+def _changed(setup: Setup) -> dict[str, Any]:
+    flags = {name: value for name, value in asdict(setup.tuning).items() if value != getattr(Tuning, name)}
+    return flags | ({"dtype": setup.kv_dtype} if setup.kv_dtype == "float32" else {})
+
+
+def _is_routers(name: str) -> bool:
+    return hasattr(RouterConfig, name)

@@ -1,0 +1,31 @@
+"""A simulated fleet as JSON. Every key here is public, and docs/plan.md lists it."""
+
+from dataclasses import asdict
+from typing import Any
+
+from baton_planner.deploy import store_replicas
+from baton_planner.fleet import Fleet
+from baton_planner.setup import Setup
+from baton_planner.sim.replay import Result
+
+_FLEET_KEYS = "prefill", "decode", "prefill_gpus", "decode_gpus", "gpus", "store_gib"
+_RESULT_KEYS = "gpu_hours", "busy_share", "hit_rate", "handoffs", "recomputed_tokens", "preemptions"
+
+
+def result_record(setup: Setup, result: Result) -> dict[str, Any]:
+    has_replicas = result.fleet.store_gib and not setup.is_local
+    return {
+        "fleet": _fleet_record(result.fleet),
+        "store_replicas": store_replicas(setup, result)[0] if has_replicas else 0,
+        "summary": asdict(result.summary),
+        **{key: getattr(result, key) for key in _RESULT_KEYS},
+        "history": [{"time": time, **counts} for time, counts in result.history],
+    }
+
+
+def trial_record(result: Result) -> dict[str, Any]:
+    return {"fleet": _fleet_record(result.fleet), "share_met": result.summary.share_met if result.is_whole else None}
+
+
+def _fleet_record(fleet: Fleet) -> dict[str, Any]:
+    return {key: getattr(fleet, key) for key in _FLEET_KEYS}

@@ -1,0 +1,71 @@
+"""Starts and stops a fleet's workers, and lets the autoscaler decide how many."""
+
+from functools import partial
+
+from baton_planner.fleet import Fleet
+from baton_planner.sim.router import SimRouter
+from baton_planner.sim.worker import SimWorker, World
+from baton_router.scaling.config import ROLES, ScalingConfig
+from baton_router.scaling.memory import Memory, observe
+from baton_router.scaling.meter import Meter
+from baton_router.scaling.policy import decide
+from baton_router.scaling.snapshot import Counts, Pool
+
+_SAMPLES_A_PERIOD = 15
+
+
+class Pools:
+    def __init__(self, fleet: Fleet, world: World, router: SimRouter) -> None:
+        self.everyone: list[SimWorker] = []
+        self.history: list[tuple[float, Counts]] = []
+        """Each change of the counts, with its time. Workers that are starting count."""
+        self._fleet, self._world, self._clock, self._router = fleet, world, world.clock, router
+        self._pools: dict[str, list[SimWorker]] = {role: [] for role in ROLES}
+        self._meter, self._memory = Meter(), Memory()
+        self._resize(fleet.counts, 0)
+        if fleet.scaling:
+            self._sample(fleet.scaling, 0)
+
+    def worker_seconds(self, role: str) -> float:
+        ends = [*(time for time, _ in self.history[1:]), self._clock.now]
+        return sum(counts[role] * (end - time) for (time, counts), end in zip(self.history, ends, strict=True))
+
+    def _sample(self, config: ScalingConfig, number: int) -> None:
+        seconds = config.autoscale_period / _SAMPLES_A_PERIOD
+        self._meter.sample(self._router.ready.values(), seconds)
+        if number and not number % _SAMPLES_A_PERIOD:
+            self._decide(config)
+        self._clock.at((number + 1) * seconds, partial(self._sample, config, number + 1))
+
+    def _decide(self, config: ScalingConfig) -> None:
+        work, ready = self._meter.take(), [worker.role for worker in self._router.ready]
+        pools = {
+            role: Pool(
+                replicas=len(workers),
+                ready=ready.count(role),
+                gpus_per_worker=self._fleet.sizes[role],
+                work=work.get(role, ()),
+            )
+            for role, workers in self._pools.items()
+        }
+        self._memory = observe(self._memory, pools, config, self._clock.now)
+        if (counts := decide(self._memory, pools, config).counts) != self._memory.counts:
+            self._resize(counts, self._fleet.start_seconds)
+
+    def _resize(self, counts: Counts, start_seconds: float) -> None:
+        self.history.append((self._clock.now, counts))
+        ready, fleet = self._router.ready, self._fleet
+        for role, pool in self._pools.items():
+            while len(pool) > counts[role]:  # those that are starting go first, and then the emptiest
+                pool.remove(worker := min(pool, key=lambda each: (each.view in ready, each.view.load)))
+                if worker.view in ready:
+                    self._router.leave(worker)
+            while len(pool) < counts[role]:
+                name, budget = f"{role}-{len(self.everyone)}", self._world.setup.token_budget(fleet.tuned_as(role))
+                pool.append(worker := SimWorker(name, role, fleet.sizes[role], budget, self._world, self._router))
+                self.everyone.append(worker)
+                self._clock.after(start_seconds, partial(self._join, worker))
+
+    def _join(self, worker: SimWorker) -> None:
+        if worker in self._pools[worker.view.role]:
+            self._router.join(worker)

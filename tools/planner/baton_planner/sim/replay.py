@@ -1,0 +1,89 @@
+"""Runs traffic through one fleet."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from baton_bench.summary import Outcome, Summary, Targets, summarize
+from baton_planner.fleet import Fleet
+from baton_planner.setup import GIB, Setup
+from baton_planner.sim.clock import Clock
+from baton_planner.sim.machine import Machine
+from baton_planner.sim.pools import Pools
+from baton_planner.sim.router import SimRouter
+from baton_planner.sim.store import Store
+from baton_planner.sim.traffic import Traffic
+from baton_planner.sim.worker import World
+from baton_router.scaling.config import ROLES
+from baton_router.scaling.snapshot import Counts
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    fleet: Fleet
+    summary: Summary
+    outcomes: Sequence[Outcome]
+    is_whole: bool
+    """False if it was given up, and then the figures are of the requests that had ended."""
+    gpu_hours: float
+    busy_share: Mapping[str, float]
+    peak_requests: int
+    """The most that were in progress at once."""
+    handoffs: int
+    loaded_tokens: int
+    recomputed_tokens: int
+    """Those that one worker had computed, and that another could not load."""
+    preemptions: int
+    store_used_gib: float
+    store_peak_gbps: float
+    history: Sequence[tuple[float, Counts]]
+
+    @property
+    def meets_targets(self) -> bool:
+        return self.is_whole and self.summary.targets_met
+
+    @property
+    def hit_rate(self) -> float:
+        return self.summary.cached_tokens / max(1, self.summary.prompt_tokens)
+
+
+def replay(
+    setup: Setup,
+    fleet: Fleet,
+    traffic: Traffic,
+    targets: Targets,
+    *,
+    gives_up: bool = False,
+    jumps: bool = True,
+    on_arrival: Callable[[], object] = lambda: None,
+) -> Result:
+    """With `gives_up`, it stops once too many requests have missed the targets."""
+    clock, prompts, size = Clock(), traffic.prompts, traffic.block_size
+    store, router = Store(setup, fleet.store_gib * GIB, size), SimRouter(clock, setup.tuning, targets, size)
+    machine = Machine(is_shared=setup.is_local)
+    pools = Pools(fleet, World(setup, clock, store, machine, 2 * traffic.blocks, jumps), router)
+    for number, prompt in enumerate(prompts):
+        clock.at(prompt.arrival + machine.arrival_seconds, partial(router.arrive, number, prompt))
+        clock.at(prompt.arrival, on_arrival)
+    most_misses = len(prompts) * (1 - targets.target_share) + 1 if gives_up else math.inf
+    clock.run(until=lambda: len(router.outcomes) == len(prompts) or router.misses > most_misses)
+
+    stats, held = [worker.stats for worker in pools.everyone], {role: pools.worker_seconds(role) for role in ROLES}
+    busy = {role: sum(each.busy_seconds for each in pools.everyone if each.view.role == role) for role in ROLES}
+    return Result(
+        fleet=fleet,
+        summary=summarize(router.outcomes, targets),
+        outcomes=router.outcomes,
+        is_whole=len(router.outcomes) == len(prompts),
+        gpu_hours=sum(held[role] * fleet.sizes[role] for role in ROLES) / 3600,
+        busy_share={role: busy[role] / held[role] for role in ROLES if held[role]},
+        peak_requests=router.peak_requests,
+        handoffs=router.handoffs,
+        loaded_tokens=sum(each.prompt_tokens_loaded for each in stats),
+        recomputed_tokens=sum(each.recomputed_as_missing + each.recomputed_after_failed_load for each in stats),
+        preemptions=sum(each.preemptions for each in stats),
+        store_used_gib=len(store.blocks) * store.block_bytes / GIB,
+        store_peak_gbps=store.peak_bytes_per_second * 8 / 1e9,
+        history=pools.history,
+    )
