@@ -1,0 +1,62 @@
+"""What every backend's gated delta net takes: a layer's weights, and the pool of recurrent states."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from baton.core.cache_spec import RecurrentSpec
+
+L2_NORM_EPS = 1e-6
+
+
+@dataclass(frozen=True)
+class DeltaNetWeights:
+    """On the CPU, in any float type."""
+
+    spec: RecurrentSpec
+    """This rank's."""
+    conv: Tensor
+    """[key_heads, conv_width, conv_channels]. The last tap multiplies the current token."""
+    a_log: Tensor
+    """[value_heads]"""
+    dt_bias: Tensor
+    """[value_heads]"""
+    norm: Tensor
+    """[value_dim]"""
+    eps: float
+
+
+class StatePool:
+    """`conv` is [block, layer, key head, past token, channel], with the oldest token first.
+
+    `state` is [block, layer, value head, key_dim, value_dim]. Both are float32.
+    """
+
+    def __init__(self, spec: RecurrentSpec, layers: int, blocks: int, device: torch.device | str) -> None:
+        self._parts = [_zeros((blocks, *part.shape(layers)), torch.device(device)) for part in spec.parts("float32")]
+        self.conv, self.state = (part[:, 0] for part in self._parts)
+
+    def gather(self, blocks: Tensor) -> list[Tensor]:
+        """A copy of each part, as [len(blocks), *part.shape(layers)]. `blocks` is on the pool's device."""
+        if self.state.is_cpu:
+            # By numpy: a torch copy from the loader's thread would start a second thread pool against the kernels'.
+            return [torch.from_numpy(own.numpy()[blocks.numpy()]) for own in self._parts]
+        return [own.index_select(0, blocks) for own in self._parts]
+
+    def scatter(self, blocks: Tensor, parts: Sequence[Tensor]) -> None:
+        for own, part in zip(self._parts, parts, strict=True):
+            if own.is_cpu:
+                own.numpy()[blocks.numpy()] = part.numpy()
+            else:
+                own.index_copy_(0, blocks.long(), part)
+
+
+def _zeros(shape: tuple[int, ...], device: torch.device) -> Tensor:
+    if device.type != "cpu":
+        return torch.zeros(shape, dtype=torch.float32, device=device)
+    from baton.kernels.cpu.arrays import aligned_zeros  # its package loads numba, which a GPU does without
+
+    return torch.from_numpy(aligned_zeros(shape, np.float32))

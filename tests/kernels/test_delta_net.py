@@ -1,0 +1,67 @@
+"""The reference gated delta net against Transformers', and the pool of states."""
+
+import pytest
+import torch
+
+from baton.core.cache_spec import RecurrentSpec
+from baton.kernels.recurrent import DeltaNetWeights, StatePool
+from baton.kernels.reference.delta_net import ReferenceDeltaNet
+from tests.support.delta_net import LAYER, describe, spoiled_pool
+from tests.support.gpus import MetaGpu
+
+SPEC = RecurrentSpec(key_heads=2, value_heads=6, key_dim=12, value_dim=8, conv_width=4)
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+def by_key_head(channels):
+    """From Transformers' [every q | every k | every v] along the last axis."""
+    parts = channels.tensor_split([SPEC.key_heads * SPEC.key_dim, 2 * SPEC.key_heads * SPEC.key_dim], dim=-1)
+    return torch.cat([part.unflatten(-1, (SPEC.key_heads, -1)) for part in parts], dim=-1)
+
+
+@torch.no_grad()
+def test_the_reference_in_chunks_is_transformers_layer():
+    from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5GatedDeltaNet, Qwen3_5TextConfig
+
+    heads = {"linear_num_key_heads": SPEC.key_heads, "linear_num_value_heads": SPEC.value_heads}
+    dims = {"linear_key_head_dim": SPEC.key_dim, "linear_value_head_dim": SPEC.value_dim}
+    oracle = Qwen3_5GatedDeltaNet(Qwen3_5TextConfig(hidden_size=16, **heads, **dims), 0)
+    for parameter in oracle.parameters():
+        parameter.normal_(std=0.5)
+    oracle.A_log -= 2
+    oracle.out_proj = torch.nn.Identity()
+    conv = by_key_head(oracle.conv1d.weight[:, 0].T).transpose(0, 1)
+    weights = DeltaNetWeights(SPEC, conv, oracle.A_log, oracle.dt_bias, oracle.norm.weight, oracle.layer_norm_epsilon)
+    ours, pool, x = ReferenceDeltaNet(weights, "cpu"), spoiled_pool(SPEC), torch.randn(30, 16)
+    qkvz = torch.cat([by_key_head(oracle.in_proj_qkv(x)).flatten(1), oracle.in_proj_z(x)], dim=1)
+    ba = torch.cat([oracle.in_proj_b(x), oracle.in_proj_a(x)], dim=1)
+
+    results = []
+    # The last chunk but one leaves block 0 behind, and the last starts from there again.
+    for chunk in [(0, 2, 0, 0), (2, 17, 0, 0), (19, 1, 0, 1), (20, 10, 1, 1), (19, 11, 0, 2)]:
+        rows = slice(chunk[0], chunk[0] + chunk[1])
+        results.append(ours(qkvz[rows], ba[rows], pool, LAYER, *describe([chunk])))
+    expected = oracle(x[None])[0]
+    torch.testing.assert_close(torch.cat(results), torch.cat([expected, expected[19:]]), atol=1e-4, rtol=1e-4)
+
+
+def test_blocks_move_between_pools_in_the_specs_layout():
+    source, target = StatePool(SPEC, 3, 5, "cpu"), StatePool(SPEC, 3, 4, "cpu")
+    source.conv.normal_(), source.state.normal_()
+    parts = source.gather(torch.tensor([4, 1]))
+    assert [part.shape for part in parts] == [(2, *part.shape(3)) for part in SPEC.parts("bfloat16")]
+    target.scatter(torch.tensor([0, 2]), parts)
+    for own, original in ((target.conv, source.conv), (target.state, source.state)):
+        assert torch.equal(own[[0, 2]], original[[4, 1]]) and not own[[1, 3]].any()
+
+
+def test_on_a_gpu_they_move_with_no_wait():
+    gpu = MetaGpu()
+    with gpu.watch_ops(strict=True):
+        pool, blocks = StatePool(SPEC, 3, 5, gpu.torch_device), gpu.upload(torch.tensor([4, 1]).int().numpy())
+        pool.scatter(blocks, parts := pool.gather(blocks))
+    assert [part.shape for part in parts] == [(2, *part.shape(3)) for part in SPEC.parts("bfloat16")]
