@@ -24,6 +24,8 @@ _WEIGHTS = "model.safetensors"
 _MODELOPT_CONFIG = "hf_quant_config.json"
 _MEDUSA_WEIGHTS = "medusa_lm_head.safetensors"
 _WEIGHT_INDEX = "model.safetensors.index.json"
+# A multimodal checkpoint may keep its chat template only here, where a tokenizer does not look.
+_PROCESSOR_FILES = ["chat_template.json", "processor_config.json"]
 _TEXT_FILES = [
     "config.json",
     "generation_config.json",
@@ -31,6 +33,7 @@ _TEXT_FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    *_PROCESSOR_FILES,
 ]
 
 
@@ -91,6 +94,11 @@ class Checkpoint:
             if path.suffix == ".json":
                 read_json(path)
             (target / path.name).write_text(read_text(path), encoding="utf-8")
+        own = target / "chat_template.jinja"
+        if not (own.exists() or self._optional_json("tokenizer_config.json").get("chat_template")):
+            templates = (self._optional_json(name).get("chat_template") for name in _PROCESSOR_FILES)
+            if template := next((each for each in templates if isinstance(each, str)), ""):
+                own.write_text(template, encoding="utf-8")
 
     @cached_property
     def vocab(self) -> dict[str, int]:

@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pytest
@@ -8,7 +9,7 @@ from baton.core.errors import InvalidRequest
 from baton.text.chat import Chat, ChatTemplate
 from baton.text.tokenizer import Tokenizer
 from baton.text.turn import Thinking
-from tests.support.tiny import BOS, EOS
+from tests.support.tiny import BOS, EOS, edit_json
 
 HELLO = [{"role": "user", "content": "hello"}]
 
@@ -63,6 +64,18 @@ def test_a_base_model_asks_for_a_template(tiny_model, tmp_path):
     with pytest.raises(InvalidRequest, match="--chat-template"):
         render(tokenizer, HELLO)
     assert render(tokenizer, HELLO, "Q: {{ messages[0].content }}") == "Q: hello"
+
+
+@pytest.mark.parametrize("name", ["chat_template.json", "processor_config.json"])
+def test_a_processors_template_serves_where_the_tokenizer_has_none(tiny_model, tmp_path, name):
+    shutil.copytree(tiny_model, tmp_path, ignore=shutil.ignore_patterns("*.jinja"), dirs_exist_ok=True)
+    (tmp_path / name).write_text(json.dumps({"chat_template": "{{ image_token }}{{ messages[0].content }}"}))
+    images = {"image_token": "</s>", "extra_special_tokens": {"image_token": "</s>"}}
+    edit_json(tmp_path / "tokenizer_config.json", processor_class="Gemma3Processor", **images)
+    checkpoint = open_checkpoint(str(tmp_path), weights=False)
+    assert render(Tokenizer(checkpoint), HELLO) == "</s>hello"
+    edit_json(tmp_path / "tokenizer_config.json", chat_template="own {{ messages[0].content }}")
+    assert render(Tokenizer(checkpoint), HELLO) == "own hello"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
