@@ -1,12 +1,27 @@
-"""The reference gated delta net against Transformers', and the pool of states."""
+"""The reference gated delta net against Transformers', the CPU's against the reference, and the pool of states."""
 
+import os
+import subprocess
+import sys
+
+import numpy as np
 import pytest
 import torch
 
 from baton.core.cache_spec import RecurrentSpec
+from baton.kernels.cpu.delta_net import CpuDeltaNet
+from baton.kernels.cpu.target import IS_X86
 from baton.kernels.recurrent import DeltaNetWeights, StatePool
 from baton.kernels.reference.delta_net import ReferenceDeltaNet
-from tests.support.delta_net import LAYER, describe, spoiled_pool
+from tests.support.delta_net import (
+    LAYER,
+    check_delta_net,
+    describe,
+    random_inputs,
+    random_weights,
+    repeated_inputs,
+    spoiled_pool,
+)
 from tests.support.gpus import MetaGpu
 
 SPEC = RecurrentSpec(key_heads=2, value_heads=6, key_dim=12, value_dim=8, conv_width=4)
@@ -47,6 +62,51 @@ def test_the_reference_in_chunks_is_transformers_layer():
         results.append(ours(qkvz[rows], ba[rows], pool, LAYER, *describe([chunk])))
     expected = oracle(x[None])[0]
     torch.testing.assert_close(torch.cat(results), torch.cat([expected, expected[19:]]), atol=1e-4, rtol=1e-4)
+
+
+def on_cpu(weights, threads=2):
+    net = CpuDeltaNet(weights, threads)
+    return lambda qkvz, ba, *rest: torch.from_numpy(net(qkvz.numpy(), ba.numpy(), *rest))
+
+
+@pytest.mark.parametrize("threads", [1, 2, 7])
+@pytest.mark.parametrize("sizes", [(2, 6, 12, 8, 4), (3, 3, 40, 72, 2), (1, 2, 128, 128, 4), (2, 2, 7, 24, 1)], ids=str)
+def test_the_cpu_kernel_is_the_reference(sizes, threads):
+    weights = random_weights(RecurrentSpec(*sizes))
+    check_delta_net(on_cpu(weights, threads), weights)
+
+
+def test_the_cpu_kernel_on_repeated_tokens_and_saturated_gates():
+    weights = random_weights(SPEC)
+    check_delta_net(on_cpu(weights), weights, inputs=repeated_inputs)
+
+
+@pytest.mark.skipif(not IS_X86, reason="Arm's denormals are not slow")
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_denormals_are_flushed_inside_the_cpu_kernel_only(tokens):
+    pool, (qkvz, ba) = StatePool(SPEC, 1, 1, "cpu"), random_inputs(SPEC, tokens)
+    pool.state.fill_(1e-39)
+    on_cpu(random_weights(SPEC))(qkvz * 0, ba, pool, 0, *describe([(9, tokens, 0, 0)]))
+    assert not pool.state.view(torch.int32).any()
+    assert (np.float32([1e-37]) / 100).view(np.int32) > 0
+
+
+# LLVM splits any vector over the registers that there are, so every machine can run either width.
+OTHER_WIDTH = """
+import importlib.util, pathlib, sys, baton, pytest
+path = pathlib.Path(baton.__file__).parent / "kernels/cpu/target.py"
+spec = importlib.util.spec_from_file_location("baton.kernels.cpu.target", path)
+spec.loader.exec_module(target := importlib.util.module_from_spec(spec))
+target.WIDTH, target.TILE_ROWS = (32, 8) if target.WIDTH == 16 else (16, 6)
+sys.modules[spec.name] = target
+sys.exit(pytest.main(["-q", "--noconftest", "-k", "cpu_kernel", sys.argv[1]]))
+"""
+
+
+@pytest.mark.full
+def test_with_the_other_vector_width_and_without_openmp(tmp_path):
+    env = os.environ | {"NUMBA_THREADING_LAYER": "workqueue", "NUMBA_CACHE_DIR": str(tmp_path)}
+    assert subprocess.run([sys.executable, "-c", OTHER_WIDTH, __file__], env=env, check=False).returncode == 0
 
 
 def test_blocks_move_between_pools_in_the_specs_layout():

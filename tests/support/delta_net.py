@@ -29,6 +29,13 @@ def random_inputs(spec, tokens):
     return torch.randn(tokens, width), torch.randn(tokens, 2 * spec.value_heads)
 
 
+def repeated_inputs(spec, tokens):
+    """Equal keys with beta 1 and no decay are the hardest for a chunk's inverse. Some gates overflow a plain exp."""
+    qkvz, ba = (x.repeat(tokens, 1) for x in random_inputs(spec, 1))
+    ba[:, 0], ba[:, spec.value_heads], ba[::7, 1], ba[::5, -1] = 100, -100, -100, 100
+    return qkvz, ba
+
+
 def describe(sequences, device="cpu"):
     """The step's `starts`, `positions` and `slots`."""
     starts = [0, *accumulate(tokens for _, tokens, _, _ in sequences)]
