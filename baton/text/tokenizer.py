@@ -91,8 +91,9 @@ class Tokenizer:
         return twin
 
     def _find_bytes(self, token_id: int) -> bytes:
-        if token_id in self._added:
-            return str(self._added[token_id].content).encode()
+        # Gemma 3 adds its runs of spaces as tokens, in SentencePiece's spelling, so those are decoded like any other.
+        if (added := self._added.get(token_id)) and (added.special or self._byte_level or "▁" not in added.content):
+            return str(added.content).encode()
         spelling = self._backend.id_to_token(token_id) or ""
         if self._byte_level:
             return b"".join(_BYTE_BY_SYMBOL.get(symbol) or symbol.encode() for symbol in spelling)
