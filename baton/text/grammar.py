@@ -12,6 +12,7 @@ from pydantic_core import from_json
 from baton.checkpoint.grammar import GrammarCompiler, GrammarError
 from baton.core.errors import InvalidRequest, first_line
 from baton.core.structured import StructuredOutputsParams
+from baton.text.schemas import MAX_DEPTH, is_too_deep
 from baton.text.tokenizer import Tokenizer
 
 MAX_GRAMMAR_BYTES = 2**19
@@ -19,6 +20,7 @@ MAX_GRAMMAR_BYTES = 2**19
 MAX_PROPERTIES = 1000
 # And so does the time to convert GBNF, which holds the GIL.
 MAX_GBNF_RULES, MAX_GBNF_BYTES = 400, 2**16
+TOO_DEEP = f"it is more than {MAX_DEPTH} levels deep, with its references followed"
 ANY_TEXT = "/(?s:.*)/"
 
 # At most one space between JSON's tokens, so that no model can pad an answer for ever.
@@ -36,9 +38,12 @@ class GrammarWriter:
 
     def __init__(self, tokenizer: Tokenizer, compiler: GrammarCompiler) -> None:
         self._tokenizer, self._compiler = tokenizer, compiler
-        self._rules: list[str] = []
+        self._rules: dict[str, str] = {}
         self._parts: list[dict[str, Any]] = []
         self._size = 0
+
+    def is_token(self, text: str) -> bool:
+        return text in self._tokenizer.added_token_ids
 
     def tag(self, text: str) -> str:
         """To llguidance an added token is never text, so it goes by its id."""
@@ -47,12 +52,20 @@ class GrammarWriter:
 
     def text_until(self, tag: str) -> str:
         """Any text, and then the tag."""
-        if tag in self._tokenizer.added_token_ids:
+        if self.is_token(tag):
             return f"{ANY_TEXT} {self.tag(tag)}"
         return self.rule(f"{ANY_TEXT} {literal(tag)}", "[lazy]")
 
     def rule(self, body: str, options: str = "") -> str:
-        self._rules.append(f"{(name := f'rule_{len(self._rules)}')}{options}: {body}")
+        self._rules[(name := f"rule_{len(self._rules)}") + options] = body
+        return name
+
+    def define(self, name: str, body: str) -> None:
+        """Give a rule its body only now, so that the body can refer to the rule."""
+        self._rules[name] = body
+
+    def terminal(self, body: str) -> str:
+        self._rules[name := f"TERMINAL_{len(self._rules)}"] = body
         return name
 
     def schema(self, schema: Any, field: str, *, strict: bool = True, otherwise: Any = True) -> str:
@@ -87,12 +100,13 @@ class GrammarWriter:
         return self.schema(schema, field) if params.json is not None else self._part({"lark_grammar": lark}, field)
 
     def finish(self, start: str, field: str) -> str:
-        grammar = _whole([f"start: {start}", *self._rules], self._parts)
-        self._count(sum(map(len, self._rules)) + len(start), field)
+        rules = [f"{name}: {body}" for name, body in {"start": start, **self._rules}.items()]
+        self._count(sum(map(len, rules)), field)
+        grammar = _whole(rules, self._parts)
         try:
             self._compiler.start(grammar)
         except GrammarError as error:
-            raise _unenforceable(field, error) from error
+            raise unenforceable(field, error) from error
         return grammar
 
     def _part(self, part: dict[str, Any], field: str) -> str:
@@ -104,10 +118,12 @@ class GrammarWriter:
             raise InvalidRequest(f"{field} is not plain JSON: {first_line(error)}", field) from error
         if _most_properties(part) > MAX_PROPERTIES:
             raise InvalidRequest(f"{field} is too big: an object may have {MAX_PROPERTIES} properties.", field)
+        if is_too_deep(part.get("json_schema")):
+            raise unenforceable(field, TOO_DEEP)
         try:
             self._compiler.compile(alone)
         except GrammarError as error:
-            raise _unenforceable(field, error) from error
+            raise unenforceable(field, error) from error
         self._parts.append(part)
         return f"@{name}"
 
@@ -129,8 +145,8 @@ def _whole(rules: list[str], parts: list[dict[str, Any]]) -> str:
     return json.dumps({"grammars": [{"lark_grammar": "\n".join([_OPTIONS, *rules])}, *parts]}, ensure_ascii=False)
 
 
-def _unenforceable(field: str, error: GrammarError) -> InvalidRequest:
-    return InvalidRequest(f"{field} cannot be enforced: {error}", field, "invalid_grammar")
+def unenforceable(field: str, cause: GrammarError | str) -> InvalidRequest:
+    return InvalidRequest(f"{field} cannot be enforced: {cause}", field, "invalid_grammar")
 
 
 def _most_properties(schema: Any) -> int:
