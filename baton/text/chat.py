@@ -6,6 +6,7 @@ import re
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,10 @@ import jinja2
 
 from baton.checkpoint.files import read_text
 from baton.core.errors import BatonError, InvalidRequest, first_line
-from baton.text.history import Message, normalize, simplify
+from baton.text.history import Message, normalize, simpler_forms
+from baton.text.reasoning import THINK_TAGS, Thinking, choose_reasoning
 from baton.text.tokenizer import Tokenizer
 from baton.text.tools import choose_format
-from baton.text.turn import END_THINK, THINK, Thinking
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,14 +39,23 @@ class ChatPrompt:
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Tokenizer, override: str | None = None, call_format: str | None = None) -> None:
-        """`override` is the path of a Jinja template, or the template itself."""
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        override: str | None = None,
+        call_format: str | None = None,
+        reasoning_format: str | None = None,
+    ) -> None:
+        """`override` is the path of a Jinja template, or the template itself. Formats go by vLLM's names."""
         self._tokenizer = tokenizer
         self._override = None if override is None else load_template(override)
         source = self._override or tokenizer.pretrained.chat_template or ""
         source = "".join(source.values()) if isinstance(source, dict) else source
         self.call_format = choose_format(source, call_format)
-        self.thinks = END_THINK in source
+        reasoning = choose_reasoning(source, reasoning_format)
+        self.reasoning, self.thinks = reasoning or THINK_TAGS, reasoning is not None
+        stop_tags = self.call_format.stop_tags if self.call_format else ()
+        self.stop_token_ids = {tokenizer.added_token_ids[tag] for tag in stop_tags if tag in tokenizer.added_token_ids}
         self._exists = bool(source)
         self._reserved = {*inspect.signature(tokenizer.pretrained.apply_chat_template).parameters} - {"documents"}
         self._reserved |= {"messages", "conversations", "self"}
@@ -58,19 +68,24 @@ class ChatTemplate:
         # through the template in disguise, and are then encoded as the plain text that they are.
         disguise, call_id = _Disguise(self._special), self.call_format.call_id if self.call_format else str
         turns = [normalize(message, f"messages[{index}]", call_id) for index, message in enumerate(chat.messages)]
-        try:
-            text = self._render(chat, turns, disguise)
-        except InvalidRequest:
-            if (simpler := simplify(turns)) == turns:
-                raise
-            text = self._render(chat, simpler, disguise)
+        text = self._render_any_form(chat, disguise.apply(turns), disguise)
         token_ids = self._tokenizer.encode_chat(text, max_len, disguise.remove if disguise.used else None)
-        return ChatPrompt(token_ids, _thinking(text, turns[-1]["content"] if chat.continue_final_message else ""))
+        continued = turns[-1]["content"] if chat.continue_final_message else ""
+        return ChatPrompt(token_ids, self.reasoning.after(text, continued))
 
-    def _render(self, chat: Chat, turns: list[dict[str, Any]], disguise: "_Disguise") -> str:
+    def _render_any_form(self, chat: Chat, turns: list[dict[str, Any]], disguise: "_Disguise") -> str:
+        template, forms = partial(self._render, chat, disguise), simpler_forms(turns)
+        while True:
+            try:
+                return self.call_format.render(turns, template) if self.call_format else template(turns)
+            except InvalidRequest:
+                if not (turns := next(forms, [])):
+                    raise
+
+    def _render(self, chat: Chat, disguise: "_Disguise", turns: list[dict[str, Any]]) -> str:
         try:
             text: str = self._tokenizer.pretrained.apply_chat_template(
-                disguise.apply(turns),
+                turns,
                 tools=disguise.apply(list(chat.tools)) or None,
                 chat_template=self._override,
                 add_generation_prompt=chat.add_generation_prompt and not chat.continue_final_message,
@@ -92,12 +107,6 @@ class ChatTemplate:
             raise InvalidRequest("chat_template_kwargs must be a dict.", "chat_template_kwargs")
         if taken := self._reserved.intersection(chat.variables):
             raise InvalidRequest(f"chat_template_kwargs cannot set {min(taken)}.", "chat_template_kwargs")
-
-
-def _thinking(prompt: str, continued: str) -> Thinking:
-    if prompt.rstrip().endswith(THINK) or continued.rfind(THINK) > continued.rfind(END_THINK):
-        return Thinking.BEGUN
-    return Thinking.NEVER if continued or prompt.rstrip().endswith(END_THINK) else Thinking.MAYBE
 
 
 class _Disguise:

@@ -1,6 +1,6 @@
 """Clients' messages, in the forms that chat templates take."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -56,12 +56,35 @@ def _past_call(call: Any, call_id: Callable[[str], str]) -> dict[str, Any]:
     return {"id": call_id(str(call.get("id") or "")), "type": "function", "function": function}
 
 
-def simplify(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """The same history for a template that wants roles to alternate, or only one call in a turn."""
+def simpler_forms(turns: list[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
+    """The same history for ever stricter templates."""
+    for simplify in (_with_one_system_turn, _one_by_one, _with_the_user_first):
+        if (simpler := simplify(turns)) != turns:
+            yield (turns := simpler)
+
+
+def _with_one_system_turn(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Later instructions keep their place, as the user's words, so that the prompt's start stays cached."""
+    count = next((index for index, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
+    first = [turns[0] | {"content": "\n\n".join(turn["content"] for turn in turns[:count])}] if count else []
+    return first + [turn | {"role": "user"} if turn["role"] == "system" else turn for turn in turns[count:]]
+
+
+def _with_the_user_first(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """For a chat that opens with the assistant's greeting."""
+    start = int(turns[0]["role"] == "system")
+    is_greeting = start < len(turns) and turns[start]["role"] == "assistant"
+    return turns[:start] + [{"role": "user", "content": ""}] * is_greeting + turns[start:]
+
+
+def _one_by_one(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """For a template that wants roles to alternate, or only one call in a turn."""
     merged: list[dict[str, Any]] = []
     for turn in turns:
         before = merged[-1]["role"] if merged else None
-        if (before, turn["role"]) in (("system", "system"), ("user", "user"), ("tool", "user")):
+        if before == turn["role"] == "assistant" and "tool_calls" not in merged[-1]:
+            merged[-1] = turn | {"content": f"{merged[-1]['content']}\n\n{turn['content']}".lstrip("\n")}
+        elif before in ("user", "tool") and turn["role"] == "user":
             merged[-1] = merged[-1] | {"content": f"{merged[-1]['content']}\n\n{turn['content']}"}
         else:
             merged.append(turn)

@@ -2,29 +2,24 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from enum import Enum, auto
 
 from baton.core.structured import StructuredOutputsParams
 from baton.text.grammar import ANY_TEXT, GrammarWriter
 from baton.text.message import Message, Piece, SecondCall
+from baton.text.reasoning import THINK_TAGS, ReasoningFormat, Thinking
 from baton.text.scanner import Reading, Scanner
 from baton.text.tools.interface import CallFormat, Tool
 
-THINK, END_THINK = "<think>", "</think>"
+__all__ = ["Thinking", "Turn", "TurnReader"]
+
 # Text that begins neither as an object nor as a tag of Llama's does.
 _NO_BARE_CALL = r"/\s*([^{<\s]|<[^|])(?s:.*)/"
-
-
-class Thinking(Enum):
-    NEVER = auto()
-    MAYBE = auto()
-    BEGUN = auto()
-    """The prompt has the opening tag."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Turn:
     thinking: Thinking = Thinking.MAYBE
+    reasoning: ReasoningFormat = THINK_TAGS
     call_format: CallFormat | None = None
     """None if no tool may be called."""
     tools: Mapping[str, Tool] = field(default_factory=dict)
@@ -51,21 +46,19 @@ class Turn:
                 options.append(f"{writer.tag(format.opener)}{'?' * format.opener_is_optional} {calls}")
             else:
                 options = [ANY_TEXT, f"{writer.text_until(format.opener)} {calls}"]
-        start = f"({' | '.join(options)})"
-        if self.thinking is not Thinking.NEVER:
-            thought = f'{writer.text_until(END_THINK)} "\\n\\n"?'
-            start = f"{thought if self.thinking is Thinking.BEGUN else f'({writer.tag(THINK)} {thought})?'} {start}"
+        start = f"{self.reasoning.grammar(writer, self.thinking)} ({' | '.join(options)})"
         return writer.finish(start, "tools" if format else self.shape_field)
 
 
 class TurnReader:
     def __init__(self, turn: Turn) -> None:
         self.message = Message(has_tools=bool(turn.call_format), single_call=not turn.parallel_calls)
-        self.tags = (THINK, END_THINK, *(turn.call_format.tags if turn.call_format else ()))
+        self.tags = (turn.reasoning.opener, turn.reasoning.closer, *(turn.call_format.tags if turn.call_format else ()))
         self.is_over = False
         """It went on to a call that it may not make."""
         self.reasoning_tokens = 0
         self._turn, self._text, self._is_thinking = turn, Scanner(), turn.thinking is Thinking.BEGUN
+        self._awaits_closer = False
         self._reading: Reading[None] | None = self._read()
 
     def feed(self, text: str) -> None:
@@ -101,17 +94,48 @@ class TurnReader:
             self._reading, self.is_over = None, True
 
     def _read(self) -> Reading[None]:
-        turn, text, message = self._turn, self._text, self.message
+        turn = self._turn
         # Some models write the opening tag although their prompt has it.
-        has_tag = turn.thinking is not Thinking.NEVER and (yield from text.accept(THINK))
+        has_tag = turn.thinking is not Thinking.NEVER and (yield from self._text.accept(turn.reasoning.opener))
         if has_tag or self._is_thinking:
-            self._is_thinking = True
-            message.pass_tag()
-            yield from text.until((END_THINK,), message.add_reasoning)
-            self._is_thinking = False
-            message.pass_tag()
+            yield from self._read_reasoning(has_tag=has_tag)
         if format := turn.call_format:
             yield from self._read_calls(format)
+        elif turn.reasoning.is_reserved and not turn.shape:
+            yield from self._read_text(())
+
+    def _read_reasoning(self, *, has_tag: bool) -> Reading[None]:
+        turn, text, message = self._turn, self._text, self.message
+        self._is_thinking = True
+        message.pass_tag()
+        if has_tag and turn.reasoning.label:
+            yield from text.accept(turn.reasoning.label)
+        # A grammar would not hold a call inside the reasoning to its schema.
+        format, closer = turn.call_format, turn.reasoning.closer
+        calls = (
+            {format.opener: format.after_opener} if format and format.after_opener and not turn.needs_grammar else {}
+        )
+        while (tag := (yield from text.until((closer, *calls), message.add_reasoning))) and tag != closer:
+            if (yield from text.comes(calls[tag])):
+                text.ahead, self._awaits_closer = tag + text.ahead, True
+                break
+            message.add_reasoning(tag)
+        self._is_thinking = False
+        message.pass_tag()
+
+    def _read_text(self, openers: tuple[str, ...]) -> Reading[str | None]:
+        """Up to the opener of a call, which it returns, or to the end."""
+        reasoning = self._turn.reasoning
+        while True:
+            tags = [reasoning.opener] * reasoning.is_reserved
+            tags += [reasoning.closer] * (reasoning.is_reserved or self._awaits_closer)
+            tag = yield from self._text.until((*openers, *tags), self.message.add_text)
+            if tag == reasoning.opener:
+                yield from self._read_reasoning(has_tag=True)
+            elif tag == reasoning.closer:
+                self._awaits_closer = False
+            else:
+                return tag
 
     def _read_calls(self, format: CallFormat) -> Reading[None]:
         text, message = self._text, self.message
@@ -120,7 +144,7 @@ class TurnReader:
         openers = (format.opener, *([format.inner_opener] if format.inner_opener and is_lenient else []))
         # Text that has a shape may well quote a tag, so there a call can only come first.
         while is_bare or not self._turn.shape or (yield from text.comes(format.opener)):
-            if not (opener := is_bare or (yield from text.until(openers, message.add_text))):
+            if not (opener := is_bare or (yield from self._read_text(openers))):
                 return
             text.taken = [format.opener] if opener == format.opener else []
             if format.inner_opener and opener == format.inner_opener:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tokenizers import AddedToken, Tokenizer
 
-from tests.support.tiny import VOCAB_SIZE, edit_json
+from tests.support.tiny import edit_json
 
 HERMES_TEMPLATE = Path(__file__).parents[2] / "docs" / "hermes-tools.jinja"
 WEATHER = {
@@ -22,6 +22,9 @@ TOOLS = [
     {"type": "function", "function": {"name": "now"}},
 ]
 CALLS = [("weather", {"city": 'Zürich "}" </b>\n\\', "days": 2, "exact": True}), ("now", {})]
+
+GEMMA_TAGS = ["<|tool_call>", "<tool_call|>", '<|"|>', "<|tool_response>", "<tool_response|>"]
+GEMMA_TAGS += ["<|channel>", "<channel|>", "<|turn>", "<turn|>"]
 
 _ARGUMENTS = r'{"city": "Zürich \"}\" </b>\n\\", "days": 2, "exact": true}'
 _OBJECTS = f'{{"name": "weather", "arguments": {_ARGUMENTS}}}', '{"name": "now", "arguments": {}}'
@@ -46,6 +49,11 @@ FORMATS = {
         "[TOOL_CALLS][ARGS]",
         f"[TOOL_CALLS]weather[CALL_ID]a1b2c3d4e[ARGS]{_ARGUMENTS}[TOOL_CALLS]now[ARGS]{{}}",
     ),
+    "gemma 4": (
+        "<|tool_call>call:",
+        '<|tool_call>call:weather{city:<|"|>Zürich "}" </b>\n\\<|"|>,days:2,exact:true}<tool_call|>'
+        "<|tool_call>call:now{}<tool_call|>",
+    ),
 }
 
 
@@ -54,7 +62,7 @@ def with_tag_tokens(model, folder):
     shutil.copytree(model, folder, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.add_tokens([AddedToken(tag) for tag in ("<think>", "</think>", "<tool_call>", "</tool_call>")])
-    tokenizer.add_special_tokens(["<|python_tag|>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"])
+    tokenizer.add_special_tokens(["<|python_tag|>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", *GEMMA_TAGS])
     tokenizer.save(str(folder / "tokenizer.json"))
-    edit_json(folder / "config.json", vocab_size=VOCAB_SIZE + 8)
+    edit_json(folder / "config.json", vocab_size=tokenizer.get_vocab_size())
     return folder

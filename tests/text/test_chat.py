@@ -148,3 +148,25 @@ def test_a_history_that_a_strict_template_refuses_is_simplified(tiny_tokenizer):
     messages.insert(4, {"role": "assistant", "tool_calls": [{"id": "1"}, {"id": "2"}]})
     expected = "[system a\n\nb][user c\n\nd][assistant 1][tool e][assistant 2][tool f\n\ng]"
     assert render(tiny_tokenizer, messages, STRICT) == expected
+
+
+ALTERNATING = """{% for m in messages[messages[0].role == "system":] %}
+{%- if m.role != loop.cycle("user", "assistant") %}{{ raise_exception("no") }}{% endif -%}
+[{{ messages[0].content ~ ": " if loop.first and messages[0].role == "system" }}{{ m.content }}]{% endfor %}"""
+ONE_SYSTEM = """{% for m in messages %}
+{%- if m.role == "system" and not loop.first %}{{ raise_exception("no") }}{% endif -%}
+[{{ m.role[0] }} {{ m.content }}]{% endfor %}"""
+
+
+@pytest.mark.parametrize(
+    ("template", "roles", "expected"),
+    [
+        (ALTERNATING, "system assistant user", "[0: ][1][2]"),
+        (ALTERNATING, "user assistant assistant developer user", "[0][1\n\n2][3\n\n4]"),
+        (ONE_SYSTEM, "system developer user assistant tool system", "[s 0\n\n1][u 2][a 3][t 4][u 5]"),
+    ],
+    ids=["a greeting", "neighbours", "late instructions"],
+)
+def test_a_history_is_changed_no_more_than_its_template_needs(tiny_tokenizer, template, roles, expected):
+    messages = [{"role": role, "content": str(index)} for index, role in enumerate(roles.split())]
+    assert render(tiny_tokenizer, messages, template) == expected

@@ -18,6 +18,7 @@ from baton.core.request import Finish, Output
 from baton.text.answer import Answer
 from baton.text.grammar import GrammarWriter
 from baton.text.message import Kind
+from baton.text.reasoning import THINK_TAGS, THOUGHT_CHANNEL
 from baton.text.tokenizer import Tokenizer
 from baton.text.tools import choose_format
 from baton.text.tools.interface import Tool
@@ -60,12 +61,14 @@ def test_calls_after_reasoning_and_text_split_at_any_character(format):
 FRAGMENTS = [*'{}[]",:;\\ \n<x', "<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "now"]
 FRAGMENTS += ['{"name": "now"', ', "arguments": ', "<function=weather>", "<parameter=city>", "<parameter=days>"]
 FRAGMENTS += ["</parameter>", "</function>", "<|python_tag|>", *(answer for _, answer in FORMATS.values())]
+FRAGMENTS += ["<|tool_call>call:now", "<tool_call|>", '<|"|>', "{a:", "1", "<|channel>", "thought", "<channel|>"]
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=600)
 @given(st.sampled_from([*FORMATS]), st.sampled_from(Thinking), st.booleans(), st.lists(st.sampled_from(FRAGMENTS)))
 def test_any_jumble_is_parsed_alike_whole_and_by_character(format, thinking, parallel, fragments):
-    turn, text = turn_in(format, thinking=thinking, parallel_calls=parallel), "".join(fragments)
+    reasoning = THOUGHT_CHANNEL if format == "gemma 4" else THINK_TAGS
+    turn, text = turn_in(format, thinking=thinking, reasoning=reasoning, parallel_calls=parallel), "".join(fragments)
     assert read(turn, text) == read(turn, [text]) == read(turn, fragments)
 
 
@@ -116,6 +119,13 @@ def test_an_xml_value_takes_its_type_from_the_schema(schema, written, expected, 
             turn_in("qwen xml", tools={"f": tool}), f"{opener}<function=f>\n{values}</function>\n</tool_call>"
         )
         assert json.loads(arguments) == {"a": expected, "b": expected}
+
+
+def test_an_xml_call_ends_the_reasoning_but_a_mention_of_its_tag_does_not():
+    text = "Use <tool_call> now.\n<tool_call>\n<function=now>\n</function>\n</tool_call>\n</think>"
+    turn = turn_in("qwen xml", thinking=Thinking.BEGUN)
+    assert read(turn, text) == read(turn, [text]) == [(Kind.REASONING, "Use <tool_call> now."), ("now", "{}")]
+    assert [kind for kind, _ in read(replace(turn, must_call=True), text)] == [Kind.REASONING]
 
 
 def test_a_prompt_may_open_the_reasoning_and_a_shaped_text_may_quote_a_tag():
@@ -206,10 +216,19 @@ def test_what_each_kind_of_turn_allows(vocabulary, format):
     assert not vocabulary.allows(replace(forced, thinking=Thinking.NEVER), thought + written)
 
 
-@pytest.mark.parametrize("format", ["hermes", "qwen xml"])
+@pytest.mark.parametrize("format", ["hermes", "qwen xml", "gemma 4"])
 @pytest.mark.parametrize("hard", [{"type": "array", "uniqueItems": True}, {"type": "string", "pattern": "(?=a)"}])
 def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(vocabulary, format, hard):
     tool = Tool("f", {"properties": {"x": hard}}, field="tools[3]")
     vocabulary.matcher(turn_in(format, tools={"f": tool}, must_call=True))
     with pytest.raises(InvalidRequest, match=r"tools\[3\] cannot be enforced.*(uniqueItems|look-around)"):
+        vocabulary.matcher(turn_in(format, tools={"f": replace(tool, strict=True)}))
+
+
+@pytest.mark.parametrize("format", ["hermes", "qwen xml", "gemma 4"])
+def test_a_chain_of_references_too_long_for_llguidance_is_not_compiled(vocabulary, format):
+    links = [{"properties": {"x": {"$ref": f"#/$defs/{number}"}}} for number in range(1001)]
+    tool = Tool("f", links[0] | {"$defs": {str(number): link for number, link in enumerate([*links[1:], {}])}})
+    vocabulary.matcher(turn_in(format, tools={"f": tool}, must_call=True))
+    with pytest.raises(InvalidRequest, match="400 levels deep"):
         vocabulary.matcher(turn_in(format, tools={"f": replace(tool, strict=True)}))

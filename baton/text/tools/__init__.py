@@ -1,5 +1,6 @@
 """How each family of models writes tool calls. A format reads its calls, and writes the grammar that forces them."""
 
+from baton.text.tools.gemma import Gemma4
 from baton.text.tools.interface import CallFormat
 from baton.text.tools.json_calls import Hermes, Llama3, Mistral
 from baton.text.tools.qwen_xml import QwenXml
@@ -10,8 +11,9 @@ def choose_format(template: str, name: str | None) -> CallFormat | None:
     mistral = Mistral(names_first="[ARGS]" in template)
     if name:
         by_name: dict[str, CallFormat] = {"hermes": Hermes(), "llama3_json": Llama3(), "mistral": mistral}
-        return (by_name | dict.fromkeys(("qwen3_coder", "qwen3_xml"), QwenXml()))[name]
+        return (by_name | {"qwen3_coder": QwenXml(), "qwen3_xml": QwenXml(), "gemma4": Gemma4()})[name]
     clues: list[tuple[tuple[str, ...], CallFormat]] = [
+        (("<|tool_call>", "call:"), Gemma4()),
         (("<function=", "<parameter="), QwenXml()),
         (("<tool_call>", '"name'), Hermes()),
         (("[TOOL_CALLS]",), mistral),

@@ -1,7 +1,7 @@
 """What every format of tool calls works with."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,6 +42,10 @@ class CallFormat(ABC):
     """What follows the opener, and begins a call too for a model that forgets that."""
     opener_is_optional = False
     """A turn that begins with `{` may be a call."""
+    after_opener: str | None = None
+    """For a model that may call without ending its reasoning: what tells such a call from a mention of the tag."""
+    stop_tags: tuple[str, ...] = ()
+    """Tokens that end a turn, though a checkpoint may not list them as EOS."""
 
     @abstractmethod
     def read(self, text: Scanner, message: Message, tools: Mapping[str, Tool]) -> Reading[None]:
@@ -54,3 +58,7 @@ class CallFormat(ABC):
     def call_id(self, given: str) -> str:
         """The id of an earlier call, as the chat template wants it."""
         return given
+
+    def render(self, turns: list[dict[str, Any]], template: Callable[[list[dict[str, Any]]], str]) -> str:
+        """The prompt, for a format whose published template needs help with a history of calls."""
+        return template(turns)

@@ -32,7 +32,7 @@ _TYPE_NAMES |= {list: ["array"], dict: ["object"], type(None): ["null"]}
 
 class QwenXml(CallFormat):
     opener, closer = tags = ("<tool_call>", "</tool_call>")
-    inner_opener = "<function="
+    inner_opener = after_opener = "<function="
 
     def read(self, text: Scanner, message: Message, tools: Mapping[str, Tool]) -> Reading[None]:
         if not (name := (yield from _read_name(text, "<function="))):

@@ -18,12 +18,12 @@ class RouterConfig:
     """The key that clients must present. Prefer the variable: other users can read a flag."""
     chat_template: str | None = None
     """A Jinja chat template, or the path of one, in place of the model's own."""
-    tool_call_parser: Literal["hermes", "qwen3_coder", "qwen3_xml", "llama3_json", "mistral"] | None = None
-    """How the model writes tool calls: hermes, qwen3_coder (or qwen3_xml), llama3_json or mistral. By default, the
-    chat template tells."""
-    reasoning_parser: Literal["qwen3", "deepseek_r1"] | None = None
-    """qwen3 or deepseek_r1, which both mean that a guided answer may think first, in `<think>` tags. By default, the
-    chat template tells."""
+    tool_call_parser: Literal["hermes", "qwen3_coder", "qwen3_xml", "llama3_json", "mistral", "gemma4"] | None = None
+    """How the model writes tool calls: hermes, qwen3_coder (or qwen3_xml), llama3_json, mistral or gemma4. By default,
+    the chat template tells."""
+    reasoning_parser: Literal["qwen3", "deepseek_r1", "gemma4"] | None = None
+    """How the model marks its reasoning: qwen3 or deepseek_r1 for `<think>` tags, gemma4 for a thought channel. With
+    one, a guided answer may think first. By default, the chat template tells."""
     generation_config: Literal["auto", "vllm"] = "auto"
     """Whether sampling defaults come from the model's generation_config.json (auto) or not (vllm)."""
     routing_policy: Literal["prefix-aware", "least-loaded", "round-robin"] = "prefix-aware"

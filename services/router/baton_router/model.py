@@ -16,8 +16,10 @@ class ServedModel:
     def __init__(self, name: str, checkpoint: Checkpoint, config: RouterConfig) -> None:
         self.name, self.vocab_size, self.tokenizer_digest = name, checkpoint.vocab_size, checkpoint.tokenizer_digest
         self.tokenizer = Tokenizer(checkpoint)
-        self.template = ChatTemplate(self.tokenizer, config.chat_template, config.tool_call_parser)
-        self.thinks = self.template.thinks or bool(config.reasoning_parser)
+        self.template = ChatTemplate(
+            self.tokenizer, config.chat_template, config.tool_call_parser, config.reasoning_parser
+        )
+        self.chat_stop_token_ids = sorted(self.template.stop_token_ids - checkpoint.eos_token_ids)
         self.sampling_defaults: dict[str, Any] = (
             sampling_defaults(checkpoint) if config.generation_config == "auto" else {}
         )

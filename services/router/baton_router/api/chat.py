@@ -45,16 +45,18 @@ class ChatBody(PlannedBody, ShapeFields, ToolFields):
             raise InvalidRequest("top_logprobs needs logprobs to be true.", "top_logprobs")
         given = model.sampling_defaults | self.sampling_fields()
         given["max_tokens"] = self.max_completion_tokens or self.max_tokens
+        if model.chat_stop_token_ids and not self.ignore_eos:
+            given["stop_token_ids"] = [*(self.stop_token_ids or ()), *model.chat_stop_token_ids]
         params = SamplingParams(**given, logprobs=self.top_logprobs if self.logprobs else None)
         prompt, (shape, shape_field) = self.prompt(model, max_len), self.shape()
         if cut_max_tokens and len(prompt.token_ids) + (params.max_tokens or 0) > max_len:
             params = replace(params, max_tokens=None)
         request = self.request(prompt.token_ids, "messages", params, Limits(max_len, model.vocab_size), "")
-        turn = Turn(thinking=prompt.thinking, shape=shape, shape_field=shape_field)
+        turn = Turn(thinking=prompt.thinking, reasoning=model.template.reasoning, shape=shape, shape_field=shape_field)
         turn = self.with_calls(turn, model.template.call_format)
         if shape and self.continue_final_message and turn.thinking is not Thinking.BEGUN:
             raise InvalidRequest(f"{shape_field} cannot be used to continue an assistant's message.", shape_field)
-        if turn.needs_grammar and turn.thinking is Thinking.MAYBE and not model.thinks:
+        if turn.needs_grammar and turn.thinking is Thinking.MAYBE and not model.template.thinks:
             turn = replace(turn, thinking=Thinking.NEVER)  # it would have a way out of the grammar
         return replace(request, grammar=model.grammar(turn)), turn
 
