@@ -2,12 +2,16 @@
 #   PYTHON=python3.12                                       which Python to use
 #   TORCH_INDEX_URL=https://download.pytorch.org/whl/cpu    where torch comes from
 #   ARGS="--prefill 0"                                      more arguments for `baton serve` or pytest
+#   PIP_ARGS=--no-compile                                   more arguments for pip
 PYTHON ?= python3
 BIN := .venv/bin
-# The autoscaler in a cluster measures its workers, so that file has the machine to itself.
+# Three processes keep two cores busy, since many tests wait.
+SIDE_BY_SIDE := --numprocesses 3 --dist loadgroup --no-loadscope-reorder -p tests.support.schedule
+# The autoscaler in a cluster measures its workers, so in `make test-full` that file has the machine to itself.
 ALONE := tests/cluster/test_cluster.py
-SIDE_BY_SIDE := --numprocesses 2 --dist loadfile --no-loadscope-reorder --ignore $(ALONE)
-INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
+INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt $(PIP_ARGS)
+# The tests start a hundred processes, which should not each compile the same sources.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test test-full test-arm gpu-check lint format proto docs images check-images
 
@@ -15,12 +19,11 @@ run: .venv/.installed
 	@exec $(BIN)/baton serve $(ARGS)
 
 test: .venv/.installed-servers
-	$(BIN)/pytest $(or $(ARGS),$(SIDE_BY_SIDE))
-	$(if $(ARGS),,$(BIN)/pytest $(ALONE))
+	$(BIN)/python -m pytest $(or $(ARGS),$(SIDE_BY_SIDE))
 
 test-full: .venv/.installed-servers
-	$(BIN)/pytest -m "" $(or $(ARGS),$(SIDE_BY_SIDE))
-	$(if $(ARGS),,$(BIN)/pytest -m "" $(ALONE))
+	$(BIN)/python -m pytest -m "" $(or $(ARGS),$(SIDE_BY_SIDE) --ignore $(ALONE))
+	$(if $(ARGS),,$(BIN)/python -m pytest -m "" $(ALONE))
 
 test-arm: .venv/.installed-dev
 	scripts/test_arm.sh
@@ -56,18 +59,25 @@ images:
 check-images: .venv/.installed-dev
 	scripts/check_images.sh
 
+# One run of pip for each target, with the extras that it needs.
+define install
+@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Baton needs Python 3.11 or newer; name one, as in: make run PYTHON=python3.12")'
+test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+$(INSTALL) $(if $(TORCH_INDEX_URL),--index-url "$(TORCH_INDEX_URL)" --no-deps) torch
+$(INSTALL) --editable ".$(EXTRAS)"
+endef
+
 .venv/.installed: pyproject.toml constraints.txt
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Baton needs Python 3.11 or newer; name one, as in: make run PYTHON=python3.12")'
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(INSTALL) $(if $(TORCH_INDEX_URL),--index-url "$(TORCH_INDEX_URL)" --no-deps) torch
-	$(INSTALL) --editable .
+	$(install)
 	@touch $@
 
-.venv/.installed-dev: .venv/.installed
-	$(INSTALL) --quiet --editable ".[dev]"
-	@touch $@
+.venv/.installed-dev: EXTRAS := [dev]
+.venv/.installed-dev: pyproject.toml constraints.txt
+	$(install)
+	@touch .venv/.installed $@
 
-.venv/.installed-servers: .venv/.installed-dev scripts/install_servers.py
-	$(INSTALL) --quiet --editable ".[lmcache]"
+.venv/.installed-servers: EXTRAS := [dev,lmcache]
+.venv/.installed-servers: pyproject.toml constraints.txt scripts/install_servers.py
+	$(install)
 	$(BIN)/python scripts/install_servers.py
-	@touch $@
+	@touch .venv/.installed .venv/.installed-dev $@
