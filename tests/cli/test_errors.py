@@ -98,7 +98,7 @@ def test_a_busy_http_port():
 
 
 def test_cuda_without_a_gpu(tiny_model):
-    fails_with("--device cuda finds 0 GPUs", "serve", tiny_model, "--device", "cuda")
+    fails_with("--device cuda finds 0 GPUs", "serve", tiny_model, "--device", "cuda", "--prefill", 0)
 
 
 def test_a_fault_that_every_worker_meets_is_said_once(tiny_model, tmp_path):

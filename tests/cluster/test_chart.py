@@ -21,6 +21,7 @@ STORES = {
     "lmcache": {"type": "external", "url": "lmcache://lmcache:5555"},
 }
 DEVICES = {"cuda": [], "cpu": ["--values", CHART / "values-cpu.yaml"]}
+EVERY_DAY = {("kvstore", "cuda"), ("volume", "cpu"), ("redis", "cpu"), ("lmcache", "cuda")}
 EVERYTHING = {
     "hfTokenSecret": "hub",
     "image": {"registry": "registry.example.com:5000/team/", "tag": "1.0", "pullSecrets": ["pull"]},
@@ -67,7 +68,13 @@ def admit(space, spec):
     return space.create("v1", "pods", {"metadata": {"name": "trial"}, "spec": spec}, dryRun="All")
 
 
-@pytest.mark.parametrize(("store", "device"), list(itertools.product(STORES, DEVICES)))
+@pytest.mark.parametrize(
+    ("store", "device"),
+    [
+        pytest.param(*case, marks=[] if case in EVERY_DAY else [pytest.mark.full])
+        for case in itertools.product(STORES, DEVICES)
+    ],
+)
 def test_every_store_and_device_is_valid_and_its_pods_are_admitted_as_restricted(space, store, device):
     values = {"store": STORES[store]} | (EVERYTHING if store in ("kvstore", "redis") else {"requireApiKey": False})
     manifests = template(values, "--namespace", space.name, *DEVICES[device])

@@ -45,7 +45,8 @@ def installed(control_plane, network, tiny_model, tiny_llm, tmp_path_factory):
     cache = kubelet.claim("cache")
     shutil.copytree(tiny_model, cache / "tiny")
     # All but the smallest kernel come compiled, by `tiny_llm`, since the rest would take half a minute.
-    shutil.copytree(cache_folder("kernels"), cache / ".cache/baton/kernels", ignore=shutil.ignore_patterns("norm.*"))
+    left_out = shutil.ignore_patterns("norm.*", "*.tmp.*")  # another test may be writing a kernel
+    shutil.copytree(cache_folder("kernels"), cache / ".cache/baton/kernels", ignore=left_out)
     subprocess.run(["chown", "-R", str(USER_ID), cache], check=True)
     try:
         release = Release(kubelet, VALUES)
@@ -131,6 +132,7 @@ def test_with_no_gpu_to_spare_the_last_worker_stands_in_during_a_rollout(release
     release.kubelet.worker_slots = math.inf
 
 
+@pytest.mark.full
 def test_scaling_an_upgrade_and_a_rollback_lose_no_request(release, right_answer):
     secrets, kubelet = release.secrets(), release.kubelet
 
@@ -154,6 +156,7 @@ def test_scaling_an_upgrade_and_a_rollback_lose_no_request(release, right_answer
     assert release.secrets() == secrets
 
 
+@pytest.mark.full
 def test_steady_load_changes_nothing_and_every_dashboard_query_has_data(release, tmp_path):
     monitor = find(render({"monitoring": {"podMonitor": True}}, "--namespace", release.space.name), "PodMonitor")
     boards = [json.loads(path.read_text()) for path in CHART.glob("files/dashboards/*.json")]
@@ -177,6 +180,7 @@ def test_steady_load_changes_nothing_and_every_dashboard_query_has_data(release,
         assert wanted(release)["reason"] == "steady"
 
 
+@pytest.mark.full
 def test_prompt_heavy_load_moves_the_ratio_toward_prefill(release):
     with release.load(6, PROMPT_HEAVY):
         patiently(lambda: release.counts() == (3, 1))
@@ -186,6 +190,7 @@ def test_prompt_heavy_load_moves_the_ratio_toward_prefill(release):
     assert {"AutoscalerGrown", "AutoscalerCapped"} <= {event["reason"] for event in release.events()}
 
 
+@pytest.mark.full
 def test_the_leader_is_killed_and_the_next_moves_the_ratio_back_for_output_heavy_load(release):
     leader = wanted(release)["leader"]
     (pod,) = [pod for pod in release.kubelet.running("router") if pod.name == leader]
@@ -208,6 +213,7 @@ def test_the_leader_is_killed_and_the_next_moves_the_ratio_back_for_output_heavy
         release.wait_for(1, 1)
 
 
+@pytest.mark.full
 def test_without_the_api_server_or_its_rights_a_router_serves_on_and_says_so(release):
     plane = release.space.plane
     binding = release.space.get("rbac.authorization.k8s.io/v1", "rolebindings", f"{NAME}-router")

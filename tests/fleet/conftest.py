@@ -10,8 +10,9 @@ def kv_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="package")
-def shared_fleet(tiny_model, kv_folder):
-    with serve(tiny_model, "--dtype", "float32", "--served-model-name", "tiny", "--kv", kv_folder.as_uri()) as fleet:
+def shared_fleet(tiny_model, kv_folder, tmp_path_factory):
+    flags = "--dtype", "float32", "--served-model-name", "tiny", "--kv", kv_folder.as_uri()
+    with serve(tiny_model, *flags, env={"TMPDIR": str(tmp_path_factory.mktemp("fleet"))}) as fleet:
         yield fleet
 
 

@@ -27,7 +27,7 @@ def stream_answer(fleet, prompt, params, salt):
 
 
 def strike(fleet, faults, rng, stop):
-    """Each fault hits a worker that holds streams, and never are more than two workers down."""
+    """Each fault hits a worker that holds streams, and never are more than two workers down. Returns the thaws."""
     struck, timers = set(), []
 
     def victims():
@@ -48,21 +48,25 @@ def strike(fleet, faults, rng, stop):
             timers.append(threading.Timer(FROZEN_SECONDS, thaw, [pid]))
             timers[-1].start()
         stop.wait(rng.uniform(0, 3))
-    for timer in timers:
-        timer.join()
+    return timers
 
 
 @pytest.mark.parametrize(
     ("real", "requests", "rounds"),
-    [(False, 30, 2), pytest.param(True, 500, 7, marks=pytest.mark.full)],
-    ids=["tiny", "real"],
+    [
+        (False, 12, 1),
+        pytest.param(False, 30, 2, marks=pytest.mark.full),
+        pytest.param(True, 500, 7, marks=pytest.mark.full),
+    ],
+    ids=["one round", "tiny", "real"],
 )
 def test_every_answer_equals_the_undisturbed_one(tiny_model, real, requests, rounds):
     model, rng, stop = ModelChoice.model if real else tiny_model, random.Random(0), threading.Event()
     length = {"max_tokens": 32 if real else 600, "ignore_eos": True}
-    cases = [(rng.choices(range(20, 300), k=rng.randrange(10, 200)), KINDS[i % 3] | length) for i in range(30)]
+    prompts = [rng.choices(range(20, 300), k=rng.randrange(10, 200)) for _ in range(min(requests, 30))]
+    cases = [(prompt, KINDS[index % 3] | length) for index, prompt in enumerate(prompts)]
     params = [SamplingParams(**each) for _, each in cases]
-    undisturbed = LLM(model, dtype="float32").generate([prompt for prompt, _ in cases], params, use_tqdm=False)
+    undisturbed = LLM(model, dtype="float32").generate(prompts, params, use_tqdm=False)
     faults = [signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP] * rounds
     rng.shuffle(faults)
     numbers, answered = itertools.count(), Counter()
@@ -82,6 +86,8 @@ def test_every_answer_equals_the_undisturbed_one(tiny_model, real, requests, rou
         striker = pool.submit(strike, fleet, faults, rng, stop)
         for task in [*(pool.submit(client) for _ in range(12)), striker]:
             task.result()
+        for thaw in striker.result():
+            thaw.join()
         eventually(lambda: all(worker["ready"] for worker in fleet.workers().values()))
         fleet.wait_until_idle()
         metrics = fleet.metrics()

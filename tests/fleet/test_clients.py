@@ -5,15 +5,13 @@ import json
 from pathlib import Path
 from typing import Literal
 
-import agents
 import anthropic
 import openai
 import pytest
 from huggingface_hub import snapshot_download
-from langchain_core.tools import tool
-from langchain_openai import ChatOpenAI
 from pydantic import BaseModel
 
+from baton import LLM
 from baton.config.engine import ModelChoice
 from tests.support.fleet import serve
 from tests.support.turns import HERMES_TEMPLATE
@@ -55,6 +53,7 @@ def fleet(tmp_path_factory):
     (folder / "generation_config.json").unlink(missing_ok=True)
     (folder / "generation_config.json").write_text('{"temperature": 0, "repetition_penalty": 1.1}')
     flags = "--enable-auto-tool-choice", "--enable-prefix-caching", "--trust-remote-code", "--max-model-len", 512
+    LLM(folder, dtype="float32", max_model_len=512)  # compiles the kernels once, rather than in each worker
     with serve(
         folder, "--dtype", "float32", "--served-model-name", MODEL, "--chat-template", HERMES_TEMPLATE, *flags
     ) as fleet:
@@ -96,7 +95,11 @@ def test_openai_responses(fleet):
     assert responses.parse(**options, input=[*ask(WEATHER_QUESTION), call, result]).output_text
 
 
+@pytest.mark.full
 def test_langchain(fleet):
+    from langchain_core.tools import tool  # here, since every test process would spend seconds on these
+    from langchain_openai import ChatOpenAI
+
     llm, weather = ChatOpenAI(base_url=f"{fleet.url}/v1", api_key="unused", model=MODEL), tool(get_weather)
     text = llm.invoke(QUESTION).content
     assert "Paris" in text
@@ -108,7 +111,10 @@ def test_langchain(fleet):
     assert llm.bind_tools([weather]).invoke([WEATHER_QUESTION, message, weather.invoke(message.tool_calls[0])]).content
 
 
+@pytest.mark.full
 def test_openai_agents(fleet):
+    import agents
+
     agents.set_tracing_disabled(True)
 
     async def scenario():

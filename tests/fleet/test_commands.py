@@ -4,6 +4,8 @@ import json
 import shlex
 import subprocess
 
+import pytest
+
 from tests.support.fleet import BATON, serve
 
 
@@ -22,6 +24,7 @@ def test_chat_keeps_the_conversation_and_survives_a_refusal(tiny_model):
     assert result.stdout.strip()
 
 
+@pytest.mark.full
 def test_chat_makes_room_when_the_context_is_full(tiny_model):
     with serve(tiny_model, "--prefill", 0, "--max-model-len", 60) as fleet:
         result = baton("chat", "--url", fleet.url, text="the runner\n" * 6)

@@ -15,7 +15,8 @@ from tests.support.turns import HERMES_TEMPLATE
 HOOKS = str(Path(__file__).parents[1] / "support" / "fuzz_hooks.py")
 
 
-@pytest.mark.parametrize("examples", [25, pytest.param(300, marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("examples", [25, 300])
 def test_no_request_gets_a_5xx(tiny_model, tmp_path, examples):
     phases = "fuzzing" if examples < 100 else "coverage,fuzzing"
     with serve(tiny_model, "--prefill", 0, "--max-model-len", 300, "--chat-template", HERMES_TEMPLATE) as fleet:

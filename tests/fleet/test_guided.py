@@ -99,6 +99,7 @@ def test_a_forced_call_needs_no_template_for_tools(fleet):
     assert (choice.message.content, choice.finish_reason) == (None, "tool_calls")
 
 
+@pytest.mark.full
 def test_tools_on_auto_with_a_format_give_a_call_or_text_that_fits(tiny_model):
     with serve(tiny_model, "--prefill", 0, "--tool-call-parser", "hermes", "--served-model-name", "tiny") as fleet:
         choices = chat(fleet, tools=TOOLS[1:], n=64, seed=1, temperature=9, max_tokens=999, **as_format({"const": 7}))

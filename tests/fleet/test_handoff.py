@@ -151,6 +151,7 @@ class TestHangingUp:
         assert work["decode-0"]["generated_tokens"] < 29999
 
 
+@pytest.mark.full
 def test_two_of_each_role_share_a_burst_and_run_to_the_context_limit(tiny_model, colocated):
     with serve(tiny_model, "--dtype", "float32", "--prefill", 2, "--decode", 2, "--max-model-len", 200) as fleet:
         prompts = [random_tokens(40, seed) for seed in range(8)]

@@ -5,12 +5,18 @@ import subprocess
 import sys
 import venv
 from pathlib import Path
+from zipfile import ZipFile
 
 import pytest
 
 from tests.support.fleet import serve
 
 ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(autouse=True)
+def no_way_to_the_checkout(monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
 
 
 def build_wheel(folder):
@@ -28,6 +34,21 @@ def check_that_it_chats(environment, *args):
         assert fleet.total("generated_tokens", "decode") == 3
 
 
+def test_the_wheel_has_every_file_of_every_package(tmp_path):
+    packages = [
+        path.parent for pattern in ("baton", "*/baton_*", "*/*/baton_*") for path in ROOT.glob(f"{pattern}/__init__.py")
+    ]
+    expected = {
+        path.relative_to(package.parent).as_posix()
+        for package in packages
+        for path in package.rglob("*")
+        if path.is_file() and path.suffix != ".pyc"
+    }
+    with ZipFile(build_wheel(tmp_path)) as wheel:
+        assert {name for name in wheel.namelist() if ".dist-info/" not in name} == expected
+
+
+@pytest.mark.full
 def test_the_wheel_holds_everything(tiny_model, tmp_path):
     environment = tmp_path / "venv"
     venv.create(environment, with_pip=True)

@@ -18,7 +18,9 @@ def is_gone(process):
         return True
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM], ids=lambda how: how.name)
+@pytest.mark.parametrize(
+    "how", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.full)], ids=lambda how: how.name
+)
 def test_a_stop_leaves_no_process_and_no_folder(tiny_model, tmp_path, how):
     with serve(tiny_model, env={"TMPDIR": str(tmp_path)}) as fleet:
         children, [folder] = fleet.children(), tmp_path.glob("baton-fleet-*")
@@ -44,6 +46,7 @@ def test_sigkill_leaves_no_process_and_the_next_start_removes_the_folder(tiny_mo
         assert list(colocated.workers()) == ["decode-0"]
 
 
+@pytest.mark.full
 def test_a_stream_outlives_its_worker_which_is_then_restarted(tiny_model, colocated):
     prompt, params = random_tokens(40, seed=0), {"seed": 2, "max_tokens": 4000, "ignore_eos": True}
     with serve(tiny_model, "--dtype", "float32") as fleet:
@@ -67,13 +70,15 @@ def test_only_the_workers_load_torch(fleet):
 
 
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="reads /proc")
-def test_workers_map_the_same_weights_and_wait_for_the_same_turn(tiny_model, tmp_path):
-    with serve(tiny_model, env={"TMPDIR": str(tmp_path)}) as fleet:
-        [folder], workers = tmp_path.glob("baton-fleet-*"), [psutil.Process(w["pid"]) for w in fleet.workers().values()]
-        first, second = ({m.path for m in each.memory_maps() if Path(m.path).parent == folder} for each in workers)
-        assert first == second != set()
-        with (folder / "turn").open() as turn:
-            fcntl.flock(turn, fcntl.LOCK_EX)  # as a frozen worker would hold it
-            assert fleet.complete(random_tokens(40, seed=0), max_tokens=3, ignore_eos=True).usage.completion_tokens == 3
-            waiters = [line.split() for line in Path("/proc/locks").read_text().splitlines() if "->" in line]
-            assert {each.pid for each in workers} <= {int(fields[5]) for fields in waiters}
+def test_workers_map_the_same_weights_and_wait_for_the_same_turn(fleet):
+    [folder] = Path(psutil.Process(fleet.popen.pid).environ()["TMPDIR"]).glob("baton-fleet-*")
+    workers = [psutil.Process(worker["pid"]) for worker in fleet.workers().values()]
+    first, second = ({m.path for m in each.memory_maps() if Path(m.path).parent == folder} for each in workers)
+    assert first == second != set()
+    with (folder / "turn").open() as turn:
+        fcntl.flock(turn, fcntl.LOCK_EX)  # as a frozen worker would hold it
+        assert (
+            fleet.complete(random_tokens(40, seed="turn"), max_tokens=3, ignore_eos=True).usage.completion_tokens == 3
+        )
+        waiters = [line.split() for line in Path("/proc/locks").read_text().splitlines() if "->" in line]
+        assert {each.pid for each in workers} <= {int(fields[5]) for fields in waiters}

@@ -16,7 +16,7 @@ GREEDY = {"temperature": 0, "max_tokens": 20, "ignore_eos": True}
 
 
 def test_a_drained_worker_hands_its_stream_back_with_its_kv(tiny_model, colocated, tmp_path):
-    prompt, params = random_tokens(40, seed=0), {"seed": 2, "max_tokens": 4000, "ignore_eos": True}
+    prompt, params = random_tokens(40, seed=0), {"seed": 2, "max_tokens": 2000, "ignore_eos": True}
     with serve(tiny_model, "--dtype", "float32", "--prefill", 0, "--decode", 2, "--kv", tmp_path.as_uri()) as fleet:
         stream = fleet.complete(prompt, stream=True, **params)
         chunks = [next(stream) for _ in range(200)]
@@ -31,19 +31,19 @@ def test_a_drained_worker_hands_its_stream_back_with_its_kv(tiny_model, colocate
         fleet.wait_for_log(f"{drained['id']} exited with status 0")
 
 
-def test_only_prompts_with_enough_uncached_tokens_are_handed_off(tiny_model):
+def test_only_prompts_with_enough_uncached_tokens_are_handed_off(tiny_model, fleet):
     def handed_off(prompt):
-        with fleet.counting() as work:
-            fleet.complete(prompt, **GREEDY)
+        with router.counting() as work:
+            router.complete(prompt, **GREEDY)
         return bool(work["prefill-0"]["generated_tokens"])
 
-    with serve(tiny_model, "--min-handoff-tokens", 128) as fleet:
-        long = random_tokens(300, seed=0)
-        assert [handed_off(prompt) for prompt in (long, random_tokens(127, seed=1), [*long, 5, 6])] == [
-            True,
-            False,
-            False,
-        ]
+    addresses = [worker["address"] for worker in fleet.workers().values()]
+    with start_router(
+        tiny_model, *addresses, flags=["--served-model-name", "tiny", "--min-handoff-tokens", 128]
+    ) as router:
+        eventually(lambda: router.log.count("joined") == 2)
+        long, short = random_tokens(300, seed="long"), random_tokens(127, seed="short")
+        assert [handed_off(prompt) for prompt in (long, short, [*long, 5, 6])] == [True, False, False]
 
 
 def test_metrics_follow_a_request(fleet):

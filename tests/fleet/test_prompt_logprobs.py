@@ -72,6 +72,7 @@ json.dump(scores, open(out, "w"))
 """
 
 
+@pytest.mark.full
 def test_lm_evaluation_harness_gets_the_log_likelihoods_of_its_own_backend(fleet, tiny_model, tmp_path):
     questions = [
         {

@@ -62,7 +62,7 @@ def test_pools_may_be_split_differently_and_a_stream_outlives_a_rank(
 @pytest.mark.parametrize(
     ("family", "split"),
     [
-        pytest.param(family, split, marks=[] if (family, split) == ("LlamaForCausalLM", "both") else [pytest.mark.full])
+        pytest.param(family, split, marks=[] if (family, split) == ("LlamaForCausalLM", "TP=2") else [pytest.mark.full])
         for family in TINY_FAMILIES
         for split in SPLITS
     ],
@@ -98,6 +98,7 @@ def test_a_frozen_rank_ends_both_hosts(tiny_model):
         assert are_gone([rank])
 
 
+@pytest.mark.full
 def test_a_host_with_other_weights_is_refused(tiny_model, tmp_path):
     common = [*SPLITS["TP=2"], "--nnodes", 2, "--master-port", reserve_port()]
     with (

@@ -42,8 +42,6 @@ SETTINGS = {
     "tiny chunks": {"max_num_batched_tokens": 7},
     "small pool": {"num_gpu_blocks_override": 24},
 }
-# This case passes through the most code; `make test-full` runs the rest.
-EVERY_DAY = [("fleet", "plain")]
 
 
 @pytest.fixture(scope="module")
@@ -81,14 +79,9 @@ def through_http(settings, prefill, tokenizer):
         yield lambda prompts: list(pool.map(generate_one, prompts)), lambda counter: fleet.total(counter, "decode")
 
 
-@pytest.mark.parametrize(
-    ("route", "case"),
-    [
-        pytest.param(route, case, marks=() if (route, case) in EVERY_DAY else pytest.mark.full)
-        for route in ("LLM", "colocated", "fleet")
-        for case in SETTINGS
-    ],
-)
+@pytest.mark.full
+@pytest.mark.parametrize("case", SETTINGS)
+@pytest.mark.parametrize("route", ["LLM", "colocated", "fleet"])
 def test_greedy_tokens_equal_transformers_cold_and_warm(oracle, tokenizer, route, case):
     prompts, settings = [tokenizer.encode(text, 8192) for text in TEXTS], SETTINGS[case]
     server = through_llm(settings) if route == "LLM" else through_http(settings, int(route == "fleet"), tokenizer)
@@ -105,6 +98,7 @@ def test_greedy_tokens_equal_transformers_cold_and_warm(oracle, tokenizer, route
 
 
 def test_the_default_fleet_chats_and_hands_off(oracle, tokenizer):
+    LLM(MODEL)  # compiles the kernels once, rather than in each worker
     with serve() as fleet:
         prompt = tokenizer.encode(STORY * 30, 8192)[:500]
         reply = fleet.complete(prompt, logprobs=0, **GREEDY | {"max_tokens": 2})

@@ -123,7 +123,7 @@ main()
 """
 
 
-@pytest.mark.parametrize("allowed", [False, True])
+@pytest.mark.parametrize("allowed", [False, pytest.param(True, marks=pytest.mark.full)])
 def test_a_worker_whose_kernel_failed_stays_unready_unless_that_is_allowed(tiny_model, allowed):
     flags = ["--allow-kernel-fallback"] if allowed else []
     with (

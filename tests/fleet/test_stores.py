@@ -26,7 +26,9 @@ def new_prompt(length=100):
     return random_tokens(length, seed=uuid4().hex)
 
 
-@pytest.fixture(scope="module", params=BACKENDS)
+@pytest.fixture(
+    scope="module", params=[pytest.param(kind, marks=[pytest.mark.full] * (kind != "kvstore")) for kind in BACKENDS]
+)
 def backend(request):
     with start_backend(request, BACKENDS[request.param]) as backend:
         yield backend
@@ -136,7 +138,8 @@ def test_corrupt_blocks_in_the_middle_of_traffic_change_no_answer(fleet, backend
     wait_until_kv_moves(fleet)
 
 
-@pytest.mark.parametrize("kind", [KVStoreServer, pytest.param(RedisServer, marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("kind", [KVStoreServer, RedisServer])
 def test_a_store_may_start_after_the_fleet_and_outlives_its_workers(tiny_model, colocated, kind):
     late, prompt = kind(), random_tokens(100, seed=3)
     with serve(tiny_model, "--dtype", "float32", "--kv", late.url) as fleet:

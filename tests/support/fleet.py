@@ -10,6 +10,7 @@ import time
 import urllib.request
 from collections import Counter
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from http.client import HTTPConnection
 from pathlib import Path
 
@@ -27,10 +28,11 @@ WORKER_SECRET = "between-routers-and-workers"
 
 def eventually(check):
     """The check's first true result. The wait is long, since no test here is about speed."""
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    started = time.monotonic()
     while not (result := check()):
-        assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.02)
+        waited = time.monotonic() - started
+        assert waited < PATIENCE_SECONDS, "gave up waiting"
+        time.sleep(min(0.02 + waited / 20, 0.2))  # a long wait leaves the cores to what it waits for
     return result
 
 
@@ -75,9 +77,11 @@ class Router(Process):
     def url(self):
         return f"http://{self.address}"
 
-    @property
+    @cached_property
     def client(self):
-        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
+        """It keeps no connection, which the router might close as idle just when a request is sent."""
+        headers = {"Connection": "close"}
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0, default_headers=headers)
 
     def send(self, path, body=None, headers=None):
         """Start a request, and return its open connection."""
