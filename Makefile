@@ -6,7 +6,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # Three processes keep two cores busy, since many tests wait.
-SIDE_BY_SIDE := --numprocesses 3 --dist loadgroup --no-loadscope-reorder -p tests.support.schedule
+SIDE_BY_SIDE := --numprocesses 3 --dist loadgroup --no-loadscope-reorder -p tests.schedule
 # The autoscaler in a cluster measures its workers, so in `make test-full` that file has the machine to itself.
 ALONE := tests/cluster/test_cluster.py
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt $(PIP_ARGS)
