@@ -1,0 +1,180 @@
+"""The delta rule for prompts, in the chunked form of Yang et al.'s "Gated Delta Networks" (the UT transform).
+
+In a chunk, let g be each token's decay since the chunk began, and D[i, j] = g[i] / g[j] for j <= i. With
+    T = inverse(I + strictly_lower(beta * D * K K')) * beta'  and  P = D * Q K',
+the updates are U = T (V - g * K S), the outputs g * Q S + P U, and the next state g[-1] * S + K' (D[-1] * U).
+T and P need no state, so one kernel finds them for all chunks at once, and only the second goes from chunk to chunk.
+"""
+
+import triton
+import triton.language as tl
+
+from baton.kernels.cuda.attention import _locate, product
+from baton.kernels.cuda.delta_net.elementwise import l2_norm, load_gates, load_inputs, silu
+
+# A decay this strong already leaves nothing, and larger logarithms would cost their running sum its precision.
+_LEAST_LOG_DECAY = tl.constexpr(-20.0)
+
+
+@triton.jit(do_not_specialize=["starts", "positions", "slots", "layer", "layers", "sequences"])
+def delta_prepare(
+    qkvz: tl.tensor,
+    ba: tl.tensor,
+    taps: tl.tensor,
+    rates: tl.tensor,
+    pasts: tl.tensor,
+    mixed: tl.tensor,
+    matrices: tl.tensor,
+    logs: tl.tensor,
+    starts: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    layer: tl.int32,
+    layers: tl.int32,
+    sequences: tl.int32,
+    KEY_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    KEY_SPAN: tl.constexpr,
+    VALUE_SPAN: tl.constexpr,
+    TAPS: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:
+    """One key head of one chunk: q, k and v into `mixed`, T and P into `matrices`, and log g into `logs`."""
+    HEADS: tl.constexpr = KEY_HEADS * GROUP
+    CHANNELS: tl.constexpr = 2 * KEY_DIM + GROUP * VALUE_DIM
+    ROW: tl.constexpr = KEY_HEADS * CHANNELS + HEADS * VALUE_DIM
+    dtype: tl.constexpr = mixed.dtype.element_ty
+    sequence, first, count = _locate(tl.program_id(0), starts, sequences, CHUNK)
+    head, start = tl.program_id(1), tl.load(starts + sequence)
+    if (count == 0) | (tl.load(starts + sequence + 1) - start == 1):
+        return
+    source = (tl.load(slots + 2 * sequence).to(tl.int64) * layers + layer) * KEY_HEADS + head
+    new, past = qkvz + start * ROW + head * CHANNELS, pasts + source * (TAPS - 1) * CHANNELS
+    has_past, own_taps = tl.load(positions + start) > 0, taps + head * TAPS * CHANNELS
+    each = tl.arange(0, CHUNK)
+    rows, columns, tokens, exists = each[:, None], each[None, :], first + each, each < count
+    local, mixed_at = (first - start).to(tl.int32) + rows, mixed + (tokens[:, None] * KEY_HEADS + head) * CHANNELS
+
+    dims = tl.arange(0, KEY_SPAN)[None, :]
+    in_dim, is_row = dims < KEY_DIM, rows < count
+    q = _convolve(new, past, has_past, own_taps, local, is_row, dims, in_dim, ROW, CHANNELS, TAPS)
+    q = (l2_norm(q) * KEY_DIM**-0.5).to(dtype)
+    tl.store(mixed_at + dims, q, is_row & in_dim)
+    k = _convolve(new, past, has_past, own_taps, local, is_row, KEY_DIM + dims, in_dim, ROW, CHANNELS, TAPS)
+    k = l2_norm(k).to(dtype)
+    tl.store(mixed_at + KEY_DIM + dims, k, is_row & in_dim)
+    for member in range(GROUP):
+        channels = 2 * KEY_DIM + member * VALUE_DIM + tl.arange(0, VALUE_SPAN)[None, :]
+        is_value = tl.arange(0, VALUE_SPAN)[None, :] < VALUE_DIM
+        v = _convolve(new, past, has_past, own_taps, local, is_row, channels, is_value, ROW, CHANNELS, TAPS)
+        tl.store(mixed_at + channels, v.to(dtype), is_row & is_value)
+
+    scores, overlaps = product(q, tl.trans(k)), product(k, tl.trans(k))
+    for member in range(GROUP):
+        own = head * GROUP + member
+        beta, log_decay = load_gates(ba + tokens * 2 * HEADS + own, rates + own, exists, HEADS)
+        log_g = tl.cumsum(tl.maximum(log_decay, _LEAST_LOG_DECAY), 0)
+        tl.store(logs + tokens * HEADS + own, log_g, exists)
+        fade = tl.exp(tl.where(columns <= rows, log_g[:, None] - log_g[None, :], float("-inf")))
+        at = matrices + (tokens[:, None] * HEADS + own) * 2 * CHUNK + columns
+        tl.store(at + CHUNK, (scores * fade).to(dtype), is_row)
+        # No element passes 1 by much, so float16 serves bfloat16 too, with three more bits.
+        lower = (overlaps * fade * beta[:, None]).to(tl.float32 if dtype == tl.float32 else tl.float16)
+        tl.store(at, (_invert(lower, rows, columns, CHUNK) * beta[None, :]).to(dtype), is_row)
+
+
+@triton.jit
+def _convolve(
+    new: tl.tensor,
+    past: tl.tensor,
+    has_past: tl.tensor,
+    taps: tl.tensor,
+    tokens: tl.tensor,
+    is_token: tl.tensor,
+    channels: tl.tensor,
+    is_channel: tl.tensor,
+    ROW: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    TAPS: tl.constexpr,
+) -> tl.tensor:
+    total = tl.zeros([tokens.shape[0], channels.shape[1]], tl.float32)
+    for tap in range(TAPS):
+        earlier = tokens + tap - (TAPS - 1)
+        x = load_inputs(new, past, has_past, earlier, channels, is_token & is_channel, ROW, CHANNELS, TAPS)
+        total += x * tl.load(taps + tap * CHANNELS + channels, is_channel, 0.0)
+    return silu(total)
+
+
+@triton.jit
+def _invert(lower: tl.tensor, rows: tl.tensor, columns: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """inverse(I + strictly_lower(lower)), by doubling the diagonal blocks that are inverted.
+
+    A series in powers of the matrix would take as many products, and blows up when a token repeats.
+    """
+    apart = tl.where(columns < rows, rows ^ columns, 0)
+    inverse = tl.where(rows == columns, 1.0, tl.where(apart == 1, -lower.to(tl.float32), 0.0))
+    block = 2
+    while block < SIZE:
+        corners = tl.where((apart >= block) & (apart < 2 * block), lower, 0.0).to(lower.dtype)
+        known = inverse.to(lower.dtype)
+        inverse -= product(product(known, corners).to(lower.dtype), known)
+        block *= 2
+    return inverse
+
+
+@triton.jit(do_not_specialize=["starts", "positions", "slots", "layer", "layers"])
+def delta_scan(
+    mixed: tl.tensor,
+    matrices: tl.tensor,
+    logs: tl.tensor,
+    states: tl.tensor,
+    out: tl.tensor,
+    starts: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    layer: tl.int32,
+    layers: tl.int32,
+    KEY_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    KEY_SPAN: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:
+    """Some columns of one value head's state, which stay in registers through all of a sequence's chunks."""
+    HEADS: tl.constexpr = KEY_HEADS * GROUP
+    CHANNELS: tl.constexpr = 2 * KEY_DIM + GROUP * VALUE_DIM
+    dtype: tl.constexpr = mixed.dtype.element_ty
+    head, sequence = tl.program_id(1), tl.program_id(2)
+    start = tl.load(starts + sequence)
+    length = (tl.load(starts + sequence + 1) - start).to(tl.int32)
+    if length == 1:
+        return
+    source = (tl.load(slots + 2 * sequence).to(tl.int64) * layers + layer) * HEADS + head
+    target = (tl.load(slots + 2 * sequence + 1).to(tl.int64) * layers + layer) * HEADS + head
+    each, dims = tl.arange(0, CHUNK), tl.arange(0, KEY_SPAN)
+    columns = (tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    cells, is_cell = dims[:, None] * VALUE_DIM + columns, (dims < KEY_DIM)[:, None] & (columns < VALUE_DIM)
+    state = tl.load(states + source * KEY_DIM * VALUE_DIM + cells, is_cell & (tl.load(positions + start) > 0), 0.0)
+
+    for done in range(0, length, CHUNK):
+        tokens, exists = (start + done + each)[:, None], (done + each < length)[:, None]
+        is_key, is_value = exists & (dims < KEY_DIM)[None, :], exists & (columns < VALUE_DIM)
+        mixed_at, own = mixed + (tokens * KEY_HEADS + head // GROUP) * CHANNELS, tokens * HEADS + head
+        q, k = tl.load(mixed_at + dims[None, :], is_key, 0.0), tl.load(mixed_at + KEY_DIM + dims[None, :], is_key, 0.0)
+        v = tl.load(mixed_at + 2 * KEY_DIM + head % GROUP * VALUE_DIM + columns, is_value, 0.0).to(tl.float32)
+        matrix_at = matrices + own * 2 * CHUNK + each[None, :]
+        transform, scores = tl.load(matrix_at, exists, 0.0), tl.load(matrix_at + CHUNK, exists, 0.0)
+        log_g = tl.load(logs + own, exists, 0.0)
+        log_last = tl.load(logs + (start + tl.minimum(done + CHUNK, length) - 1) * HEADS + head)
+
+        rounded, g = state.to(dtype), tl.exp(log_g)
+        updates = product(transform, (v - g * product(k, rounded)).to(dtype))
+        result = g * product(q, rounded) + product(scores, updates.to(dtype))
+        tl.store(out + own * VALUE_DIM + columns, result.to(dtype), is_value)
+        state = state * tl.exp(log_last) + product(tl.trans(k), (updates * tl.exp(log_last - log_g)).to(dtype))
+    tl.debug_barrier()  # several threads may hold one element, and all must read before any writes
+    tl.store(states + target * KEY_DIM * VALUE_DIM + cells, state, is_cell)
