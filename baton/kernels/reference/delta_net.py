@@ -27,7 +27,7 @@ class ReferenceDeltaNet:
         """
         spec = self._spec
         qkv, z = qkvz.float().tensor_split([spec.key_heads * spec.conv_channels], dim=1)
-        qkv, (b, a) = qkv.unflatten(1, (spec.key_heads, -1)), ba.float().chunk(2, dim=1)
+        qkv, (b, a) = qkv.view(len(qkv), spec.key_heads, -1), ba.float().chunk(2, dim=1)
         beta, decay = b.sigmoid(), torch.exp(-self._a_log.exp() * functional.softplus(a + self._dt_bias))
 
         results = []
