@@ -81,7 +81,9 @@ def by_chat(client, stream, **options):
     return getattr(message, "reasoning", ""), message.content or "", calls, choice.finish_reason
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(
+    "format", [pytest.param(name, marks=[pytest.mark.full] * (name not in ("hermes", "mistral"))) for name in FORMATS]
+)
 def test_auto_with_the_parser_that_the_template_shows(checkpoint, format):
     clue, calls = FORMATS[format]
     with replaying(checkpoint, "--chat-template", "{{ messages | tojson }}" + clue) as replay:
