@@ -18,7 +18,7 @@ from baton.core.errors import BatonError, InvalidRequest
 from baton.core.outputs import CompletionOutput, Logprob, RequestOutput
 from baton.core.request import GRAMMAR_FAILED_MESSAGE, NOT_FINITE_MESSAGE, Finish, Request, TokenLogprobs, split_choices
 from baton.core.sampling_params import SamplingParams
-from baton.engine.engine import Engine
+from baton.engine.start import start_engine
 from baton.text.answer import Answer
 from baton.text.chat import Chat, ChatTemplate
 from baton.text.grammar import GrammarWriter
@@ -48,6 +48,7 @@ class LLM:
         """`settings` are the engine's flags, spelled with underscores: `dtype="float32"`, `max_model_len=2048`."""
         if settings.pop("trust_remote_code", False):
             log.warning("trust_remote_code has no effect: Baton never runs a checkpoint's code")
+        settings.pop("language_model_only", None)  # only the text model is ever loaded
         known = [field.name for field in fields(EngineConfig)]
         if unknown := settings.keys() - known:
             raise BatonError(f"LLM has no setting {min(unknown)!r}; it takes {', '.join(known)}.")
@@ -58,7 +59,7 @@ class LLM:
         self._tokenizer = Tokenizer(checkpoint)
         self._template = ChatTemplate(self._tokenizer, chat_template)
         self._default_params = SamplingParams(**sampling_defaults(checkpoint))
-        self._engine = Engine(checkpoint, config)
+        self._engine = start_engine(checkpoint, config)
         self._ids = itertools.count()
         self._lock = threading.Lock()
 

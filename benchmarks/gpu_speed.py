@@ -13,18 +13,19 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from baton.checkpoint.families import parse_model_config
 from baton.checkpoint.files import Checkpoint
 from baton.checkpoint.model_config import ModelConfig
+from baton.checkpoint.parse import parse_model_config
 from baton.config.engine import EngineConfig
 from baton.core.cache_spec import BLOCK_SIZE
 from baton.core.errors import BatonError
 from baton.core.request import Request
 from baton.core.sampling_params import SamplingParams
 from baton.engine.engine import Engine
+from baton.engine.start import start_engine
 from baton.kernels.cuda import TritonOps
 from baton.kernels.device import Gpu
-from baton.kernels.interface import KVShape
+from baton.kernels.interface import AttentionOptions, LayerCache
 from baton.kernels.self_check import make_batch
 
 LLAMA_8B = parse_model_config(
@@ -66,13 +67,13 @@ def report(gpu: Gpu, work: Workload = Workload()) -> None:
 
     with TemporaryDirectory() as empty:
         config = EngineConfig(load_format="dummy", dtype=model.dtype, max_num_seqs=max(work.batches))
-        engine = Engine(Checkpoint(Path(empty), model), config, device=gpu)
+        engine = start_engine(Checkpoint(Path(empty), model), config, device=gpu)
     if engine.failed_kernels:
         raise BatonError(f"these kernels failed their check: {', '.join(engine.failed_kernels)}.")
-    table = model.vocab_size * model.hidden_size
+    [group], table = model.cache_groups, model.vocab_size * model.hidden_size
     in_layers = model.num_parameters - table * (1 if model.tied_embeddings else 2)
     for rows in work.batches:
-        kv_bytes = rows * (work.context + work.steps // 2) * model.kv_bytes_per_token(model.dtype)
+        kv_bytes = rows * (work.context + work.steps // 2) * group.block_bytes(model.dtype) / BLOCK_SIZE
         floor = max(
             ((in_layers + table) * dtype.itemsize + kv_bytes) / bandwidth, 2 * rows * (in_layers + table) / flops
         )
@@ -82,7 +83,7 @@ def report(gpu: Gpu, work: Workload = Workload()) -> None:
         )
 
     rate = _prefill_tokens_per_second(engine, work)
-    done = rate * 2 * (in_layers + model.num_layers * model.num_heads * model.head_dim * work.long_context)
+    done = rate * 2 * (in_layers + model.num_layers * model.num_heads * group.spec.head_dim * work.long_context)
     print(f"prefill, {work.long_context} tokens: {rate:.0f} tokens/s, {done / 1e12:.0f} TFLOP/s, {done / flops:.0%}")
 
 
@@ -110,12 +111,16 @@ def _attention_bytes_per_second(gpu: Gpu, work: Workload, rows: int, dtype: torc
     model, ops, length = work.model, TritonOps(gpu, dtype), work.long_context
     tables = torch.randperm(rows * length // BLOCK_SIZE).view(rows, -1)
     # Each call has a layer of its own, or the GPU's cache would serve a small batch.
-    cache = ops.paged_kv(KVShape(model.num_kv_heads, model.head_dim), work.repeats, tables.numel(), dtype)
+    [group] = model.cache_groups
+    pool, dim = ops.make_pool(group.spec, work.repeats, tables.numel(), dtype), group.spec.head_dim
     batch, layers = make_batch(tables, [(length - 1, length)] * rows, gpu.torch_device), itertools.count()
-    qkv = ops.from_torch(torch.randn(rows, (model.num_heads + 2 * model.num_kv_heads) * model.head_dim))
-    rotary = ops.table(torch.full((length, model.head_dim), 0.5))
-    seconds = _seconds(gpu, lambda: cache.attend(next(layers) % work.repeats, qkv, rotary, batch), work.repeats)
-    return rows * length * model.kv_bytes_per_token(model.dtype) / model.num_layers / seconds
+    qkv = ops.from_torch(torch.randn(rows, (model.num_heads + 2 * group.spec.kv_heads) * dim))
+    rotary, options = ops.table(torch.full((length, dim), 0.5)), AttentionOptions(model.num_heads, dim**-0.5)
+
+    def attend() -> None:
+        ops.attention.forward_with_rope(qkv, rotary, LayerCache(pool, next(layers) % work.repeats, 0), batch, options)
+
+    return tables.numel() * group.block_bytes(model.dtype) / model.num_layers / _seconds(gpu, attend, work.repeats)
 
 
 def _add(engine: Engine, count: int, length: int, max_tokens: int | None) -> None:

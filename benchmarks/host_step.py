@@ -10,10 +10,13 @@ import time
 
 import torch
 
+from baton.core.cache_spec import AttentionSpec
 from baton.core.request import Request
 from baton.core.sampling_params import SamplingParams
+from baton.engine.connector.io_thread import IoThread
 from baton.engine.connector.scheduler_side import SchedulerConnector
 from baton.engine.inputs import Inputs, StepLimits
+from baton.engine.kv_cache.groups import PoolConfig
 from baton.engine.scheduler import Scheduler, SchedulerConfig
 from baton.engine.sequence import Samples
 from baton.kernels.device import Device
@@ -24,9 +27,14 @@ REQUESTS, STEPS, MAX_LEN, BUDGET = 256, 500, 16384, 8192
 
 def measure(prompt_len: int) -> dict[str, list[float]]:
     """Milliseconds for each part of each step, in the overlapped order, with every request sampling."""
-    connector = SchedulerConnector(NO_STORE, "", 0, threading.Event())
-    config = SchedulerConfig(num_blocks=REQUESTS * 1024, max_len=MAX_LEN, token_budget=BUDGET, max_num_seqs=REQUESTS)
-    scheduler, inputs = Scheduler(config, connector), Inputs(Device(), StepLimits(BUDGET, REQUESTS, MAX_LEN))
+    pools = (PoolConfig(spec := AttentionSpec(8, 128), REQUESTS * 1024),)
+    config = SchedulerConfig(pools=pools, max_len=MAX_LEN, token_budget=BUDGET, max_num_seqs=REQUESTS)
+    kv_cache = config.make_cache_manager()
+    connector = SchedulerConnector(NO_STORE, "", kv_cache, [0], IoThread("lookup", threading.Event()))
+    scheduler, inputs = (
+        Scheduler(config, kv_cache, connector),
+        Inputs(Device(), StepLimits(BUDGET, REQUESTS, MAX_LEN), [spec]),
+    )
     for index in range(REQUESTS):
         prompt = random.choices(range(100_000), k=prompt_len + index % 16)
         params = SamplingParams(seed=index, top_p=0.9, max_tokens=None)

@@ -9,8 +9,8 @@ from collections import OrderedDict
 from itertools import takewhile
 from pathlib import Path
 
-from baton.checkpoint.families import parse_model_config
 from baton.checkpoint.files import read_json
+from baton.checkpoint.parse import parse_model_config
 from baton.core.cache_spec import BLOCK_SIZE
 from baton_bench.summary import Targets
 from baton_bench.workload import Workload, WorkloadConfig, load_workload

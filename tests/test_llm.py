@@ -90,7 +90,7 @@ def test_an_interrupt_in_mid_step_leaves_no_half_computed_block_cached(tiny_llm,
 
     prompt = random_tokens(60, seed=123)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(tiny_llm._engine._runner, "forward", interrupt)
+        patch.setattr(tiny_llm._engine._executor.runner, "forward", interrupt)
         tiny_llm.generate(prompt, GREEDY)
     tiny_oracle.check_greedy(prompt, tiny_llm.generate(prompt, GREEDY)[0].outputs[0].token_ids)
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import xxhash
 
-from baton.checkpoint.families import parse_model_config
 from baton.checkpoint.model_config import ModelConfig
+from baton.checkpoint.parse import parse_model_config
 from baton.config.engine import ModelChoice
 from baton.core.errors import BatonError, first_line
 from baton.core.phases import phase
@@ -48,9 +48,10 @@ class Checkpoint:
 
     @cached_property
     def weight_names(self) -> list[str]:
+        if (self.folder / _WEIGHTS).exists():  # as in Transformers, it goes before an index that was left beside it
+            return [_WEIGHTS]
         if not (self.folder / _WEIGHT_INDEX).exists():
-            is_medusa = "medusa_num_heads" in self.raw_config and not (self.folder / _WEIGHTS).exists()
-            return [_MEDUSA_WEIGHTS if is_medusa else _WEIGHTS]
+            return [_MEDUSA_WEIGHTS if "medusa_num_heads" in self.raw_config else _WEIGHTS]
         shards = read_json(self.folder / _WEIGHT_INDEX).get("weight_map")
         if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
             raise BatonError(f"{self.folder / _WEIGHT_INDEX} has no valid weight_map; download the model again.")
@@ -141,6 +142,10 @@ def open_checkpoint(
     checkpoint = Checkpoint(folder, parse(read_json(folder / "config.json")))
     if (folder / _MODELOPT_CONFIG).exists():  # older versions say nothing in config.json
         raise BatonError("the quantization 'modelopt' is not supported; choose a model with fp8 or compressed-tensors.")
+    if checkpoint.raw_config.get("transformers_weights") not in (None, _WEIGHTS, _WEIGHT_INDEX):
+        raise BatonError(f"config.json: transformers_weights is not supported; name the weights {_WEIGHTS}.")
+    if (folder / "adapter_config.json").exists() and any(folder.glob("adapter_model.*")):
+        raise BatonError(f"{folder} holds an adapter, which Baton would not apply; merge it, or move it out.")
     if on_hub and weights and not all((folder / name).exists() for name in checkpoint.weight_names):
         with phase("Downloaded the weights"):
             _download(model, checkpoint.weight_names, folder.name, progress=True)

@@ -1,12 +1,12 @@
 """How a model's rotary positions are stretched past the context that it was trained on."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from baton.checkpoint.fields import Fields, get, get_optional, require_supported
 from baton.core.errors import BatonError
 
-ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+ROPE_TYPES = ("default", "linear", "llama3", "yarn", "proportional")
 
 
 @dataclass(frozen=True)
@@ -23,23 +23,33 @@ class RopeConfig:
     """YaRN scales queries and keys by it."""
     truncate: bool = True
     """Whether YaRN's blend starts and ends on whole dimensions."""
+    partial_rotary_factor: float = 1.0
+    """The share of a head that turns."""
+
+    def width(self, head_dim: int) -> int:
+        """Of the rotary table. Proportional rope pairs elements across the whole head, and stops its slowest waves."""
+        return head_dim if self.rope_type == "proportional" else int(head_dim * self.partial_rotary_factor)
 
 
-def parse_rope(raw: Fields, max_len: int) -> RopeConfig:
-    """From `rope_scaling`, as Transformers 4 spells it, or `rope_parameters`, as 5 does."""
-    rope = get(raw, "rope_scaling", dict, {}) or get(raw, "rope_parameters", dict, {})
-    rope_type = get(rope, "rope_type", str, get(rope, "type", str, "default"))
-    require_supported("rope type", rope_type, ROPE_TYPES)
+def keep_rope_base(raw: Fields) -> Fields:
+    """A model card's `rope_scaling` may have been pasted beside the `rope_parameters` that hold the base."""
+    scaling, theta = get(raw, "rope_scaling", dict, {}), get(raw, "rope_parameters", dict, {}).get("rope_theta")
+    return raw | {"rope_scaling": {"rope_theta": theta} | scaling} if scaling and theta else raw
+
+
+def parse_rope(settings: Fields, layer_type: str, *, partial: bool) -> RopeConfig:
+    """`partial` says whether the family can turn only a part of a head."""
+    rope, max_len = get(settings, "rope_parameters", dict), get(settings, "max_position_embeddings", int)
+    if "hidden_activation" in settings:  # Gemma has a rope for each kind of layer
+        rope = get(rope, layer_type, dict)
     if any(isinstance(value, dict) for value in rope.values()):
         raise BatonError("rope settings for each kind of layer are not supported; choose a model with one set.")
-    for fields in (raw, rope):
-        require_supported("partial_rotary_factor", get(fields, "partial_rotary_factor", float, 1), [1.0])
+    rope_type, theta = get(rope, "rope_type", str, "default"), get(rope, "rope_theta", float, 10000.0)
+    require_supported("rope type", rope_type, ROPE_TYPES)
+    share = get(rope, "partial_rotary_factor", float, 1)
+    if share > 1 or not (partial or rope_type == "proportional"):
+        require_supported("partial_rotary_factor", share, [1.0])
 
-    # A model card's `rope_scaling` may have been pasted beside the `rope_parameters` that hold the base.
-    sources = (rope, get(raw, "rope_parameters", dict, {}), raw)
-    theta = get(
-        next((each for each in sources if each.get("rope_theta") is not None), {}), "rope_theta", float, 10000.0
-    )
     original = get(rope, "original_max_position_embeddings", int, max_len)
     if rope_type == "yarn":
         factor = get(rope, "factor", float, max_len / original)
@@ -49,12 +59,14 @@ def parse_rope(raw: Fields, max_len: int) -> RopeConfig:
             rope_type, theta, factor, *turns, original, attention_factor, get(rope, "truncate", bool, True)
         )
     else:
-        factor = 1.0 if rope_type == "default" else get(rope, "factor", float)
+        factor = (
+            1.0 if rope_type == "default" else get(rope, "factor", float, 1 if rope_type == "proportional" else None)
+        )
         turns = get(rope, "low_freq_factor", float, 1.0), get(rope, "high_freq_factor", float, 4.0)
         config = RopeConfig(rope_type, theta, factor, *turns, original)
     if theta <= 1 or config.beta_slow > config.beta_fast:
         raise BatonError("config.json: rope_theta must be above 1, and the rope's low bound not above its high one.")
-    return config
+    return replace(config, partial_rotary_factor=share)
 
 
 def _yarn_attention_factor(rope: Fields, factor: float) -> float:

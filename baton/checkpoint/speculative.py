@@ -5,10 +5,10 @@ from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any
 
-from baton.checkpoint.families import parse_model_config
 from baton.checkpoint.fields import Fields, get
 from baton.checkpoint.files import Checkpoint, open_checkpoint
 from baton.checkpoint.model_config import ModelConfig
+from baton.checkpoint.parse import parse_model_config
 from baton.config.engine import EngineConfig
 from baton.core.errors import BatonError
 
@@ -42,12 +42,15 @@ def open_speculation(engine: EngineConfig, target: Checkpoint) -> Speculation | 
         return None
     try:
         config = _parse(engine.speculative_config)
+        if target.config.is_recurrent:
+            raise BatonError(
+                f"it is not supported for {target.config.architecture}, whose state cannot be rolled back."
+            )
         if config.method == "ngram":
             return Speculation(config, None)
         # Looked at before any weights are downloaded.
         find = partial(open_checkpoint, config.model, revision=config.revision)
-        raw = find(weights=False, parse=lambda _: target.config).raw_config
-        config = replace(config, method=config.method or _guess_method(config.model, raw))
+        config = replace(config, method=config.method or _method_of(find(weights=False, parse=lambda _: target.config)))
         parse = partial(_shape, config.method, target.config)
         if config.method == "draft_model":
             _check_vocabulary(find(weights=False), target)
@@ -90,26 +93,37 @@ def _parse(text: str) -> SpeculativeConfig:
     return config
 
 
-def _guess_method(name: str, raw: Fields) -> str:
-    clues = f"{name.rstrip('/').rpartition('/')[2]} {raw.get('architectures')} {raw.get('model_type')}".lower()
-    if "medusa" in clues or "medusa_num_heads" in raw:
+def _method_of(draft: Checkpoint) -> str:
+    """`draft.config` is still the model's."""
+    raw = draft.raw_config
+    kinds = " ".join(str(raw.get(key)) for key in ("architectures", "model_type", "speculators_model_type")).lower()
+    if "medusa" in kinds or "medusa_num_heads" in raw:
         return "medusa"
-    if "eagle3" in clues or "draft_vocab_size" in raw:
+    if "eagle3" in kinds or raw.keys() & {"draft_vocab_size", "eagle_aux_hidden_state_layer_ids"}:
         return "eagle3"
-    return "eagle" if "eagle" in clues else "draft_model"
+    # The first heads call themselves Llama. They have no tokenizer, and at least two of these other marks.
+    cannot_generate = not (draft.folder / "generation_config.json").exists()
+    marks = cannot_generate, raw.get("num_hidden_layers") == 1, raw.get("hidden_size") == draft.config.hidden_size
+    is_head = not draft.vocab and sum(marks) >= 2
+    return "eagle" if "eagle" in kinds or is_head else "draft_model"
 
 
 def _shape(method: str, target: ModelConfig, raw: Fields) -> ModelConfig:
     if method == "draft_model":
-        return parse_model_config(raw)
+        if (draft := parse_model_config(raw)).is_recurrent:
+            raise BatonError(f"{draft.architecture} cannot draft, since its state cannot be rolled back.")
+        return draft
     if method == "medusa":  # its tensors tell the rest
-        return replace(target, num_layers=0, experts=None, fp8=None)
+        return replace(target, layers=(), experts=None, fp8=None)
     # A head's layer is Llama's, whatever its target is.
-    head = parse_model_config(get(raw, "transformer_layer_config", dict, raw) | {"architectures": ["LlamaForCausalLM"]})
+    as_llama = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "layer_types": None}
+    head = parse_model_config(get(raw, "transformer_layer_config", dict, raw) | as_llama)
     for name in ("vocab_size", "hidden_size")[: 1 if method == "eagle3" else 2]:  # EAGLE-3 may have its own width
         if getattr(head, name) != getattr(target, name):
             raise BatonError(f"the head's {name} is {getattr(head, name)}, but the model's is {getattr(target, name)}.")
-    return replace(head, max_len=target.max_len, num_layers=1)  # some configs have the model's count of layers
+    return replace(
+        head, max_len=target.max_len, layers=head.layers[:1]
+    )  # some configs have the model's count of layers
 
 
 def _check_vocabulary(draft: Checkpoint, target: Checkpoint) -> None:

@@ -32,10 +32,6 @@ class Split:
     def is_last_stage(self) -> bool:
         return self.stage == self.pipeline - 1
 
-    def layers(self, count: int) -> range:
-        """The first stage gets no more than any other, since it also has the embedding and the head."""
-        return range(count * self.stage // self.pipeline, count * (self.stage + 1) // self.pipeline)
-
     def share(self, count: int) -> range:
         return range(count * self.tp_rank // self.tensor, count * (self.tp_rank + 1) // self.tensor)
 

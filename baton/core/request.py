@@ -77,7 +77,7 @@ class TokenLogprobs:
 
 @dataclass(slots=True)
 class Output:
-    """One request's news from one step."""
+    """What one step gave one request."""
 
     request_id: int
     token_ids: Sequence[int] = ()

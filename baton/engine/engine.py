@@ -1,38 +1,26 @@
 """The step: schedule, run, apply."""
 
-import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
-from baton.checkpoint.files import Checkpoint
 from baton.checkpoint.grammar import GrammarCompiler
-from baton.checkpoint.speculative import open_speculation
-from baton.config.engine import PREFILL_BUDGET, EngineConfig, TokenBudget
 from baton.core.cache_spec import BLOCK_SIZE
-from baton.core.errors import BatonError
 from baton.core.request import EngineStats, Finish, Limits, Output, Request
 from baton.engine.compute_rate import ComputeRate
-from baton.engine.connector import create_connector
-from baton.engine.executor.crew import Crew
-from baton.engine.executor.runner import RankRunner
-from baton.engine.kv_cache.capacity import longest_request
-from baton.engine.kv_cache.namespace import kv_namespace
+from baton.engine.connector.io_thread import IoThread
+from baton.engine.connector.meta import ConnectorMeta
+from baton.engine.connector.scheduler_side import SchedulerConnector
+from baton.engine.connector.worker_side import WorkerConnector
+from baton.engine.executor.interface import Executor
 from baton.engine.runner import Step
 from baton.engine.sampling.structured_output import StructuredOutputManager
 from baton.engine.scheduler import Scheduler, SchedulerConfig
 from baton.engine.sequence import Chunk, Samples
-from baton.engine.speculation.setup import make_speculator
-from baton.engine.startup import count_gpus, load, settle_defaults
-from baton.kernels.device import Device, Gpu, open_device
-from baton.kernels.interface import Ops
-from baton.stores.interface import NO_STORE, Store
-
-log = logging.getLogger(__name__)
+from baton.engine.speculation.speculator import Speculator
+from baton.stores.interface import Store
 
 _DEADLINE_POLL_SECONDS = 0.05
 # Even an idle engine steps now and then, so that what it reports of the store stays fresh.
@@ -61,67 +49,27 @@ class Engine:
 
     def __init__(
         self,
-        checkpoint: Checkpoint,
-        config: EngineConfig,
-        store: Store = NO_STORE,
-        ops: Ops | None = None,
-        device: Device | None = None,
-        default_budget: TokenBudget = PREFILL_BUDGET,
-        on_lost_rank: Callable[[str], object] = log.error,
-        shared_weights: Path | None = None,
+        executor: Executor,
+        config: SchedulerConfig,
+        *,
+        vocab_size: int,
+        grammars: GrammarCompiler,
+        store: Store,
+        namespace: str,
+        speculator: Speculator | None,
+        overlaps: bool,
+        failed_kernels: Sequence[str],
     ) -> None:
-        """`on_lost_rank` is called from another thread, since the step's own may be stuck.
-
-        Engines on a CPU that name one folder for `shared_weights` hold one copy between them.
-        """
-        if config.node_rank:
-            raise BatonError("only the host with --node-rank 0 takes requests; give the others --headless.")
-        device = self._device = device or open_device(config.device)
-        gpu_info, saves = device.info if isinstance(device, Gpu) else None, store is not NO_STORE
-        config = settle_defaults(config, checkpoint.config.dtype, gpu_info, default_budget)
-        checkpoint.config.check_split(config.split)
-        speculation, crew = open_speculation(config, checkpoint), None
-        if config.split.ranks > 1:
-            crew = Crew(checkpoint, config, count_gpus(config), on_lost_rank, saves=saves)
-            crew.close_with(self)
-        with crew.starting() if crew else nullcontext():
-            links = crew.links if crew else None
-            loaded = load(checkpoint, config, device, ops, speculation, links, shared_weights, saves=saves)
-        if crew and isinstance(loaded.runner, RankRunner):
-            loaded.runner.lead(crew)
-        self._speculator, head = None, None
-        if speculation and loaded.proposer:
-            head, spare_block = speculation.checkpoint if loaded.proposer.cache else None, loaded.capacity.num_blocks
-            self._speculator = make_speculator(
-                loaded.proposer, loaded.runner, loaded.limits, spare_block, adaptive=speculation.config.adaptive
-            )
-        capacity, self._runner, self.failed_kernels = loaded.capacity, loaded.runner, loaded.failed_kernels
-        if capacity.max_len < longest_request(config, checkpoint.config):
-            log.warning("The KV pool limits a request to %d tokens", capacity.max_len)
-
-        self.limits = Limits(capacity.max_len, checkpoint.vocab_size)
-        self.namespace = kv_namespace(checkpoint, config, head) if saves else ""
+        """`start.start_engine` makes all these. If it `overlaps`, a step is launched before the last one is read."""
+        self.limits, self.max_num_seqs = Limits(config.max_len, vocab_size), config.max_num_seqs
+        self.grammars, self.namespace, self.failed_kernels = grammars, namespace, failed_kernels
         self.wakeup = threading.Event()
-        self.grammars = GrammarCompiler(checkpoint)
-        self._guides = StructuredOutputManager(self.grammars, self.wakeup)
+        self._executor, self._speculator, self._overlaps = executor, speculator, overlaps
+        self._guides = StructuredOutputManager(grammars, self.wakeup)
         self._rate, self._prompt_rate = ComputeRate(), ComputeRate()
-        self._connector, self._transfers = create_connector(
-            store, self.namespace, loaded.blocks, self._rate, self.wakeup
-        )
-        # Drafts follow from the last step's tokens, so with them a pipeline has one step at a time.
-        self._depth = 1 if speculation else config.pipeline_parallel_size
-        scheduler_config = SchedulerConfig(
-            num_blocks=capacity.num_blocks,
-            max_len=capacity.max_len,
-            token_budget=loaded.limits.tokens,
-            max_num_seqs=config.max_num_seqs,
-            eos_token_ids=checkpoint.eos_token_ids,
-            prefix_caching=config.enable_prefix_caching,
-            by_priority=config.scheduling_policy == "priority",
-            stages=self._depth,
-        )
-        self._scheduler = Scheduler(scheduler_config, self._connector)
-        self._overlaps = config.async_scheduling
+        self._store, self._lookups = store, IoThread("lookup", self.wakeup)
+        self._transfers = WorkerConnector(store, executor.blocks, self._rate, self.wakeup)
+        self._start_scheduling(config)
         self._launched: deque[Step] = deque()
         self._in_flight: _InFlight | None = None
         self._busy_since = 0.0
@@ -129,7 +77,6 @@ class Engine:
         self._idle = True
         self._queued_at: dict[int, float] = {}
         self._queue_seconds: deque[float] = deque(maxlen=4096)
-        self.max_num_seqs = config.max_num_seqs
 
     @property
     def has_requests(self) -> bool:
@@ -141,7 +88,7 @@ class Engine:
 
     def add(self, request: Request) -> None:
         """The request must have passed `limits.check`, and have an id that is not in use."""
-        (self._guides.order if request.grammar else self._scheduler.add)(request)
+        (self._guides.submit if request.grammar else self._scheduler.add)(request)
         self._queued_at[request.id] = time.monotonic()
 
     def abort(self, request_id: int) -> None:
@@ -152,14 +99,15 @@ class Engine:
 
     def reset(self) -> None:
         """Forget every request and cached block. After a step is cut short, blocks may be cached but not computed."""
-        with suppress(BatonError):  # the ranks may be gone
-            while self._launched:
-                self._launched.popleft().logits()
+        self._executor.discard(self._launched)
         self._launched.clear()
-        self._device.record().synchronize()
+        self._transfers.start_load_kv(
+            ConnectorMeta(cancelled_loads=[each.request.id for each in self._scheduler.running])
+        )
         self._queued_at.clear()
         self._guides.waiting.clear()
-        self._scheduler, self._in_flight = Scheduler(self._scheduler.config, self._connector), None
+        self._in_flight = None
+        self._start_scheduling(self._scheduler.config)
 
     def step(self) -> list[Output]:
         for request_id, num_tokens in self._transfers.get_finished():
@@ -181,9 +129,9 @@ class Engine:
             self._launch(chunks)
         self._transfers.wait_for_save(meta)
         outputs = self._land()
-        if self._launched and (len(self._launched) == self._depth or not chunks):
+        if self._launched and (len(self._launched) == self._scheduler.config.stages or not chunks):
             step = self._launched.popleft()
-            self._in_flight = _InFlight(step, self._runner.sample(step))
+            self._in_flight = _InFlight(step, self._executor.sample(step))
         return refused + self._hold_handoffs(outputs if self._overlaps else self._land())
 
     def wait_for_work(self) -> None:
@@ -209,14 +157,19 @@ class Engine:
         )
 
     def take_events(self) -> EngineEvents:
-        news = EngineEvents(self._scheduler.pool.take_changes(), list(self._queue_seconds))
+        events = EngineEvents(self._scheduler.kv_cache.take_changes(), list(self._queue_seconds))
         self._queue_seconds.clear()
-        return news
+        return events
+
+    def _start_scheduling(self, config: SchedulerConfig) -> None:
+        kv_cache, block_bytes = config.make_cache_manager(), [blocks.block_bytes for blocks in self._executor.blocks]
+        self._connector = SchedulerConnector(self._store, self.namespace, kv_cache, block_bytes, self._lookups)
+        self._scheduler = Scheduler(config, kv_cache, self._connector)
 
     def _launch(self, chunks: list[Chunk]) -> None:
         if self._speculator:
             self._speculator.add_drafts(chunks, self._scheduler)
-        self._launched.append(step := self._runner.forward(chunks))
+        self._launched.append(step := self._executor.forward(chunks))
         if self._speculator:
             self._speculator.proposer.observe(step)
 

@@ -12,13 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.core.cache_spec import BLOCK_SIZE
+from baton.core.cache_spec import BLOCK_SIZE, CacheSpec, RecurrentSpec
 from baton.core.hashing import derive_seed
 from baton.core.request import Request
 from baton.core.sampling_params import SamplingParams
-from baton.engine.sequence import MAX_EXTRA_ROWS, SAMPLING_RECORD, Chunk, Sequence
+from baton.engine.kv_cache.tensors import KVCache
+from baton.engine.sequence import MAX_EXTRA_ROWS, SAMPLING_RECORD, BlockTable, Chunk, Sequence
 from baton.kernels.device import Device
-from baton.kernels.interface import Batch, Sampling
+from baton.kernels.interface import Batch, BlockTables, Sampling
 
 Arrays = Mapping[str, np.ndarray[Any, Any]]
 # Triton compiles a kernel again for a pointer that is not on a 16-byte border.
@@ -40,17 +41,23 @@ class Inputs:
     The uploaded token ids follow them, and `sources` picks each of the step's tokens from the two.
     """
 
-    def __init__(self, device: Device, limits: StepLimits) -> None:
-        tokens, rows = limits.tokens, limits.sequences
+    def __init__(self, device: Device, limits: StepLimits, specs: list[CacheSpec]) -> None:
+        """`specs` are those of the tables that a batch has."""
+        tokens, rows, self._tables = limits.tokens, limits.sequences, range(len(specs))
+        self._paged = [table for table, spec in enumerate(specs) if not isinstance(spec, RecurrentSpec)]
         logit_rows = rows + min(tokens, MAX_EXTRA_ROWS)
         self._first_uploaded = 2 * math.ceil(rows / 2)
         fields = {
             "tokens": (torch.int64, self._first_uploaded + tokens),
-            **dict.fromkeys(["sources", "positions", "slots"], (torch.int64, tokens)),
-            **dict.fromkeys(["starts", "table_starts"], (torch.int64, rows + 1)),
+            **dict.fromkeys(["sources", "positions"], (torch.int64, tokens)),
+            "starts": (torch.int64, rows + 1),
             **dict.fromkeys(["logit_rows", "seed", "top_k"], (torch.int64, logit_rows)),
             **dict.fromkeys(["temperature", "top_p", "min_p"], (torch.float32, logit_rows)),
-            "block_tables": (torch.int32, rows * math.ceil(limits.max_len / BLOCK_SIZE)),  # last: most of it is unused
+            **{f"slots {table}": (torch.int64, tokens) for table in self._tables},
+            **{f"table_starts {table}": (torch.int64, rows + 1) for table in self._tables},
+            **{f"states {table}": (torch.int32, 2 * rows) for table in self._tables if table not in self._paged},
+            # Every attention group's, one after another. It is last, since most of it is unused.
+            "block_tables": (torch.int32, len(self._paged) * rows * math.ceil(limits.max_len / BLOCK_SIZE)),
         }
         sizes = [math.ceil(count * dtype.itemsize / _ALIGNMENT) * _ALIGNMENT for dtype, count in fields.values()]
         *offsets, size = accumulate(sizes, initial=0)
@@ -73,7 +80,8 @@ class Inputs:
         self._stages.insert(0, self._stages.pop())
         host, arrays = self._stages[0]
         self._fill_tokens(arrays, chunks)
-        table_bytes, samples, scored = _fill_positions(arrays, chunks)
+        counts, samples, scored = _fill_positions(arrays, chunks)
+        table_bytes = self._fill_tables(arrays, chunks, counts)
         self._used = slice(self._first_uploaded * torch.int64.itemsize, self._tables_offset + table_bytes)
         self._buffer[self._used].copy_(host[self._used], non_blocking=True)
         return samples, scored
@@ -92,10 +100,15 @@ class Inputs:
         return Batch(
             token_ids=fields["tokens"].index_select(0, fields["sources"][:tokens]),
             positions=fields["positions"][:tokens],
-            slots=fields["slots"][:tokens],
             starts=fields["starts"][: sequences + 1],
-            block_tables=fields["block_tables"],
-            table_starts=fields["table_starts"][:sequences],
+            tables=[
+                BlockTables(
+                    fields["block_tables" if table in self._paged else f"states {table}"],
+                    fields[f"table_starts {table}"][:sequences],
+                    fields[f"slots {table}"][:tokens],
+                )
+                for table in self._tables
+            ],
             logit_rows=fields["logit_rows"][:logit_rows],
         )
 
@@ -125,23 +138,31 @@ class Inputs:
         arrays["tokens"][base:free] = uploaded
         arrays["sources"][: len(sources)] = sources
 
+    def _fill_tables(self, arrays: Arrays, chunks: list[Chunk], counts: Any) -> int:
+        """Returns the block tables' size in bytes."""
+        rows, end = len(chunks), 0
+        indices, places = np.divmod(arrays["positions"][: arrays["starts"][rows]], BLOCK_SIZE)
+        for table in self._tables:
+            each = [chunk.sequence.tables[table].ids for chunk in chunks]
+            joined = np.frombuffer(b"".join(each), np.int32)
+            if table not in self._paged:
+                arrays[f"states {table}"][: 2 * rows] = joined
+                continue
+            starts = arrays[f"table_starts {table}"]
+            starts[: rows + 1] = list(accumulate(map(len, each), initial=end))
+            arrays["block_tables"][end : (end := end + len(joined))] = joined
+            blocks = arrays["block_tables"][starts[:rows].repeat(counts) + indices]
+            arrays[f"slots {table}"][: len(places)] = blocks * np.int64(BLOCK_SIZE) + places
+        return end * torch.int32.itemsize
 
-def _fill_positions(arrays: Arrays, chunks: list[Chunk]) -> tuple[int, int, int]:
-    """Everything but the token ids. Returns the block tables' size in bytes, and the counts that `upload` does."""
-    block_ids = [chunk.sequence.block_ids for chunk in chunks]
-    tables = np.frombuffer(b"".join(block_ids), np.int32)
+
+def _fill_positions(arrays: Arrays, chunks: list[Chunk]) -> tuple[Any, int, int]:
+    """Also all that sampling needs. Returns each chunk's count of tokens, and the counts that `upload` does."""
     rows, drafts = len(chunks), np.array([len(chunk.drafts) for chunk in chunks])
     ends = np.array([chunk.end for chunk in chunks]) + drafts
     counts = ends - np.array([chunk.start for chunk in chunks])
-    arrays["block_tables"][: len(tables)] = tables
-    arrays["table_starts"][: rows + 1] = list(accumulate(map(len, block_ids), initial=0))
     arrays["starts"][1 : rows + 1] = row_ends = counts.cumsum()
-
-    tokens = row_ends[-1]
-    arrays["positions"][:tokens] = positions = np.arange(tokens) + (ends - row_ends).repeat(counts)
-    indices, places = np.divmod(positions, BLOCK_SIZE)
-    blocks = tables[arrays["table_starts"][:rows].repeat(counts) + indices]
-    arrays["slots"][:tokens] = blocks * np.int64(BLOCK_SIZE) + places
+    arrays["positions"][: row_ends[-1]] = positions = np.arange(row_ends[-1]) + (ends - row_ends).repeat(counts)
 
     samples = np.array([chunk.samples for chunk in chunks]) + drafts  # a chunk's last rows
     records = np.frombuffer(b"".join([c.sequence.sampling_record for c in chunks]), SAMPLING_RECORD).repeat(samples)
@@ -152,7 +173,7 @@ def _fill_positions(arrays: Arrays, chunks: list[Chunk]) -> tuple[int, int, int]
     arrays["logit_rows"][: len(logit_rows)] = logit_rows
     for name, values in _sampling_columns(records, positions[sampled] + 1).items():
         arrays[name][: len(records)] = values
-    return tables.nbytes, len(sampled), len(logit_rows) - len(sampled)
+    return counts, len(sampled), len(logit_rows) - len(sampled)
 
 
 def _sampling_columns(records: Any, positions: Any) -> Arrays:
@@ -168,9 +189,10 @@ def sampling_after(chunks: list[Chunk], ahead: int, device: Device) -> Sampling:
     return Sampling(**{name: device.upload(values) for name, values in columns.items()})
 
 
-def filler(length: int, block: int, params: SamplingParams | None = None, drafts: int = 0) -> Chunk:
-    """A chunk of no request, for padding and warming up. All its KV goes to one block. With `params` it samples."""
+def filler(length: int, cache: KVCache, params: SamplingParams | None = None, drafts: int = 0) -> Chunk:
+    """A chunk of no request, for padding and warming up. It writes only to spare blocks. With `params` it samples."""
     request = Request(id=0, token_ids=[0] * length, prompt_len=length, params=params or SamplingParams(temperature=0))
-    block_ids = array("i", [block] * math.ceil((length + drafts) / BLOCK_SIZE))
-    sequence = Sequence(request, [0] * length, block_ids=block_ids)
+    sequence, blocks = Sequence(request, [0] * length), math.ceil((length + drafts) / BLOCK_SIZE)
+    for spec, spare in zip(cache.table_specs, cache.spare_blocks, strict=True):
+        sequence.tables.append(BlockTable(array("i", [spare] * (2 if isinstance(spec, RecurrentSpec) else blocks))))
     return Chunk(sequence, 0, length, samples=params is not None, drafts=[0] * drafts)

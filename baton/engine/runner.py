@@ -1,7 +1,4 @@
-"""Runs a step on the device. Neither `forward` nor `sample` waits for it.
-
-This is the executor for one device. `ranks.runner` has the same calls, over a process for each of several.
-"""
+"""Runs a step on one device. Neither `forward` nor `sample` waits for it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,7 +15,8 @@ from baton.engine.sampling.sampler import Sampler
 from baton.engine.sequence import MAX_EXTRA_ROWS, Chunk, Samples
 from baton.kernels.device import Device, Gpu
 from baton.kernels.interface import Batch, Ops, Sampling
-from baton.models.decoder import Decoder
+from baton.layers.attention import Caches
+from baton.models.causal_lm import AuxStates, CausalLM
 
 # A step with more rows than this keeps the GPU busy for longer than its launches take.
 _LARGEST_GRAPH = 512
@@ -40,24 +38,25 @@ class Step:
     """Float32, less any padding past the tokenizer's vocabulary: each sample's, then each scored token's."""
     sampling: Sampling
     features: Tensor
-    """Each token's, if the runner has taps. They last until the next step."""
+    """Each token's, if the runner has auxiliary layers. They last until the next step."""
 
 
 class Runner:
     def __init__(
         self,
-        model: Decoder,
+        model: CausalLM,
         ops: Ops,
         device: Device,
         cache: KVCache,
         limits: StepLimits,
         vocab_size: int,
-        taps: tuple[int, ...] | None = None,
+        aux_layers: tuple[int, ...] | None = None,
     ) -> None:
-        self._model, self._ops, self._device, self._cache, self._limits = model, ops, device, cache, limits
-        self._vocab_size, self._taps, self._layers = vocab_size, taps, cache.layers
-        self._inputs, self._sampler = Inputs(device, limits), Sampler(ops, device)
-        self._padding = filler(1, cache.spare_block)
+        self._model, self._ops, self._device, self.cache, self.limits = model, ops, device, cache, limits
+        self._vocab_size, self._aux_layers = vocab_size, aux_layers
+        self._caches: Caches = cache.layers
+        self._inputs, self._sampler = Inputs(device, limits, cache.table_specs), Sampler(ops, device)
+        self._padding = filler(1, cache)
         self._graphs: dict[int, Callable[[], None]] = {}
         self._graph_logits = self._graph_features = torch.empty(0)
 
@@ -80,21 +79,21 @@ class Runner:
 
     def warm_up(self, row_counts: list[int]) -> None:
         """Compile every kernel now, not during a request: those for a prompt, and for decode steps of these sizes."""
-        for lengths in ([min(2, self._limits.tokens)], *([1] * rows for rows in row_counts)):
+        for lengths in ([min(2, self.limits.tokens)], *([1] * rows for rows in row_counts)):
             self._rehearse(lengths, SamplingParams())
 
     def run_largest_step(self) -> None:
         """A step that takes as much memory as any can."""
-        limits = self._limits
+        limits = self.limits
         share, extra = divmod(min(limits.tokens, limits.sequences * limits.max_len), limits.sequences)
         lengths = [share + (row < extra) for row in range(limits.sequences)]
         self._rehearse(lengths, SamplingParams(logprobs=MAX_LOGPROBS, prompt_logprobs=MAX_LOGPROBS))
 
     def capture_graphs(self, gpu: Gpu) -> None:
-        sizes = graph_sizes(self._limits.sequences)
+        sizes = graph_sizes(self.limits.sequences)
         self._graph_logits = torch.empty(sizes[-1], self._vocab_size, device=gpu.torch_device)
-        if self._taps is not None:
-            width = self._model.config.hidden_size * max(1, len(self._taps))
+        if self._aux_layers is not None:
+            width = self._model.config.hidden_size * max(1, len(self._aux_layers))
             features = torch.empty(sizes[-1], width, device=gpu.torch_device)
             self._graph_features = self._ops.to_torch(self._ops.from_torch(features))
         for size in reversed(sizes):  # largest first, so that the others fit in its memory
@@ -105,7 +104,7 @@ class Runner:
             self._graphs[size] = gpu.capture(work)
 
     def _rehearse(self, lengths: list[int], params: SamplingParams) -> None:
-        chunks = [filler(length, self._cache.spare_block, params) for length in lengths]
+        chunks = [filler(length, self.cache, params) for length in lengths]
         scorable = 0 if params.prompt_logprobs is None else MAX_EXTRA_ROWS
         for chunk in chunks:
             chunk.scored = min(scorable, chunk.end - 1)
@@ -124,18 +123,25 @@ class Runner:
 
     def _decode_into_graph_outputs(self, rows: int) -> None:
         self._graph_logits[:rows], features = self._run_model(Shape(rows, rows, rows))
-        if self._taps is not None:
+        if self._aux_layers is not None:
             self._graph_features[:rows] = features
 
     def _run_model(self, shape: Shape) -> tuple[Tensor, Tensor]:
         batch = self._batch(shape)
-        with self._ops.running():
-            hidden, features = self._model.forward(batch, self._layers, self._taps or ())
+        hidden, features = self._forward(batch)
         return self._logits(hidden.index_select(0, batch.logit_rows)), features
+
+    def _forward(self, batch: Batch, stream: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Each token's hidden state and its features: the auxiliary layers' inputs, or with none that same state."""
+        ops, aux = self._ops, AuxStates(self._aux_layers or ())
+        with ops.running():
+            inputs = None if stream is None else ops.from_torch(stream)
+            hidden = ops.to_torch(self._model.forward(batch, self._caches, inputs, aux))
+        return hidden, torch.cat([*map(ops.to_torch, aux.states)], dim=1) if aux.states else hidden
 
     def _logits(self, hidden: Tensor) -> Tensor:
         with self._ops.running():
-            return self._model.logits(hidden)[:, : self._vocab_size]
+            return self._ops.to_torch(self._model.logits(self._ops.from_torch(hidden)))[:, : self._vocab_size]
 
     def _batch(self, shape: Shape) -> Batch:
         return self._inputs.batch(*shape)

@@ -5,13 +5,15 @@ from array import array
 from collections.abc import Mapping
 from collections.abc import Sequence as Items
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from baton.core.hashing import UINT64
 from baton.core.request import Finish, Request, TokenLogprobs
-from baton.engine.sampling.structured_output import Guide
+
+if TYPE_CHECKING:
+    from baton.engine.sampling.structured_output import Guide
 
 SAMPLING_RECORD = np.dtype(
     [("seed", "<u8"), ("top_k", "<i8"), ("temperature", "<f4"), ("top_p", "<f4"), ("min_p", "<f4")]
@@ -33,8 +35,20 @@ class Acceptance:
         self.hits, self.misses = memory * self.hits + hits, memory * self.misses + missed
 
     def rate(self, guess: float, weight: float) -> float:
-        """The chance that a draft stands if those before it do. `guess` weighs as much as `weight` drafts."""
+        """The chance that a draft is accepted if those before it are. `guess` weighs as much as `weight` drafts."""
         return (self.hits + guess * weight) / (self.hits + self.misses + weight)
+
+
+@dataclass(slots=True)
+class BlockTable:
+    """A sequence's blocks in one cache group. Only that group's manager changes it."""
+
+    ids: "array[int]" = field(default_factory=lambda: array("i"))
+    first: int = 0
+    """The entries before it have left the window, and are no longer its own."""
+    num_cached: int = 0
+    position: int = 0
+    """For recurrent state: where the sequence was when `ids` were set."""
 
 
 @dataclass(eq=False, slots=True)
@@ -43,22 +57,28 @@ class Sequence:
 
     request: Request
     token_ids: list[int]
-    rank: tuple[int, ...] = ()
+    sort_key: tuple[int, ...] = ()
     """Lower runs first, and is preempted last."""
     stop_ids: frozenset[int] = frozenset()
     final_length: int = 0
     final_reason: Finish = Finish.LENGTH
-    guide: Guide | None = None
+    guide: "Guide | None" = None
     num_tokens: int = field(init=False)
     """Its tokens, counting those that a scheduled step will sample and that are not in `token_ids` yet."""
     num_computed: int = 0
-    """How many tokens have their KV in `block_ids`, counting those in the steps that are scheduled."""
-    block_ids: "array[int]" = field(default_factory=lambda: array("i"))
+    """How many tokens are in its caches, counting those in the steps that are scheduled."""
+    tables: list[BlockTable] = field(default_factory=list)
+    """One for each cache group, while it runs."""
+    room: int = 0
+    """Its tables serve as they are for a step that ends no later than this."""
+    checkpoints: list[int] = field(default_factory=list)
+    """The positions, in order, from which a later request is likely to go on."""
     block_hashes: list[bytes] = field(default_factory=list)
-    num_cached_blocks: int = 0
     loading: bool = False
     """Its next blocks are on their way from the store."""
     tokens_promised: int = 0
+    load_failed: bool = False
+    """It lost its blocks over that, and will compute what the pool lacks."""
     ended: bool = False
     cached_tokens: int | None = None
     """How many tokens it did not have to compute when it first ran."""
@@ -97,7 +117,7 @@ class Chunk:
     scored: int = 0
     """How many of its first tokens predict a token of the prompt whose logprob is wanted."""
     drafts: Items[int] = ()
-    """Guesses at the tokens from `end` on, which the step computes too. They count for nothing until they stand."""
+    """Guesses at the tokens from `end` on, which the step computes too. They count only once accepted."""
 
     @property
     def size(self) -> int:
@@ -106,7 +126,7 @@ class Chunk:
 
 @dataclass(frozen=True)
 class Samples:
-    """A step's result: a token for each sequence whose chunk samples, and another for each draft that stands."""
+    """A step's result: a token for each sequence whose chunk samples, and another for each accepted draft."""
 
     sequences: list[Sequence]
     token_ids: list[int]

@@ -1,4 +1,4 @@
-"""The operations that models and the sampler are written in.
+"""The operations that layers and the sampler are written in.
 
 An operation with weights is built once, so that a backend can lay the weights out as it likes, and is then called on
 activations of the shape [tokens, features]. A batch is flat: the tokens of all its sequences, one after another.
@@ -7,24 +7,40 @@ activations of the shape [tokens, features]. A batch is flat: the tokens of all 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from baton.checkpoint.model_config import WHOLE_CONTEXT, ExpertsConfig
-from baton.kernels.fp8 import Weight
+from baton.checkpoint.model_config import WHOLE_CONTEXT
+from baton.core.cache_spec import AttentionSpec, CacheSpec
+from baton.kernels.recurrent import DeltaNetWeights
+from baton.kernels.weight import Weight
 
 Activations = Any
-"""A backend's own array type. On a CPU it is numpy's: making torch tensors would take a tenth of a decode step."""
+"""A backend's own array type, with + and *. On a CPU it is numpy's: tensors would take a tenth of a decode step."""
+
+Activation = Literal["silu", "gelu"]
+"""GELU is in its tanh form."""
 
 Linear = Callable[[Activations], Activations]
 
 AddNorm = Callable[[Activations, Activations], Activations]
 """Called with (residual, update): adds the update to the residual in place, and returns the sum's norm."""
 
-Experts = Callable[[Activations, Activations], Activations]
-"""Called with (x, the router's logits)."""
+Experts = Callable[[Activations, Activations, Activations], Activations]
+"""Called with (x, chosen, shares), as `Ops.top_k` gives them: the sum of each token's experts, times their shares."""
+
+
+@dataclass(frozen=True, eq=False)
+class BlockTables:
+    """One cache group's. For recurrent state a sequence has two blocks: the one to read, and the one to write."""
+
+    blocks: Tensor
+    """Every sequence's table, one after another. It alone is int32; a batch's other tensors are int64."""
+    starts: Tensor
+    slots: Tensor
+    """Where each token's KV goes: its block times the block size, plus its place in the block."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,13 +49,9 @@ class Batch:
 
     token_ids: Tensor
     positions: Tensor
-    slots: Tensor
-    """Where each token's KV goes: its block times the block size, plus its place in the block."""
     starts: Tensor
     """Sequence `s` owns the tokens from `starts[s]` up to `starts[s + 1]`."""
-    block_tables: Tensor
-    """Every sequence's blocks, one table after another. It alone is int32; the rest are int64."""
-    table_starts: Tensor
+    tables: Sequence[BlockTables]
     logit_rows: Tensor
     """The tokens whose logits are wanted."""
 
@@ -55,14 +67,6 @@ class Sampling:
     seed: Tensor
 
 
-@dataclass(frozen=True)
-class KVShape:
-    """What an attention layer keeps for each token: a key and a value for each of `heads`."""
-
-    heads: int
-    head_dim: int
-
-
 class Embedding(Protocol):
     """A table of token vectors, which can also be the output projection."""
 
@@ -71,109 +75,116 @@ class Embedding(Protocol):
     def __call__(self, hidden: Activations, /) -> Activations: ...
 
 
-class PagedKV(Protocol):
-    """The KV blocks of several layers of one shape."""
+class TensorPool(Protocol):
+    """The blocks of a cache group's layers, laid out as a backend likes."""
 
-    def attend(
-        self, layer: int, qkv: Activations, rotary: Activations, batch: Batch, window: int = WHOLE_CONTEXT
-    ) -> Activations:
-        """Rotate queries and keys, store keys and values, and attend. It may overwrite `qkv`.
+    def gather(self, blocks: Tensor) -> list[Tensor]:
+        """A contiguous copy of each of the spec's parts, as [blocks, *part.shape(layers)]."""
 
-        `rotary` is [positions, head_dim]: cosines, then sines. A token sees the last `window` positions, its own
-        included. Every token is stored before any attends, so a sequence may read blocks that another fills in the
-        same batch.
-        """
-
-    def gather(self, blocks: Tensor) -> Tensor:
-        """A contiguous copy, as [blocks, keys and values, layers, heads, tokens, head_dim]."""
-
-    def scatter(self, blocks: Tensor, content: Tensor) -> None:
+    def scatter(self, blocks: Tensor, parts: Sequence[Tensor]) -> None:
         """The reverse of `gather`. Another thread may call it during a step that does not use those blocks."""
 
 
-LayerKV = Callable[[Activations, Activations, Batch, int], Activations]
-"""`PagedKV.attend`, for one layer."""
-
-Stack = Callable[[Activations, Activations, Batch, Sequence[LayerKV]], Activations]
-"""Does what `run_in_turn` does with some layers."""
-
-
-@dataclass(frozen=True)
-class BoundKV:
-    pool: PagedKV
+class LayerCache(NamedTuple):
+    pool: Any
+    """A `TensorPool` of the backend's own."""
     layer: int
-
-    def __call__(self, qkv: Activations, rotary: Activations, batch: Batch, window: int) -> Activations:
-        return self.pool.attend(self.layer, qkv, rotary, batch, window)
-
-
-@dataclass(frozen=True)
-class Chain:
-    first: Linear
-    second: Linear
-
-    def __call__(self, x: Activations) -> Activations:
-        return self.second(self.first(x))
+    """Its place in the pool."""
+    table: int
+    """Which of the batch's tables it follows."""
 
 
-@dataclass(frozen=True)
-class Attention:
-    qkv: Linear
-    out: Linear
-    rotary: Activations
-    window: int
-    kv_shape: KVShape
+@dataclass(frozen=True, eq=False)
+class AttentionOptions:
+    heads: int
+    scale: float
+    window: int = WHOLE_CONTEXT
+    """A token sees this many positions, its own included. Blocks before them may hold anything."""
+    soft_cap: float = 0.0
+    """Unless it is 0, a score becomes soft_cap * tanh(score / soft_cap)."""
+    sinks: Activations | None = None
+    """A `table` with one more score for each head's softmax, which weighs no value."""
 
-    def __call__(self, x: Activations, batch: Batch, attend: LayerKV) -> Activations:
-        return self.out(attend(self.qkv(x), self.rotary, batch, self.window))
+
+class AttentionBackend(Protocol):
+    """Every token is stored before any attends, so a sequence may read blocks that another fills in the same batch."""
+
+    def make_pool(self, spec: AttentionSpec, layers: int, blocks: int, dtype: torch.dtype) -> TensorPool: ...
+
+    def forward(
+        self, q: Activations, k: Activations, v: Activations, cache: LayerCache, batch: Batch, options: AttentionOptions
+    ) -> Activations:
+        """Store the keys and values, and attend."""
+
+    def forward_with_rope(
+        self, qkv: Activations, rotary: Activations, cache: LayerCache, batch: Batch, options: AttentionOptions
+    ) -> Activations:
+        """Rope and `forward` in one pass, which may overwrite `qkv`. Given only queries, it stores nothing.
+
+        `rotary` is [positions, width]: cosines, then sines. It turns the first `width` elements of each head.
+        """
 
 
-@dataclass(frozen=True)
-class Layer:
+DeltaNet = Callable[[Activations, Activations, LayerCache, Batch], Activations]
+"""Called with the projections (qkvz, ba): all of a gated delta net that comes before its output projection.
+
+A row of `qkvz` has each key head's `conv_channels`, and then every z. A row of `ba` has every b, and then every a.
+"""
+
+
+class DenseLayer(NamedTuple):
+    """The operations of a layer of Llama's form, for a backend that can run a stack of them in one call."""
+
     attention_norm: AddNorm
-    attention: Attention
+    qkv: Linear
+    head_norm: Linear | None
+    rotary: Activations
+    options: AttentionOptions
+    out: Linear
     mlp_norm: AddNorm
-    mlp: Linear
-
-    def __call__(self, residual: Activations, update: Activations, batch: Batch, attend: LayerKV) -> Activations:
-        """Each norm first adds the update before it to the residual stream. The MLP's is left for the next norm."""
-        update = self.attention(self.attention_norm(residual, update), batch, attend)
-        return self.mlp(self.mlp_norm(residual, update))
+    up: Linear
+    down: Linear
 
 
-def run_in_turn(
-    layers: Sequence[Layer], residual: Activations, update: Activations, batch: Batch, kv: Sequence[LayerKV]
-) -> Activations:
-    for layer, attend in zip(layers, kv, strict=True):
-        update = layer(residual, update, batch, attend)
-    return update
+FusedLayers = Callable[[Activations, Activations, Batch, LayerCache], Activations]
+"""Called with (residual, update, batch, the first layer's cache). It returns the last layer's update."""
 
 
 class Ops(Protocol):
+    @property
+    def attention(self) -> AttentionBackend: ...
+
     def to_torch(self, x: Activations) -> Tensor:
         """The same memory as a tensor, for whatever has no operation of its own."""
 
     def from_torch(self, x: Tensor) -> Activations: ...
 
+    def zeros_like(self, x: Activations) -> Activations: ...
+
     def table(self, values: Tensor) -> Activations:
         """A constant that stays float32."""
 
+    def sigmoid(self, x: Activations) -> Activations: ...
+
+    def tanh(self, x: Activations) -> Activations: ...
+
     def linear(self, weight: Weight, bias: Tensor | None = None) -> Linear: ...
 
-    def gated_linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
-        """silu(gate(x)) * up(x), where the first half of the weight's rows is the gate."""
+    def gated_linear(self, weight: Weight, bias: Tensor | None = None, activation: Activation = "silu") -> Linear:
+        """activation(gate(x)) * up(x), where the first half of the weight's rows is the gate."""
 
     def gelu_linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
-        """A linear layer and then GELU, in its tanh form."""
+        """A linear layer and then GELU."""
 
-    def experts(self, weights: Iterable[tuple[Weight, Weight]], config: ExpertsConfig) -> Experts:
-        """Gated MLPs, given one at a time as (gate and up, down), all stored alike.
+    def top_k(self, logits: Activations, count: int, normalize: bool) -> tuple[Activations, Activations]:
+        """Each row's largest, the lowest index first in a tie, and their shares of a softmax over all or them."""
 
-        A token goes to those with the largest logits, the lowest index first in a tie. Their results are summed, each
-        times its share of the logits' softmax.
-        """
+    def experts(self, weights: Iterable[tuple[Weight, Weight]], count: int, activation: Activation = "silu") -> Experts:
+        """Gated MLPs, given one at a time as (gate and up, down), all stored alike."""
 
     def embedding(self, weight: Tensor) -> Embedding: ...
+
+    def rms_norm(self, weight: Tensor, eps: float) -> Linear: ...
 
     def add_norm(self, weight: Tensor, eps: float) -> AddNorm:
         """With RMSNorm."""
@@ -183,10 +194,12 @@ class Ops(Protocol):
     def head_norm(self, weight: Tensor, eps: float) -> Linear:
         """RMSNorm in place on each of a row's first heads. `weight` is [those heads, head_dim]."""
 
-    def paged_kv(self, shape: KVShape, layers: int, blocks: int, dtype: torch.dtype) -> PagedKV: ...
+    def delta_net(self, weights: DeltaNetWeights) -> DeltaNet: ...
 
-    def fuse(self, layers: Sequence[Layer]) -> Stack:
-        """Consecutive layers in fewer calls, where the backend has a way."""
+    def make_pool(self, spec: CacheSpec, layers: int, blocks: int, dtype: torch.dtype) -> TensorPool: ...
+
+    def fuse(self, layers: Sequence[DenseLayer | None]) -> list[tuple[range, FusedLayers]]:
+        """The stretches of these consecutive layers that the backend can run in one call each."""
 
     def sample(self, logits: Tensor, sampling: Sampling) -> Tensor:
         """For each row, the argmax of the tempered logits plus Gumbel noise, over the tokens that pass the filters.
@@ -197,3 +210,10 @@ class Ops(Protocol):
 
     def running(self) -> AbstractContextManager[None]:
         """Held by the calling thread around a forward pass or a sample."""
+
+
+def with_batch(kernel: Callable[..., Activations]) -> DeltaNet:
+    """A delta net kernel takes plain tensors."""
+    return lambda qkvz, ba, cache, batch: kernel(
+        qkvz, ba, cache.pool, cache.layer, batch.starts, batch.positions, batch.tables[cache.table].blocks
+    )

@@ -1,20 +1,21 @@
 """Tries each GPU operation against its reference at start, in the model's own widths and on the real GPU."""
 
-import copy
 import logging
 import math
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from baton.checkpoint.model_config import ModelConfig
-from baton.core.cache_spec import BLOCK_SIZE
+from baton.checkpoint.registry import FAMILIES, SILU
+from baton.core.cache_spec import BLOCK_SIZE, AttentionSpec, RecurrentSpec
 from baton.core.errors import first_line
-from baton.kernels.fp8 import FP8, Fp8Weight, Weight
-from baton.kernels.interface import Batch, KVShape, Ops, Sampling
+from baton.kernels.interface import Activation, AttentionOptions, Batch, BlockTables, LayerCache, Ops, Sampling
+from baton.kernels.recurrent import DeltaNetWeights
 from baton.kernels.reference import ReferenceOps
+from baton.kernels.weight import FP8, Fp8Weight, Weight
 
 log = logging.getLogger(__name__)
 
@@ -24,34 +25,34 @@ TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
 _MANY_ROWS = 40
 
 
-def checked_ops(
-    make_ops: Callable[[], Ops], reference: ReferenceOps, model: ModelConfig, vocab_size: int, names: Iterable[str]
-) -> tuple[Ops, list[str]]:
-    """The reference's operations, with each that the model uses replaced by the fast one if the two agree."""
-    ops, failed, tolerance = copy.copy(reference), [], TOLERANCES[reference.dtype]
-    for name in (*(["linear"] if model.fp8 else []), *names, "paged_kv", "sample"):
-        try:
-            fast = make_ops()
-            ours, theirs = (getattr(_Trials(each, reference, model, vocab_size), name)() for each in (fast, reference))
-            for actual, expected in zip(ours, theirs, strict=True):
-                margin = tolerance if actual.is_floating_point() else 0
-                torch.testing.assert_close(actual, expected, atol=margin, rtol=margin)
-            setattr(ops, name, getattr(fast, name))
-        except Exception as error:  # noqa: BLE001 - Triton may be missing, or fail to compile in any way
-            log.error("THE GPU KERNEL %s FAILED ITS CHECK, and a slow one stands in: %s", name, first_line(error))
-            failed.append(name)
-    return ops, failed
+def kernels_of(model: ModelConfig) -> list[str]:
+    """The trials that this model needs. GPT-2's norms and activation run in plain torch."""
+    needed = {"linear": model.fp8, "norm": model.has_rope, "gated_linear": model.has_rope, "experts": model.experts}
+    needed |= {"delta_net": model.is_recurrent, "attention": True, "sample": True}
+    return [name for name, is_needed in needed.items() if is_needed]
+
+
+def passes_check(name: str, ops: Ops, reference: ReferenceOps, model: ModelConfig, vocab_size: int) -> bool:
+    try:
+        ours, theirs = (getattr(_Trials(each, reference, model, vocab_size), name)() for each in (ops, reference))
+        for actual, expected in zip(ours, theirs, strict=True):
+            margin = TOLERANCES[reference.dtype] if actual.is_floating_point() else 0
+            torch.testing.assert_close(actual, expected, atol=margin, rtol=margin)
+    except Exception as error:  # noqa: BLE001 - Triton may fail to compile in any way
+        log.error("THE GPU KERNEL %s FAILED ITS CHECK, and a slow one stands in: %s", name, first_line(error))
+        return False
+    return True
 
 
 def make_batch(tables: Tensor, spans: list[tuple[int, int]], device: torch.device | str) -> Batch:
     """Sequence `s` has the blocks `tables[s]`, and computes the positions in `spans[s]`."""
     rows = torch.tensor([row for row, (start, end) in enumerate(spans) for _ in range(start, end)])
     positions = torch.cat([torch.arange(start, end) for start, end in spans])
-    slots = tables[rows, positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE
-    starts = torch.tensor([0] + [end - start for start, end in spans]).cumsum(0)
-    table_starts = torch.arange(len(spans)) * tables.shape[1]
-    parts = torch.zeros_like(positions), positions, slots, starts, tables.flatten().int(), table_starts, starts[1:] - 1
-    return Batch(*(part.to(device) for part in parts))
+    slots = tables[rows, (positions // BLOCK_SIZE).clamp(max=tables.shape[1] - 1)] * BLOCK_SIZE + positions % BLOCK_SIZE
+    starts = torch.tensor([0] + [end - start for start, end in spans]).cumsum(0).to(device)
+    own = tables.flatten().int(), torch.arange(len(spans)) * tables.shape[1], slots
+    positions = positions.to(device)
+    return Batch(positions * 0, positions, starts, [BlockTables(*(each.to(device) for each in own))], starts[1:] - 1)
 
 
 @dataclass
@@ -65,17 +66,18 @@ class _Trials:
 
     def __post_init__(self) -> None:
         self._generator = torch.Generator().manual_seed(0)
+        self._activation: Activation = "silu" if FAMILIES[self.model.architecture].activations == SILU else "gelu"
 
-    def add_norm(self) -> Iterator[Tensor]:
-        weight, residual, update = self._random(self.model.hidden_size), *self._random(2, 3, self.model.hidden_size)
+    def norm(self) -> Iterator[Tensor]:
+        model = self.model
+        weight, residual, update = self._random(model.hidden_size), *self._random(2, 3, model.hidden_size)
         residual = residual.clone()
-        yield self.ops.add_norm(weight, self.model.norm_eps)(residual, update.clone())
+        yield self.ops.add_norm(weight, model.norm_eps)(residual, update.clone())
         yield residual
-
-    def head_norm(self) -> Iterator[Tensor]:
-        model, heads = self.model, self.model.num_heads + self.model.num_kv_heads
-        norm = self.ops.head_norm(self._random(heads, model.head_dim), model.norm_eps)
-        yield norm(self._random(3, (heads + model.num_kv_heads) * model.head_dim))
+        yield self.ops.rms_norm(weight, model.norm_eps)(residual)
+        for kv_heads, dim in sorted({(each.num_kv_heads, each.head_dim) for each in model.attention.values()}):
+            norm = self.ops.head_norm(self._random(model.num_heads + kv_heads, dim), model.norm_eps)
+            yield norm(self._random(3, (model.num_heads + 2 * kv_heads) * dim))
 
     def linear(self) -> Iterator[Tensor]:
         linear = self.ops.linear(self._weight(48, self.model.hidden_size), self._random(48))
@@ -83,29 +85,48 @@ class _Trials:
             yield linear(self._random(rows, self.model.hidden_size))
 
     def gated_linear(self) -> Iterator[Tensor]:
-        yield self.ops.gated_linear(self._weight(2 * self.model.intermediate_size, 16))(self._random(3, 16))
+        weight = self._weight(2 * self.model.intermediate_size, 16)
+        yield self.ops.gated_linear(weight, None, self._activation)(self._random(3, 16))
 
     def experts(self) -> Iterator[Tensor]:
         """As many as the model has, but narrow: at full size they would be gigabytes."""
         if config := self.model.experts:
             inner, hidden = min(config.intermediate_size, 256), min(self.model.hidden_size, 256)
             weights = ((self._weight(2 * inner, hidden), self._weight(hidden, inner)) for _ in range(config.count))
-            experts = self.ops.experts(weights, replace(config, intermediate_size=inner))
+            experts = self.ops.experts(weights, config.count, self._activation)
             for tokens in (3, _MANY_ROWS * config.count // config.active):
-                yield experts(self._random(tokens, hidden), 2 * self._random(tokens, config.count))
+                routes = self.ops.top_k(2 * self._random(tokens, config.count), config.active, config.normalize)
+                yield experts(self._random(tokens, hidden), *routes)
 
-    def paged_kv(self) -> Iterator[Tensor]:
-        model, device = self.model, self.reference.device
-        tables, width = torch.tensor([[4, 0, 6, 2, 9], [7, 3, 1, 8, 5]]), model.num_heads + 2 * model.num_kv_heads
-        cache = self.ops.paged_kv(KVShape(model.num_kv_heads, model.head_dim), 2, tables.numel(), self.reference.dtype)
+    def attention(self) -> Iterator[Tensor]:
+        heads, device = self.model.num_heads, self.reference.device
+        tables = torch.tensor([[4, 0, 6, 2, 9], [7, 3, 1, 8, 5]])
         blocks = tables.flatten().to(device)
-        cache.scatter(blocks, self._random(len(blocks), 2, 2, model.num_kv_heads, BLOCK_SIZE, model.head_dim))
-        angles = 3 * self._random(80, model.head_dim // 2).float()
-        rotary = torch.cat([angles.cos(), angles.sin()], dim=1)
-        for spans in ([(0, 35), (69, 70)], [(35, 36), (70, 71)]):  # a prompt beside a stream, then a decode step
-            batch = make_batch(tables, spans, device)
-            yield cache.attend(1, self._random(len(batch.positions), width * model.head_dim), rotary, batch)
-        yield cache.gather(blocks)
+        kinds = {(each.num_kv_heads, each.head_dim): each for each in self.model.attention.values()}
+        for (kv_heads, dim), layer in kinds.items():
+            pool = self.ops.make_pool(AttentionSpec(kv_heads, dim), 2, len(blocks), self.reference.dtype)
+            pool.scatter(blocks, [self._random(len(blocks), 2, 2, kv_heads, BLOCK_SIZE, dim)])
+            angles = 3 * self._random(80, (layer.rope.width(dim) if layer.rope else dim) // 2).float()
+            rotary, options = torch.cat([angles.cos(), angles.sin()], dim=1), AttentionOptions(heads, dim**-0.5, 50)
+            for spans in ([(0, 35), (69, 70)], [(35, 36), (70, 71)]):  # a prompt beside a stream, then a decode step
+                batch = make_batch(tables, spans, device)
+                qkv = self._random(len(batch.positions), (heads + 2 * kv_heads) * dim)
+                yield self.ops.attention.forward_with_rope(qkv, rotary, LayerCache(pool, 1, 0), batch, options)
+            yield from pool.gather(blocks)
+
+    def delta_net(self) -> Iterator[Tensor]:
+        spec = next(layer for layer in self.model.layers if isinstance(layer, RecurrentSpec))
+        shapes = (spec.key_heads, spec.conv_width, spec.conv_channels), (spec.value_heads,), (spec.value_heads,)
+        conv, a_log, dt_bias = (torch.randn(shape, generator=self._generator) / 2 for shape in shapes)
+        net = self.ops.delta_net(DeltaNetWeights(spec, conv, a_log, dt_bias, torch.ones(spec.value_dim), 1e-6))
+        pool, device = self.ops.make_pool(spec, 2, 3, self.reference.dtype), self.reference.device
+        width = spec.key_heads * spec.conv_channels + spec.value_heads * spec.value_dim
+        # A prompt beside a stream, and then a decode step in which the prompt's state stays as a checkpoint.
+        for tables, spans in [([[0, 0], [1, 1]], [(0, 70), (0, 1)]), ([[0, 2], [1, 1]], [(70, 71), (1, 2)])]:
+            batch = make_batch(torch.tensor(tables), spans, device)
+            qkvz, ba = (self._random(len(batch.positions), each) for each in (width, 2 * spec.value_heads))
+            yield net(qkvz, ba, LayerCache(pool, 1, 0), batch)
+        yield from pool.gather(torch.arange(3, device=device))
 
     def sample(self) -> Iterator[Tensor]:
         columns = [0.0, 1.0, 0.7, 1.0], [0, 0, 20, 0], [1.0, 1.0, 0.8, 1.0], [0.0, 0.0, 0.0, 0.05], [0, -7, 2**40, 3]

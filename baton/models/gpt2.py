@@ -1,63 +1,63 @@
 """GPT-2: learned positions, LayerNorm, a GELU MLP, and biases throughout."""
 
-from baton.checkpoint.model_config import ModelConfig
-from baton.kernels.fp8 import Weight, dequantize
-from baton.kernels.interface import AddNorm, Attention, Linear, Ops
-from baton.models.decoder import Decoder
-from baton.models.peers import Peers
-from baton.models.weights import ALL, Weights
+from dataclasses import replace
 
-_QKV = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
-_NAMES = {
-    "embed_tokens": "wte",
-    "embed_positions": "wpe",
-    "model.norm": "model.ln_f",
-    "layers": "h",
-    "input_layernorm": "ln_1",
-    "post_attention_layernorm": "ln_2",
-    **dict.fromkeys(_QKV, "attn.c_attn"),
-    "self_attn.o_proj": "attn.c_proj",
-    "up_proj": "c_fc",
-    "down_proj": "c_proj",
-}
+from baton.kernels.interface import Activations, Batch
+from baton.kernels.weight import Weight, dequantize
+from baton.layers.attention import Attention, Caches
+from baton.layers.builder import LayerBuilder
+from baton.layers.weights.linear_method import LinearMethod
+from baton.layers.weights.sources import ALL
+from baton.models.causal_lm import AuxStates, CausalLM
+
+_QKV = ("q_proj", "k_proj", "v_proj")
 
 
-class Gpt2(Decoder):
-    checked_ops = ()
+class Gpt2Layer:
+    def __init__(self, build: LayerBuilder, name: str, index: int) -> None:
+        ops, inner = build.ops, build.share(build.config.intermediate_size)
+        self.attention_norm = build.add_layer_norm(f"{name}.ln_1")
+        self.attention = Attention(build, f"{name}.attn", index, qkv_bias=True, out_bias=True)
+        self.mlp_norm = build.add_layer_norm(f"{name}.ln_2")
+        self.up = ops.gelu_linear(*build.column_parallel({f"{name}.mlp.c_fc": inner}, bias=True))
+        self.down = build.all_reduced(ops.linear(*build.row_parallel(f"{name}.mlp.c_proj", inner, bias=True)))
 
-    def __init__(self, config: ModelConfig, weights: Weights, ops: Ops, peers: Peers) -> None:
-        super().__init__(config, _UnderLlamaNames(weights), ops, peers)
-
-    def make_norm(self, name: str) -> AddNorm:
-        return self.parts.layer_norm(name)
-
-    def make_attention(self, name: str, layer: int) -> Attention:
-        return self.parts.attention(name, qkv_bias=True, out_bias=True)
-
-    def make_mlp(self, name: str, layer: int) -> Linear:
-        return self.parts.gelu_mlp(name, bias=True)
+    def __call__(self, residual: Activations, update: Activations, batch: Batch, caches: Caches) -> Activations:
+        update = self.attention(self.attention_norm(residual, update), batch, caches)
+        return self.down(self.up(self.mlp_norm(residual, update)))
 
 
-class _UnderLlamaNames:
+class Gpt2(CausalLM):
+    def __init__(self, build: LayerBuilder) -> None:
+        weights = build.method.weights
+        prefix = "" if "wpe.weight" in weights else "transformer."  # the first checkpoints have none
+        super().__init__(build := replace(build, method=_Conv1dMethod(weights)), f"{prefix}wte")
+        if self.split.is_first_stage:
+            self.positions = build.unsplit().embedding(f"{prefix}wpe", self.config.max_len)
+        self.norm = build.add_layer_norm(f"{prefix}ln_f")
+        self.layers = build.layers(lambda build, index: Gpt2Layer(build, f"{prefix}h.{index}", index))
+
+    def forward(self, batch: Batch, caches: Caches, stream: Activations | None, aux: AuxStates) -> Activations:
+        update = stream
+        if update is None:
+            update = self.embedding.lookup(batch.token_ids) + self.positions.lookup(batch.positions)
+        residual = self.ops.zeros_like(update)
+        for index, layer in self.layers.items():
+            aux.record(index, residual, update)
+            update = layer(residual, update, batch, caches)
+        return self.finish(residual, update, aux)
+
+
+class _Conv1dMethod(LinearMethod):
     """GPT-2 stores a projection as [inputs, outputs], and the query, key and value side by side as one."""
 
-    def __init__(self, stored: Weights) -> None:
-        self._stored = stored
-        self._prefix = "" if "wte.weight" in stored else "transformer."  # the first checkpoints have none
-
-    def __contains__(self, name: str) -> bool:
-        return self._rename(name) in self._stored
-
-    def get(self, name: str, shape: tuple[int, ...], rows: slice = ALL, columns: slice = ALL) -> Weight:
+    def read(self, name: str, shape: tuple[int, ...], rows: slice = ALL, columns: slice = ALL) -> Weight:
+        name = name.replace("o_proj", "c_proj")
         for index, part in enumerate(_QKV):
             if part in name:
                 start, end, _ = rows.indices(width := shape[0])
                 shape, rows = (3 * width, *shape[1:]), slice(index * width + start, index * width + end)
-        if name.endswith("_proj.weight"):
-            return dequantize(self._stored.get(self._rename(name), shape[::-1], columns, rows)).T
-        return self._stored.get(self._rename(name), shape, rows, columns)
-
-    def _rename(self, name: str) -> str:
-        for ours, theirs in _NAMES.items():
-            name = name.replace(ours, theirs)
-        return name.replace("model.", self._prefix)
+                name = name.replace(part, "c_attn")
+        if ".c_" in name and name.endswith(".weight"):
+            return dequantize(super().read(name, shape[::-1], columns, rows)).T
+        return super().read(name, shape, rows, columns)

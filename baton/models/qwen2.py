@@ -1,9 +1,14 @@
-"""Qwen2 and Qwen2.5: Llama with biases on queries, keys and values. The later layers may have a sliding window."""
+"""Qwen2 and Qwen2.5: Llama with biases on queries, keys and values."""
 
-from baton.kernels.interface import Attention
-from baton.models.llama import Llama
+from baton.layers.attention import Attention
+from baton.layers.builder import LayerBuilder
+from baton.models.llama import Llama, LlamaLayer
+
+
+class Qwen2Layer(LlamaLayer):
+    def make_attention(self, build: LayerBuilder, name: str, index: int) -> Attention:
+        return Attention(build, name, index, qkv_bias=True)
 
 
 class Qwen2(Llama):
-    def make_attention(self, name: str, layer: int) -> Attention:
-        return self.parts.attention(name, qkv_bias=True, window=self.config.window(layer))
+    layer_class = Qwen2Layer

@@ -1,14 +1,22 @@
-"""Qwen3: Llama with an RMSNorm on each head's query and key."""
+"""Qwen3: Llama with an RMSNorm on each head's query and key. In Qwen3-MoE a token goes to a few of many small MLPs."""
 
-from typing import ClassVar
+from baton.kernels.interface import Linear
+from baton.layers.attention import Attention
+from baton.layers.builder import LayerBuilder
+from baton.layers.mlp import softmax_routed
+from baton.models.llama import Llama, LlamaLayer
 
-from baton.kernels.interface import Attention
-from baton.models.llama import Llama
+
+class Qwen3Layer(LlamaLayer):
+    def make_attention(self, build: LayerBuilder, name: str, index: int) -> Attention:
+        bias = build.config.settings["attention_bias"]
+        return Attention(build, name, index, qkv_bias=bias, out_bias=bias, qk_norm=True)
+
+    def make_mlp(self, build: LayerBuilder, name: str, index: int) -> Linear:
+        if (experts := build.config.experts) and index in experts.layers:
+            return softmax_routed(build, name, experts)
+        return super().make_mlp(build, name, index)
 
 
 class Qwen3(Llama):
-    checked_ops: ClassVar[tuple[str, ...]] = (*Llama.checked_ops, "head_norm")
-
-    def make_attention(self, name: str, layer: int) -> Attention:
-        bias = self.config.attention_bias
-        return self.parts.attention(name, qkv_bias=bias, out_bias=bias, qk_norm=True, window=self.config.window(layer))
+    layer_class = Qwen3Layer

@@ -17,6 +17,8 @@ class Chain:
     hashes: Sequence[bytes]
     max_value_bytes: int
     """No sound value of this namespace is larger."""
+    window: int | None = None
+    """How many consecutive blocks are of use without those before them, as a sliding window's or a state's are."""
 
     def key(self, index: int) -> str:
         return f"{self.namespace}-{self.hashes[index].hex()}"
@@ -29,7 +31,10 @@ class Chain:
 
 class Store(Protocol):
     def lookup(self, chain: Chain) -> list[bool]:
-        """Which of the chain's blocks are there; any after a gap may be denied. It counts as a use of them."""
+        """Which of the chain's blocks are there; any after a gap may be denied. It counts as a use of them.
+
+        Of a chain with a window, those near its end must be found, whatever is missing before them.
+        """
 
     def load(self, chain: Chain, indices: Sequence[int]) -> Iterator[bytearray]:
         """The values of consecutive blocks in order, up to the first that is missing."""

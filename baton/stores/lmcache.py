@@ -1,7 +1,8 @@
 """`lmcache://`: each block is one opaque chunk on an LMCache server, by way of LMCache's own client.
 
 LMCache names a chunk by its tokens. Each block's hash stands in for those, so the name covers `cache_salt`, and the
-server may have any chunk size.
+server may have any chunk size. It finds a chunk only with all those before it, so each block of a chain with a window
+is saved as a chain by itself.
 """
 
 import os
@@ -9,6 +10,7 @@ import secrets
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import replace
 from itertools import groupby
 from typing import Any
@@ -25,11 +27,13 @@ from lmcache.v1.multiprocess.transport.factory import RequestClientFactory
 
 from baton.core.network import Address, join_address
 from baton.stores.interface import TIMEOUT_SECONDS, Chain
-from baton.stores.pool import Pool
+from baton.stores.pool import ConnectionPool
 
 # Chunks all have one size, so each holds its value's length, the value and padding.
 _LENGTH = struct.Struct("<Q")
 _TOKEN_BYTES = 4
+# Each block by itself takes a lookup of its own, so only this many before the last window are looked for.
+_SEARCHED_BLOCKS = 32
 
 
 class LMCacheStore:
@@ -38,27 +42,40 @@ class LMCacheStore:
         context.setsockopt(zmq.LINGER, 0)  # what was meant for a dead server is dropped with its client
         context.setsockopt(zmq.IPV6, ":" in address[0])
         url = f"tcp://{join_address(*address)}"
-        self._clients: Pool[Any] = Pool(lambda: RequestClientFactory.create(url, context=context))
+        self._clients: ConnectionPool[Any] = ConnectionPool(lambda: RequestClientFactory.create(url, context=context))
         self._instance_ids: dict[str, int] = {}
 
     def lookup(self, chain: Chain) -> list[bool]:
         with self._session(chain) as session:
-            found = session.lock(0, len(chain.hashes))
-            session.unlock(0, found)
-        return [index < found for index in range(len(chain.hashes))]
+            prefix = session.count()
+            found = [index < prefix for index in range(len(chain.hashes))]
+            if chain.window is not None:
+                for index in range(max(prefix, len(found) - chain.window - _SEARCHED_BLOCKS), len(found)):
+                    with session.only(index) as single:
+                        found[index] = bool(single.count())
+        return found
 
     def load(self, chain: Chain, indices: Sequence[int]) -> Iterator[bytearray]:
         for batch in chain.batches(len(indices)):
             start, end = indices[batch][0], indices[batch][-1] + 1
             # A session for each batch, so that no lock is held while the caller has the turn.
             with self._session(chain) as session:
-                values = session.retrieve(start, session.lock(start, end))
+                values = [] if chain.window is None else session.retrieve_singles(start, end)
+                if (first := start + len(values)) < end:  # an engine that frees no window saves whole chains
+                    values += session.retrieve(first, session.lock(first, end))
+                if chain.window is not None:
+                    values += session.retrieve_singles(start + len(values), end)
             yield from values
             if len(values) < end - start:
                 return
 
     def save(self, chain: Chain, indices: Sequence[int], values: Sequence[bytes]) -> None:
         with self._session(chain) as session:
+            if chain.window is not None:
+                for index, value in zip(indices, values, strict=True):
+                    with session.only(index) as single:
+                        single.store(0, [value])
+                return
             for _, consecutive in groupby(range(len(indices)), lambda position: indices[position] - position):
                 run = list(consecutive)
                 session.store(indices[run[0]], [values[position] for position in run])
@@ -99,8 +116,32 @@ class _Session:
         self._chunk_tokens: int = _answer(client.get_chunk_size())
         if _answer(registration).shm_name or self._chunk_tokens < 8:
             raise OSError("the LMCache server needs a --chunk-size of 8 or more, and no --shm-name")
-        tokens = b"".join(block_hash.ljust(self._chunk_tokens * _TOKEN_BYTES, b"\0") for block_hash in chain.hashes)
-        self._key = IPCCacheServerKey(name, 1, 0, tokens, 0, 0, request_id=secrets.token_hex(16), num_kv_readers=1)
+        size, self._name = self._chunk_tokens * _TOKEN_BYTES, name
+        self._tokens = b"".join(block_hash.ljust(size, b"\0") for block_hash in chain.hashes)
+        self._key = self._new_key(self._tokens)
+
+    @contextmanager
+    def only(self, index: int) -> Iterator["_Session"]:
+        """A session about that block as a chain by itself."""
+        single, size = copy(self), self._chunk_tokens * _TOKEN_BYTES
+        single._key, single._tokens = self._new_key(tokens := self._tokens[index * size : (index + 1) * size]), tokens
+        yield single
+        single.end()
+
+    def count(self) -> int:
+        """How many blocks are stored, from the first on."""
+        found = self.lock(0, len(self._tokens) // (self._chunk_tokens * _TOKEN_BYTES))
+        self.unlock(0, found)
+        return found
+
+    def retrieve_singles(self, start: int, end: int) -> list[bytearray]:
+        values: list[bytearray] = []
+        for index in range(start, end):
+            with self.only(index) as single:
+                values += single.retrieve(0, single.lock(0, 1))
+            if len(values) <= index - start:
+                break
+        return values
 
     def lock(self, start: int, end: int) -> int:
         """Where the stored blocks from `start` end. They cannot be evicted until they are retrieved or unlocked."""
@@ -139,6 +180,9 @@ class _Session:
 
     def end(self) -> None:
         _answer(self._client.end_session(self._key.request_id))
+
+    def _new_key(self, tokens: bytes) -> Any:
+        return IPCCacheServerKey(self._name, 1, 0, tokens, 0, 0, request_id=secrets.token_hex(16), num_kv_readers=1)
 
     def _range(self, start: int, end: int) -> Any:
         return replace(self._key, start=start * self._chunk_tokens, end=end * self._chunk_tokens)

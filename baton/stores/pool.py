@@ -13,7 +13,7 @@ class Closable(Protocol):
 Connection = TypeVar("Connection", bound=Closable)
 
 
-class Pool(Generic[Connection]):
+class ConnectionPool(Generic[Connection]):
     """Any thread may borrow. A connection that is left by an exception may be in mid-reply, so it is closed."""
 
     def __init__(

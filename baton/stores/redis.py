@@ -10,7 +10,7 @@ from redis.retry import Retry
 
 from baton.core.errors import first_line
 from baton.stores.interface import TIMEOUT_SECONDS, Chain
-from baton.stores.pool import Pool
+from baton.stores.pool import ConnectionPool
 from baton.stores.url import RedisUrl
 
 
@@ -18,7 +18,7 @@ class RedisStore:
     def __init__(self, url: RedisUrl) -> None:
         self._url = url
         # A client that has failed is replaced, so a cluster's layout is learned afresh.
-        self._clients: Pool[Any] = Pool(self._connect)
+        self._clients: ConnectionPool[Any] = ConnectionPool(self._connect)
 
     def lookup(self, chain: Chain) -> list[bool]:
         with self._client() as client, client.pipeline(transaction=False) as pipeline:

@@ -25,13 +25,13 @@ class CorruptValue(Exception):
 
 
 @dataclass(frozen=True)
-class Part:
+class TensorPart:
     dtype: str
     shape: tuple[int, ...]
     data: memoryview
 
 
-def encode_value(key: str, parts: Mapping[str, Part]) -> bytes:
+def encode_value(key: str, parts: Mapping[str, TensorPart]) -> bytes:
     described = [{"name": name, "dtype": part.dtype, "shape": part.shape} for name, part in parts.items()]
     header = json.dumps({"key": key, "parts": described}).encode()
     header += b" " * (-(_PREFIX.size + _HEADER_LENGTH.size + len(header)) % _ALIGNMENT)
@@ -42,7 +42,7 @@ def encode_value(key: str, parts: Mapping[str, Part]) -> bytes:
     return b"".join([_PREFIX.pack(_MAGIC, FORMAT_VERSION, checksum.intdigest()), *body])
 
 
-def decode_value(key: str, value: bytes | bytearray) -> dict[str, Part]:
+def decode_value(key: str, value: bytes | bytearray) -> dict[str, TensorPart]:
     """The parts, as views into `value`."""
     body = memoryview(value)[_PREFIX.size :]
     if value[: _PREFIX.size] != _PREFIX.pack(_MAGIC, FORMAT_VERSION, xxhash.xxh3_64_intdigest(body)):
@@ -53,7 +53,7 @@ def decode_value(key: str, value: bytes | bytearray) -> dict[str, Part]:
         parts = {}
         for part in header["parts"]:
             start, end = end, end + math.prod(part["shape"]) * DTYPE_BYTES[part["dtype"]]
-            parts[part["name"]] = Part(part["dtype"], tuple(part["shape"]), body[start:end])
+            parts[part["name"]] = TensorPart(part["dtype"], tuple(part["shape"]), body[start:end])
         if header["key"] != key or end != len(body):
             raise CorruptValue("it has another key or length")
     except (struct.error, ValueError, KeyError, TypeError) as error:

@@ -59,7 +59,7 @@ class WorkerMetrics(Collector):
         for name, meaning, value in [
             ("drafts", "Times that a step checked a request's drafts.", stats.drafts),
             ("draft_tokens", "Draft tokens that were checked.", stats.draft_tokens),
-            ("accepted_tokens", "Draft tokens that stood.", stats.accepted_draft_tokens),
+            ("accepted_tokens", "Draft tokens that were accepted.", stats.accepted_draft_tokens),
         ]:
             yield CounterMetricFamily(f"baton_spec_decode_num_{name}", meaning, value)
         yield CounterMetricFamily("baton_num_preemptions", "Requests that lost their blocks.", stats.preemptions)

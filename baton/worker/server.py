@@ -17,6 +17,7 @@ from baton.config.engine import EngineConfig, ModelChoice
 from baton.core.network import join_address, listen
 from baton.core.request import Output
 from baton.engine.engine import Engine, EngineEvents
+from baton.engine.start import start_engine
 from baton.rpc import PROTOCOL_VERSION, SERVER_OPTIONS, worker_pb2_grpc
 from baton.rpc import worker_pb2 as pb
 from baton.rpc.tls import server_credentials
@@ -66,10 +67,10 @@ async def _serve(role: Role, model: ModelChoice, config: EngineConfig, worker: W
         service.open(step_loop, hello)
         metrics.watch(step_loop)
 
-        def publish(outputs: list[Output], news: EngineEvents) -> None:
-            for seconds in news.queue_seconds:
+        def publish(outputs: list[Output], engine_events: EngineEvents) -> None:
+            for seconds in engine_events.queue_seconds:
                 metrics.queue_time.observe(seconds)
-            events.call_soon_threadsafe(service.publish, outputs, news.cache_changes)
+            events.call_soon_threadsafe(service.publish, outputs, engine_events.cache_changes)
 
         # A step that raises ends the process. Routers then move its requests, which is all that recovery takes.
         steps = asyncio.ensure_future(asyncio.to_thread(step_loop.run, publish))
@@ -110,7 +111,7 @@ def _folder_in(variable: str) -> Path | None:
 def _load(role: Role, model: ModelChoice, config: EngineConfig, worker: WorkerConfig) -> tuple[Engine, pb.Hello]:
     store = open_store(worker.kv) if worker.kv else NO_STORE
     checkpoint = open_checkpoint(model.model, weights=not config.dummy_weights, revision=model.revision)
-    engine = Engine(
+    engine = start_engine(
         checkpoint,
         config,
         store,

@@ -62,9 +62,9 @@ class StepLoop:
                     self._commands.get()()
                 self._step_started = time.monotonic()
                 outputs = engine.step()
-            self._step_started, self._report, news = None, (engine.stats(), self._taken), engine.take_events()
-            if outputs or news.cache_changes or news.queue_seconds:
-                publish(outputs, news)
+            self._step_started, self._report, events = None, (engine.stats(), self._taken), engine.take_events()
+            if outputs or events.cache_changes or events.queue_seconds:
+                publish(outputs, events)
             if self._stopping and not (engine.has_requests or engine.is_moving_kv):
                 return
             engine.wait_for_work()

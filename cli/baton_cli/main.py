@@ -185,7 +185,7 @@ def _join_if_headless(model: ModelChoice, engine: EngineConfig, *, headless: boo
     if headless != bool(engine.node_rank):
         raise BatonError("--headless is for every host but the one with --node-rank 0, and each of those needs it.")
     if headless:
-        from baton.engine.executor.follower import run_headless
+        from baton.engine.follower import run_headless
 
         run_headless(model, engine)
 

@@ -10,6 +10,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+from baton.checkpoint.auto_config import block_torch
 from baton.checkpoint.files import open_checkpoint
 from baton.checkpoint.speculative import open_speculation
 from baton.config.engine import PREFILL_BUDGET, EngineConfig, ModelChoice
@@ -80,6 +81,7 @@ def serve_fleet(launch: Launch) -> None:
 def _check_and_fetch(launch: Launch, *, on_cpu: bool) -> ModelChoice:
     """Find what would stop the fleet before the download, and download once for all its services."""
     model, router, engine = launch.model, launch.router, launch.engine
+    block_torch()
     reserve_port(router.host, router.port)
     if router.chat_template is not None:
         load_template(router.chat_template)

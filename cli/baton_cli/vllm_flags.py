@@ -9,6 +9,7 @@ log = logging.getLogger(__name__)
 
 _REASONS = {
     "enable_auto_tool_choice": "a model whose template writes tool calls may always choose to make one",
+    "language_model_only": "only the text model of a checkpoint is ever loaded",
     "trust_remote_code": "Baton never runs a checkpoint's code",
 }
 
@@ -17,6 +18,8 @@ _REASONS = {
 class VllmFlags:
     enable_auto_tool_choice: bool = False
     """Has no effect, since it is always on."""
+    language_model_only: bool = False
+    """Has no effect, since only the text model of a multimodal checkpoint is ever loaded."""
     trust_remote_code: bool = False
     """Has no effect, since a checkpoint's code is never run."""
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from baton import BatonError
-from baton.checkpoint.families import parse_model_config
+from baton.checkpoint.parse import parse_model_config
 from baton.config.engine import EngineConfig
 from baton.engine.kv_cache.capacity import MIB, Capacity, plan_capacity
 

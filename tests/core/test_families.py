@@ -3,9 +3,10 @@
 import pytest
 
 from baton import BatonError
-from baton.checkpoint.families import FAMILIES, parse_model_config
 from baton.checkpoint.model_config import WHOLE_CONTEXT
+from baton.checkpoint.parse import parse_model_config
 from baton.checkpoint.quantization import Fp8Config
+from baton.checkpoint.registry import FAMILIES
 from tests.support.fp8 import LAYOUTS
 
 # Qwen3-235B-A22B's sizes.
@@ -43,8 +44,8 @@ def test_older_compressed_tensors_configs():
 
 
 def test_a_window_that_is_left_out_is_not_one_that_is_null():
-    assert parse_model_config(MISTRAL).window(0) == 4096
-    assert parse_model_config(MISTRAL | {"sliding_window": None}).window(0) == WHOLE_CONTEXT
+    assert parse_model_config(MISTRAL).layers[0].window == 4096
+    assert parse_model_config(MISTRAL | {"sliding_window": None}).layers[0].window == WHOLE_CONTEXT
 
 
 def test_yarn_lengthens_the_context():
@@ -57,7 +58,10 @@ def test_yarn_lengthens_the_context():
     [
         (MOE | {"architectures": ["MambaForCausalLM"]}, f"'MambaForCausalLM' is not .*{' or '.join(FAMILIES)}"),
         (MOE | {"architectures": [["x"]]}, "architecture .* is not supported"),
-        (MOE | {"rope_scaling": {"type": "dynamic"}}, "'dynamic' is not .*default or linear or llama3 or yarn"),
+        (
+            MOE | {"rope_scaling": {"type": "dynamic"}},
+            "'dynamic' is not .*default or linear or llama3 or yarn",
+        ),
         (MOE | {"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "each kind of layer"),
         (MOE | {"partial_rotary_factor": 0.5}, "partial_rotary_factor 0.5"),
         (MOE | {"rope_theta": 1}, "rope_theta must be above 1"),

@@ -9,14 +9,17 @@ import pytest
 
 from baton.checkpoint.files import open_checkpoint
 from baton.config.engine import EngineConfig
+from baton.core.cache_spec import AttentionSpec
 from baton.core.hashing import extend_block_hashes
 from baton.engine.compute_rate import ComputeRate
 from baton.engine.connector import breaker, io_thread, worker_side
 from baton.engine.connector.breaker import Breaker
 from baton.engine.connector.scheduler_side import SchedulerConnector
 from baton.engine.connector.worker_side import WorkerConnector
+from baton.engine.kv_cache.groups import PoolConfig
+from baton.engine.kv_cache.manager import KVCacheManager
 from baton.engine.kv_cache.namespace import kv_namespace
-from baton.engine.sequence import Chunk, Sequence
+from baton.engine.sequence import BlockTable, Chunk, Sequence
 from baton.kernels.reference import ReferenceOps
 from baton.stores import open_store
 from tests.support.engines import hand_off, make_engine, make_request, run
@@ -236,8 +239,9 @@ def test_twins_save_their_prompt_once_and_all_wait_for_it(prefill, store, gate):
 
 
 def test_a_block_whose_last_token_is_unread_is_saved_in_a_later_step(store):
-    connector = SchedulerConnector(store, "ns", 4096, threading.Event())
-    sequence = Sequence(make_request(PROMPT[:15]), PROMPT[:15], (), frozenset(), block_ids=[7, 8])
+    kv_cache = KVCacheManager([PoolConfig(AttentionSpec(1, 2), 9)], 16)
+    connector = SchedulerConnector(store, "ns", kv_cache, [8], io_thread.IoThread("lookup", threading.Event()))
+    sequence = Sequence(make_request(PROMPT[:15]), PROMPT[:15], (), frozenset(), tables=[BlockTable([7, 8])])
     assert connector.get_num_new_matched_tokens(sequence, 0) == 0
     connector.update_state_after_alloc(sequence, 0)
     assert connector.build_connector_meta([Chunk(sequence, 15, 16, True)]).saves == []

@@ -8,9 +8,9 @@ import torch
 
 from baton import BatonError
 from baton.config.engine import PREFILL_BUDGET, EngineConfig
+from baton.engine.defaults import settle_defaults
 from baton.engine.runner import graph_sizes
 from baton.engine.sampling.sampler import Sampler
-from baton.engine.startup import settle_defaults
 from baton.kernels.device import GpuInfo, open_device
 from baton.stores import open_store
 from tests.support.engines import make_engine, make_request, run
@@ -81,7 +81,7 @@ def test_a_decode_step_is_one_upload_and_is_launched_before_the_last_one_is_read
 
 def test_blocks_move_on_the_side_stream_after_the_steps_that_use_them(start):
     gpu = MetaGpu()
-    cache = start(gpu)._runner._cache
+    cache = start(gpu)._executor.blocks[0]
     with gpu.watch():
         finish_copy = cache.copy_out([1, 2])
         assert gpu.timeline == ["upload", "_copy_blocks", ("record", 2)]
@@ -114,7 +114,7 @@ def test_such_mistakes_would_be_noticed(start, monkeypatch, mistake, message):
 def test_one_pinned_buffer_for_every_step_would_be_noticed(start):
     gpu = MetaGpu()
     engine = start(gpu)
-    stages = engine._runner._inputs._stages
+    stages = engine._executor.runner._inputs._stages
     stages[1] = stages[0]
     with gpu.watch(), pytest.raises(AssertionError, match="changed during its copy"):
         run(engine, make_request([5]))
@@ -129,7 +129,7 @@ def test_graphs_cover_every_batch_with_little_padding():
 def test_the_pool_is_what_the_profiling_pass_leaves(start, tmp_path):
     def pool_gib(gpu, **settings):
         engine = start(gpu, num_gpu_blocks_override=None, enforce_eager=True, **settings)
-        return round(engine.stats().kv_blocks_total * engine._runner._cache.block_bytes / GIB, 2)
+        return round(engine.stats().kv_blocks_total * engine._executor.blocks[0].block_bytes / GIB, 2)
 
     assert pool_gib(MetaGpu(total=4 * GIB, working=GIB // 2)) == 3.6 - 0.5 - 1
     assert pool_gib(MetaGpu(total=4 * GIB, working=GIB // 2), gpu_memory_utilization=0.5) == 0.5

@@ -13,12 +13,12 @@ from baton import LLM, BatonError, SamplingParams
 from baton.checkpoint.files import open_checkpoint
 from baton.config.engine import EngineConfig
 from baton.core.parallel import Split
-from baton.engine.executor import crew
-from baton.kernels.fp8 import dequantize
+from baton.engine.executor import processes
 from baton.kernels.reference import ReferenceOps
-from baton.models import load_model
-from baton.models.peers import Peers
-from baton.models.weights import StoredWeights
+from baton.kernels.weight import dequantize
+from baton.layers.parallel import Collectives
+from baton.layers.weights.sources import StoredWeights
+from baton.models.loader import load_model
 from baton.stores import open_store
 from baton_cli.sharing import share_machine
 from tests.support.engines import hand_off, make_engine, make_request, run
@@ -31,7 +31,7 @@ SPLITS = {
 }
 # One KV head has to be repeated. The other sizes are odd, so that no split is even.
 ODD = {"num_hidden_layers": 3, "vocab_size": 301}
-QUICK = {("Qwen3MoeForCausalLM", "both"), ("GPT2LMHeadModel", "TP=2"), ("MistralForCausalLM", "PP=2")}
+QUICK = {("Qwen3MoeForCausalLM", "both"), ("GPT2LMHeadModel", "TP=2")}
 
 
 def requests():
@@ -42,7 +42,7 @@ def requests():
 
 
 def ranks():
-    return [child for child in psutil.Process().children() if "baton.engine.executor.follower" in child.cmdline()]
+    return [child for child in psutil.Process().children() if "baton.engine.follower" in child.cmdline()]
 
 
 @pytest.fixture(autouse=True)
@@ -87,7 +87,7 @@ def test_each_of_two_ranks_takes_about_half_the_weights(tmp_path, monkeypatch, f
 
     def size(split):
         taken.clear()
-        load_model(checkpoint, ReferenceOps(), type("Some", (Peers,), {"split": split})())
+        load_model(checkpoint, ReferenceOps(), type("Some", (Collectives,), {"split": split})())
         return sum(dequantize(weight).numel() for weight in taken)
 
     assert [size(replace(split, rank=rank)) / size(Split()) for rank in range(2)] == pytest.approx([0.5] * 2, abs=0.05)
@@ -104,18 +104,20 @@ def test_a_pipeline_has_several_steps_in_flight_and_survives_a_reset(tiny_checkp
     assert run(engine, *requests()) == run(make_engine(tiny_checkpoint), *requests())
 
 
-@pytest.mark.parametrize("fault", ["killed", "frozen", "stuck"])
+@pytest.mark.parametrize(
+    "fault", ["killed", *(pytest.param(each, marks=pytest.mark.full) for each in ("frozen", "stuck"))]
+)
 def test_a_lost_rank_is_an_error_and_leaves_no_process(tiny_model, monkeypatch, fault):
     llm = LLM(tiny_model, tensor_parallel_size=2)
     [rank] = ranks()
     assert {each.laddr.ip for process in (rank, psutil.Process()) for each in process.net_connections()} == {
         "127.0.0.1"
     }
-    if fault == "stuck":  # its pulse goes on, but it never takes up the step
-        monkeypatch.setattr(llm._engine._runner._links, "order", lambda *_: None)
+    if fault == "stuck":  # its heartbeat goes on, but it never takes up the step
+        monkeypatch.setattr(llm._engine._executor.runner._parallel, "order", lambda *_: None)
     else:
         os.kill(rank.pid, signal.SIGKILL if fault == "killed" else signal.SIGSTOP)
-    monkeypatch.setattr(crew, "SILENCE_SECONDS", 3)
+    monkeypatch.setattr(processes, "SILENCE_SECONDS", 3)
     message = {"killed": "rank 1 exited with code -9", "frozen": "frozen", "stuck": "no progress"}[fault]
     for _ in range(2):
         with pytest.raises(BatonError, match=f"cannot go on.*{message}"):

@@ -4,10 +4,11 @@ from array import array
 import pytest
 import torch
 
+from baton.core.cache_spec import AttentionSpec
 from baton.core.request import Finish, TokenLogprobs
 from baton.engine.inputs import Inputs, StepLimits
 from baton.engine.sampling.sampler import Sampler
-from baton.engine.sequence import Chunk, Sequence
+from baton.engine.sequence import BlockTable, Chunk, Sequence
 from baton.kernels.cpu import CpuOps
 from baton.kernels.device import Device
 from tests.support.engines import make_request
@@ -17,11 +18,11 @@ LOGITS = [2.0, -2.0, 1.0, 0.5, 3.0]
 
 def sequence(prompt=(0, 1), generated=(2, 2, 3), **params):
     request = make_request(prompt, generated, **params)
-    return Sequence(request, list(request.token_ids), stop_ids=frozenset([4]), block_ids=array("i", [0]))
+    return Sequence(request, list(request.token_ids), stop_ids=frozenset([4]), tables=[BlockTable(array("i", [0]))])
 
 
 def sample(logits, sequences):
-    inputs = Inputs(Device(), StepLimits(tokens=64, sequences=4, max_len=16))
+    inputs = Inputs(Device(), StepLimits(tokens=64, sequences=4, max_len=16), [AttentionSpec(1, 2)])
     inputs.upload(chunks := [Chunk(each, 0, each.num_tokens, samples=True) for each in sequences])
     _, read = Sampler(CpuOps(1), Device()).sample(logits, chunks, inputs.sampling(len(sequences)))
     return read()

@@ -1,6 +1,8 @@
 import pytest
 
+from baton.core.cache_spec import AttentionSpec
 from baton.engine.kv_cache.block_pool import BlockPool
+from baton.engine.kv_cache.groups import PoolConfig
 from baton.engine.scheduler import Scheduler, SchedulerConfig
 from baton.engine.sequence import Samples
 from tests.support.engines import make_request
@@ -18,9 +20,10 @@ class NothingStored:
         pass
 
 
-def make_scheduler(*requests, **config):
-    config = {"num_blocks": 100, "max_len": 1600, "token_budget": 64, "max_num_seqs": 8} | config
-    scheduler = Scheduler(SchedulerConfig(**config), NothingStored())
+def make_scheduler(*requests, num_blocks=100, **config):
+    pools = (PoolConfig(AttentionSpec(1, 2), num_blocks),)
+    config = SchedulerConfig(**{"pools": pools, "max_len": 1600, "token_budget": 64, "max_num_seqs": 8} | config)
+    scheduler = Scheduler(config, config.make_cache_manager(), NothingStored())
     for request in requests:
         scheduler.add(request)
     return scheduler
@@ -89,7 +92,7 @@ def test_the_pool_evicts_uncached_blocks_and_then_the_least_recently_used_tail()
     survivors = []
     for _ in range(4):
         pool.allocate(1)
-        survivors.append([len(pool.match(hashes)) for hashes in chains.values()])
+        survivors.append([len(pool.holds(hashes).partition(b"\0")[0]) for hashes in chains.values()])
     assert survivors == [[2, 2], [1, 2], [0, 2], [0, 1]]
 
 
@@ -98,10 +101,10 @@ def test_the_pools_changes_add_up_to_what_it_has_cached():
     for seed in range(20):
         scheduler.add(make_request(random_tokens(40, seed % 7), max_tokens=1))
         step(scheduler)
-        for block_hash, cached in scheduler.pool.take_changes().items() if seed % 3 == 1 else ():
+        for block_hash, cached in scheduler.kv_cache.take_changes().items() if seed % 3 == 1 else ():
             assert (block_hash in known) != cached
             known ^= {block_hash}
-    assert known == set(scheduler.pool._block_by_hash)
+    assert known == set(scheduler.kv_cache.groups[0].pool.block_by_hash)
 
 
 def test_blocks_that_a_resumed_request_finds_nowhere_are_counted():

@@ -1,4 +1,4 @@
-"""Random arrivals, aborts, pools, drafts, pipelines and store faults, against a model of what each KV slot holds."""
+"""Random arrivals, aborts, pools, drafts, pipelines and store faults, against a model of what each cache holds."""
 
 import math
 import random
@@ -6,9 +6,11 @@ from collections import Counter, deque
 
 import pytest
 
+from baton.core.cache_spec import AttentionSpec, RecurrentSpec, SlidingWindowSpec
+from baton.engine.kv_cache.groups import PoolConfig, window_blocks
+from baton.engine.sampling.verifier import accepted_rows
 from baton.engine.scheduler import Scheduler, SchedulerConfig
 from baton.engine.sequence import Samples
-from baton.engine.speculation.verifier import accepted_rows
 from tests.support.engines import make_request
 
 EOS = 0
@@ -22,6 +24,17 @@ def content(sequence, tokens, position):
     return sequence.request.cache_salt, tuple(tokens[: position + 1])
 
 
+def draw_pools(rng, size, blocks):
+    """Down to the smallest in which one request can run."""
+    full, window = PoolConfig(AttentionSpec(1, 2), blocks), rng.choice([1, 2, size + 1, 3 * size])
+    interval, sliding = size * rng.choice([2, 5]), SlidingWindowSpec(1, 2, window)
+    windows = PoolConfig(sliding, min(blocks, window_blocks(window, size) + rng.choice([0, 2, 9])), interval)
+    states = PoolConfig(RecurrentSpec(1, 1, 2, 2, 2), rng.choice([2, 4, 9]), interval)
+    return rng.choice(
+        [(full,), (PoolConfig(sliding, blocks),), (full, windows), (full, states), (full, windows, states)]
+    )
+
+
 class World:
     """Plays the runner and a store that is slow, and that loses part of what it promised."""
 
@@ -29,7 +42,7 @@ class World:
         self.random = rng = random.Random(seed)
         size, blocks = rng.choice([1, 4, 16]), rng.randint(3, 24)
         self.config = SchedulerConfig(
-            num_blocks=blocks,
+            pools=draw_pools(rng, size, blocks),
             max_len=blocks * size,
             token_budget=rng.choice([1, 3, 16, 100]),
             max_num_seqs=rng.choice([1, 3, 50]),
@@ -39,12 +52,15 @@ class World:
             block_size=size,
             stages=rng.choice([1, 1, 1, 2, 3]),
         )
-        self.scheduler = Scheduler(self.config, self)
+        self.scheduler = Scheduler(self.config, self.config.make_cache_manager(), self)
+        self.groups = list(enumerate(self.scheduler.kv_cache.groups))
+        self.paged = [index for index, group in self.groups if not isinstance(group.spec, RecurrentSpec)]
+        self.recurrent = [index for index, _ in self.groups if index not in self.paged]
         self.has_store = rng.random() < 0.6
         self.lag = self.config.stages - 1 or rng.randint(0, 1)
-        self.in_flight, self.speculates = deque(), not self.lag and rng.random() < 0.6
+        self.in_flight, self.speculates = deque(), not (self.lag or self.recurrent) and rng.random() < 0.6
         self.slots, self.loads, self.live, self.answers = {}, {}, {}, {}
-        self.stems = [rng.choices(range(1, 4), k=self.config.max_len) for _ in range(2)]
+        self.stems = [rng.choices(range(4), [1, 9, 9, 9], k=self.config.max_len) for _ in range(2)]
 
     def get_num_new_matched_tokens(self, sequence, num_local):
         if not self.has_store:
@@ -80,7 +96,7 @@ class World:
         for sequence in [sequence for sequence in self.loads if self.random.random() < 0.4]:
             promised = self.loads.pop(sequence)
             arrived = self.random.choice([promised, self.random.randint(0, promised // size) * size])
-            self.write(sequence, sequence.token_ids, range(sequence.num_computed, sequence.num_computed + arrived))
+            self.load(sequence, promised, arrived)
             self.scheduler.finish_load(sequence.request.id, arrived)
 
         chunks = self.scheduler.schedule()
@@ -91,8 +107,7 @@ class World:
         assert len(self.scheduler.running) <= self.config.max_num_seqs
         self.check_blocks()
         for sequence, promised in self.loads.items():  # a load in flight may scribble on its blocks at any time
-            for position in range(sequence.num_computed, sequence.num_computed + promised):
-                self.slots[self.tp_rank(sequence, position)] = None
+            self.load(sequence, promised, 0)
         last = self.in_flight[-1] if self.in_flight and self.config.stages == 1 else Samples([], [])
         unread = dict(zip(last.sequences, last.token_ids, strict=True))
         tokens = {chunk.sequence: list(chunk.sequence.token_ids) for chunk in chunks}
@@ -101,16 +116,27 @@ class World:
         for chunk in chunks:
             assert chunk.start < chunk.end <= len(tokens[chunk.sequence])
             tokens[chunk.sequence] += chunk.drafts
-            self.write(chunk.sequence, tokens[chunk.sequence], range(chunk.start, chunk.start + chunk.size))
-        for sequence, end in ((chunk.sequence, chunk.end) for chunk in chunks):
-            for position in range(end):
-                assert self.slots[self.tp_rank(sequence, position)] == content(sequence, tokens[sequence], position)
+            for group in self.paged:
+                for position in range(chunk.start, chunk.start + chunk.size):
+                    self.slots[self.slot(chunk.sequence, group, position)] = content(
+                        chunk.sequence, tokens[chunk.sequence], position
+                    )
+        for chunk in chunks:
+            for group in self.paged:
+                first = self.groups[group][1].spec.first_needed(chunk.start, size)
+                assert chunk.sequence.tables[group].first <= first
+                for position in range(first * size, chunk.end):
+                    assert self.slots[self.slot(chunk.sequence, group, position)] == content(
+                        chunk.sequence, tokens[chunk.sequence], position
+                    )
+        for group in self.recurrent:
+            self.advance_states(group, chunks, tokens)
 
         sampled = [chunk for chunk in chunks if chunk.samples]
         rows = [(chunk.sequence, chunk.end + count) for chunk in sampled for count in range(1 + len(chunk.drafts))]
         token_ids = [next_token(tokens[sequence][:end]) for sequence, end in rows]
-        standing = accepted_rows(sampled, token_ids)
-        self.in_flight.append(Samples([rows[row][0] for row in standing], [token_ids[row] for row in standing]))
+        accepted = accepted_rows(sampled, token_ids)
+        self.in_flight.append(Samples([rows[row][0] for row in accepted], [token_ids[row] for row in accepted]))
         samples = self.in_flight.popleft() if len(self.in_flight) > self.lag else Samples([], [])
         for output in self.scheduler.apply(samples):
             self.answers[output.request_id] += output.token_ids
@@ -126,23 +152,41 @@ class World:
                 tokens.append(next_token(tokens) if self.random.random() < 0.8 else 1)
             chunk.drafts = tokens[chunk.end :]
 
-    def tp_rank(self, sequence, position):
+    def slot(self, sequence, group, position):
         index, place = divmod(position, self.config.block_size)
-        return sequence.block_ids[index], place
+        return group, sequence.tables[group].ids[index], place
 
-    def write(self, sequence, tokens, positions):
-        for position in positions:
-            self.slots[self.tp_rank(sequence, position)] = content(sequence, tokens, position)
+    def load(self, sequence, promised, arrived):
+        """The blocks past those that arrived hold rubbish."""
+        size, hit = self.config.block_size, sequence.num_computed
+        for group, manager in self.groups:
+            for index, block in manager.to_load(sequence.tables[group], hit // size, (hit + promised) // size).items():
+                for place in range(size) if group in self.paged else [size - 1]:
+                    own = content(sequence, sequence.token_ids, position := index * size + place)
+                    self.slots[group, block, place] = own if position < hit + arrived else None
+
+    def advance_states(self, group, chunks, tokens):
+        """A step's sequences run side by side, so none may write a block that another uses."""
+        last, tables = self.config.block_size - 1, [chunk.sequence.tables[group].ids for chunk in chunks]
+        users = Counter(block for table in tables for block in set(table))
+        for chunk, (source, target) in zip(chunks, tables, strict=True):
+            sequence = chunk.sequence
+            assert users[target] == 1
+            if chunk.start:
+                assert self.slots[group, source, last] == content(sequence, tokens[sequence], chunk.start - 1)
+            self.slots[group, target, last] = content(sequence, tokens[sequence], chunk.end - 1)
 
     def check_blocks(self):
         running, waiting = self.scheduler.running, self.scheduler.waiting
         assert sorted(sequence.request.id for sequence in running + waiting) == sorted(self.live)
-        assert not any(sequence.block_ids for sequence in waiting)
-        users = Counter(block for sequence in running for block in sequence.block_ids)
-        assert self.scheduler.pool.num_used == len(users)
-        for sequence in running:
-            unfilled = sequence.block_ids[sequence.num_computed // self.config.block_size :]
-            assert all(users[block] == 1 for block in unfilled)
+        assert not any(sequence.tables for sequence in waiting)
+        for group, manager in self.groups:
+            tables = {sequence: sequence.tables[group] for sequence in running}
+            users = Counter(block for table in tables.values() for block in set(table.ids[table.first :]))
+            assert manager.pool.num_used == len(users)
+            for sequence, table in tables.items() if group in self.paged else ():
+                unfilled = table.ids[max(table.first, sequence.num_computed // self.config.block_size) :]
+                assert all(users[block] == 1 for block in unfilled)
 
     def alone(self, request):
         tokens, params = list(request.token_ids), request.params
@@ -170,11 +214,11 @@ def play(seed):
             break
         world.step()
     assert not world.live, "some request never ended"
-    assert world.scheduler.pool.num_used == 0
+    assert world.scheduler.kv_cache.num_used == 0
     return world.scheduler.stats()
 
 
-@pytest.mark.parametrize("seeds", [range(150), pytest.param(range(150, 2000), marks=pytest.mark.full)], ids=str)
+@pytest.mark.parametrize("seeds", [range(60), pytest.param(range(60, 2000), marks=pytest.mark.full)], ids=str)
 def test_no_block_leaks_or_is_wrongly_shared_no_budget_is_passed_and_every_request_ends(seeds):
     stats = [play(seed) for seed in seeds]
     assert sum(each.preemptions > 0 for each in stats) > len(seeds) / 10

@@ -116,9 +116,10 @@ def test_two_routers_may_use_one_id_and_a_broken_stream_aborts_only_its_own(flee
 # A worker on a machine where the reference stands in for a kernel that failed its check.
 DEGRADED = """
 from dataclasses import replace
-from baton.engine import engine, startup
+from baton.engine import start
 from baton_cli.main import main
-engine.load = lambda *args, **more: replace(startup.load(*args, **more), failed_kernels=["paged_kv"])
+load = start.load_rank
+start.load_rank = lambda *args, **more: replace(load(*args, **more), failed_kernels=["paged_kv"])
 main()
 """
 

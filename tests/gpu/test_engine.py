@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from baton.engine.inputs import Inputs
-from baton.kernels import create_gpu_ops, cuda
+from baton.kernels import cuda
+from baton.kernels.backends import create_gpu_ops
 from baton.kernels.reference import ReferenceOps
-from baton.models.llama import Llama
 from baton.stores import open_store
 from baton.stores.interface import NO_STORE
 from tests.support.engines import hand_off, make_engine, make_request, run
@@ -38,7 +38,7 @@ def test_graphs_and_eager_steps_give_the_tokens_of_transformers_and_of_the_cpu(s
     sampled = {"temperature": 1, "seed": 3, "top_k": 40, "repetition_penalty": 1.3, "logprobs": 2, "min_tokens": 2}
     expected = generate(make_engine(checkpoint, ops=ReferenceOps(), device="cpu"), **sampled)
     graphed, eager = start(), start(enforce_eager=True, async_scheduling=False)
-    assert (len(graphed._runner._graphs), len(eager._runner._graphs)) == (3, 0)
+    assert (len(graphed._executor.runner._graphs), len(eager._executor.runner._graphs)) == (3, 0)
     for engine in (graphed, eager):
         for prompt, answer in zip(PROMPTS, generate(engine), strict=True):
             oracle.check_greedy(prompt, answer)
@@ -46,8 +46,8 @@ def test_graphs_and_eager_steps_give_the_tokens_of_transformers_and_of_the_cpu(s
 
 
 def test_a_graph_that_reads_a_stale_buffer_would_be_noticed(start, gpu, oracle):
-    engine = start()
-    stale, engine._runner._inputs = engine._runner._inputs, Inputs(gpu, engine._runner._limits)
+    runner = (engine := start())._executor.runner
+    stale, runner._inputs = runner._inputs, Inputs(gpu, runner.limits, runner.cache.table_specs)
     with pytest.raises(AssertionError, match="differs"):
         oracle.check_greedy(PROMPTS[2], *run(engine, make_request(PROMPTS[2], max_tokens=4)))
     del stale  # kept until now, so that the graphs read old values and not freed memory
@@ -55,8 +55,8 @@ def test_a_graph_that_reads_a_stale_buffer_would_be_noticed(start, gpu, oracle):
 
 def test_a_graph_that_reads_a_moved_pool_would_be_noticed(start, oracle):
     engine = start()
-    [slab] = engine._runner._cache._slabs.values()
-    old_pool, slab._layers = slab._pool.zero_(), [(keys.clone(), values.clone()) for keys, values in slab._layers]
+    slab = engine._executor.blocks[0].pool
+    old_pool, slab.layers = slab._pool.zero_(), [(keys.clone(), values.clone()) for keys, values in slab.layers]
     with pytest.raises(AssertionError, match="differs"):
         oracle.check_greedy(PROMPTS[2], *run(engine, make_request(PROMPTS[2], max_tokens=4)))
     assert old_pool.any(), "the graphs wrote to it"
@@ -86,14 +86,14 @@ def test_a_wrong_or_broken_kernel_is_reported_and_replaced(gpu, checkpoint, orac
     def fail_to_compile(*_):
         raise RuntimeError("ptxas fatal\nmore")
 
-    monkeypatch.setattr(cuda, "silu_and_multiply", lambda x: x.chunk(2, dim=1)[1])
-    monkeypatch.setattr(cuda, "TritonKV", fail_to_compile)
+    monkeypatch.setattr(cuda, "activate_and_multiply", lambda x, _: x.chunk(2, dim=1)[1])
+    monkeypatch.setattr(cuda.paged_kv, "TritonKV", fail_to_compile)
     engine = make_engine(checkpoint, on=gpu, max_num_seqs=4, max_num_batched_tokens=24)
-    assert (engine.failed_kernels, engine.stats().kernel_fallbacks) == (["gated_linear", "paged_kv"], 2)
-    assert "paged_kv FAILED ITS CHECK, and a slow one stands in: ptxas fatal" in caplog.text
+    assert (engine.failed_kernels, engine.stats().kernel_fallbacks) == (["gated_linear", "attention"], 2)
+    assert "attention FAILED ITS CHECK, and a slow one stands in: ptxas fatal" in caplog.text
     oracle.check_greedy(PROMPTS[0], generate(engine)[0])
 
 
 def test_without_triton_every_operation_falls_back(gpu, checkpoint, monkeypatch):
     monkeypatch.setitem(sys.modules, "baton.kernels.cuda", None)
-    assert len(create_gpu_ops(gpu, torch.float16, checkpoint.config, checkpoint.vocab_size, Llama.checked_ops)[1]) == 4
+    assert len(create_gpu_ops(gpu, torch.float16, checkpoint.config, checkpoint.vocab_size)[1]) == 4

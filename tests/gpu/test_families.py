@@ -33,5 +33,5 @@ def test_an_engine_passes_its_check_and_decodes_in_graphs(gpu, tmp_path, archite
     oracle, prompt = Oracle(quantize(folder, layout) if layout else folder), random_tokens(5, seed=0)
     checkpoint = open_checkpoint(str(folder), weights=True)
     engine = make_engine(checkpoint, on=gpu, max_num_seqs=1, max_num_batched_tokens=5)
-    assert (engine.failed_kernels, len(engine._runner._graphs)) == ([], 1)
+    assert (engine.failed_kernels, len(engine._executor.runner._graphs)) == ([], 1)
     oracle.check_greedy(prompt, *run(engine, make_request(prompt, max_tokens=3)))

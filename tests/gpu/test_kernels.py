@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from baton.checkpoint.model_config import WHOLE_CONTEXT, ExpertsConfig
+from baton.core.cache_spec import AttentionSpec
 from baton.kernels.cuda import TritonOps
-from baton.kernels.interface import KVShape
+from baton.kernels.interface import AttentionOptions, LayerCache
 from baton.kernels.reference import ReferenceOps
 from baton.kernels.self_check import TOLERANCES, make_batch
 from tests.support.kernels import (
@@ -37,9 +38,13 @@ def test_add_norm_and_silu(gpu, dtype, width):
     updated = residual.clone()
     assert_close(ours.add_norm(weight, 1e-5)(updated, update), reference.add_norm(weight, 1e-5)(residual, update))
     assert_close(updated, residual)
+    assert_close(ours.rms_norm(weight, 1e-5)(residual), reference.rms_norm(weight, 1e-5)(residual))
 
     weight, x = torch.randn(2 * width, 8), ours.from_torch(torch.randn(3, 8))
-    assert_close(ours.gated_linear(weight)(x), reference.gated_linear(weight)(x))
+    for activation in ("silu", "gelu"):
+        assert_close(
+            ours.gated_linear(weight, None, activation)(x), reference.gated_linear(weight, None, activation)(x)
+        )
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -93,27 +98,34 @@ def test_attention_on_ragged_batches_in_shuffled_dirty_blocks(gpu, dtype, heads,
     lengths = [2, 15, 16, 17, 33, 65, 130]
     # The last steps are small enough that each sequence's keys are split, with some splits left empty.
     steps = [*attention_steps(lengths), {6: (129, 130)}, {0: (1, 2), 5: (64, 65)}]
-    shape = KVShape(kv_heads, head_dim)
+    shape = AttentionSpec(kv_heads, head_dim)
     check_attention(*both(gpu, dtype), dtype, heads, shape, window, steps, TOLERANCES[dtype] / 2)
+
+
+def test_attention_with_partial_rope_a_soft_cap_and_sinks(gpu):
+    steps, more = [*attention_steps([2, 17, 100]), {2: (99, 100)}], {"turning": 8, "soft_cap": 1.5, "sinks": True}
+    check_attention(*both(gpu, torch.float32), torch.float32, 6, AttentionSpec(2, 24), 20, steps, 5e-5, **more)
 
 
 def test_a_batch_of_more_sequences_than_one_search_covers(gpu):
     steps = [{row: (0, 1 + (row % 50 == 0)) for row in range(260)}]
-    check_attention(*both(gpu, torch.float16), torch.float16, 1, KVShape(1, 64), WHOLE_CONTEXT, steps, 5e-3)
+    check_attention(*both(gpu, torch.float16), torch.float16, 1, AttentionSpec(1, 64), WHOLE_CONTEXT, steps, 5e-3)
 
 
 def test_blocks_past_2_to_the_31_elements(gpu):
     """It takes 8 GiB of a GPU. On the host, pages that are never written cost nothing."""
     ours, reference = both(gpu, torch.float16)
-    shape, far = KVShape(2, 128), 2**31 // (2 * 16 * 128) + 5
-    large, small = ours.paged_kv(shape, 1, far + 1, torch.float16), reference.paged_kv(shape, 1, 1, torch.float16)
+    shape, far = AttentionSpec(2, 128), 2**31 // (2 * 16 * 128) + 5
+    large, small = ours.make_pool(shape, 1, far + 1, torch.float16), reference.make_pool(shape, 1, 1, torch.float16)
     content, qkv = ours.from_torch(torch.randn(1, 2, 1, 2, 16, 128)), ours.from_torch(torch.randn(3, 6 * 128))
     rotary, results = ours.table(torch.rand(16, 128)), []
     for cache, block in [(large, far), (small, 0)]:
         blocks = torch.tensor([block], device=gpu.torch_device)
-        cache.scatter(blocks, content)
+        cache.scatter(blocks, [content])
         batch = make_batch(torch.tensor([[block]]), [(9, 12)], gpu.torch_device)
-        results.append([cache.attend(0, qkv.clone(), rotary, batch), cache.gather(blocks)])
+        backend, options = (ours if cache is large else reference).attention, AttentionOptions(2, 128**-0.5)
+        mixed = backend.forward_with_rope(qkv.clone(), rotary, LayerCache(cache, 0, 0), batch, options)
+        results.append([mixed, *cache.gather(blocks)])
     for actual, expected in zip(*results, strict=True):
         assert_close(actual, expected)
 

@@ -18,7 +18,7 @@ GPUS = {
     GpuInfo("H100", (9, 0), 132): 227 * 1024,
     GpuInfo("L4", (8, 9), 58): 99 * 1024,
 }
-KERNELS = {"_add_norm", "_silu_and_multiply", "_rotate_and_store", "_attend", "_merge", "_sample", "_copy_blocks"}
+KERNELS = {"_add_norm", "_activate_and_multiply", "_rotate_and_store", "_attend", "_merge", "_sample", "_copy_blocks"}
 # Heads, KV heads and head size. The second is Llama-3.1-8B's.
 SHAPES = [(9, 3, 64), (32, 8, 128), (8, 4, 256), (28, 4, 96), (32, 1, 128)]
 EVERY_DAY = [("float32", SHAPES[0]), ("bfloat16", SHAPES[1]), ("float16", SHAPES[2])]
@@ -44,7 +44,12 @@ def cases():
 def test_kernels_compile_at_start_only_and_fit_the_gpu(gpu_info, dtype, shape, tmp_path, monkeypatch):
     heads, kv_heads, head_dim = shape
     checkpoint = shape_only_checkpoint(
-        tmp_path, num_attention_heads=heads, num_key_value_heads=kv_heads, head_dim=head_dim, vocab_size=128256
+        tmp_path,
+        hidden_size=16 * heads,
+        num_attention_heads=heads,
+        num_key_value_heads=kv_heads,
+        head_dim=head_dim,
+        vocab_size=128256,
     )
     assert {kernel.name for kernel in compile_and_check(checkpoint, gpu_info, dtype, monkeypatch)} == KERNELS
 
@@ -86,7 +91,7 @@ def compile_and_check(checkpoint, gpu_info, dtype, monkeypatch):
     with gpu.watch_ops(strict=False), intercept_launches(compile_launch):
         settings = {"dtype": dtype, "load_format": "dummy", "num_gpu_blocks_override": 4000, "max_num_seqs": 128}
         engine = make_engine(checkpoint, ops=TritonOps(gpu, getattr(torch, dtype)), on=gpu, **settings)
-        cache = engine._runner._cache
+        cache = engine._executor.blocks[0]
         cache.copy_in()(3, *cache.copy_out([1])())
         at_start = set(compiled)
         for count, length in [(1, 1), (1, 16), (3, 17), (15, 32), (16, 700), (128, 2)]:
@@ -115,6 +120,6 @@ def test_weights_that_take_more_than_was_planned_shrink_the_pool(tiny_checkpoint
         with gpu.watch(strict=False):
             settings = {"num_gpu_blocks_override": None, "enforce_eager": True, "max_num_seqs": 1}
             engine = make_engine(tiny_checkpoint, ops=TritonOps(gpu, torch.float32), on=gpu, **settings)
-        return engine.stats().kv_blocks_total * engine._runner._cache.block_bytes
+        return engine.stats().kv_blocks_total * engine._executor.blocks[0].block_bytes
 
     assert pool_bytes(0) - pool_bytes(GIB) == pytest.approx(GIB, rel=1e-2)

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from baton.checkpoint.model_config import WHOLE_CONTEXT
+from baton.core.cache_spec import AttentionSpec
 from baton.kernels.cpu import CpuOps
-from baton.kernels.interface import KVShape
+from baton.kernels.interface import AttentionOptions, LayerCache
 from baton.kernels.reference import ReferenceOps
 from baton.kernels.self_check import make_batch
 from tests.support.kernels import SAMPLING_CASES, attention_steps, check_attention, make_sampling
@@ -74,16 +75,24 @@ def test_attention_on_ragged_batches_in_shuffled_dirty_blocks(ops, dtype, heads,
     # A last bit of difference before a key is rounded can move it by a whole step of its type.
     tolerance = max(2e-5, 2 * torch.finfo(dtype).eps)
     steps = attention_steps([2, 15, 16, 17, 18, 32, 33, 34, 49, 100])
-    check_attention(ops, REFERENCE, dtype, heads, KVShape(kv_heads, head_dim), window, steps, tolerance)
+    check_attention(ops, REFERENCE, dtype, heads, AttentionSpec(kv_heads, head_dim), window, steps, tolerance)
+
+
+def test_attention_with_partial_rope_a_soft_cap_and_sinks(ops):
+    steps, more = attention_steps([2, 17, 100]), {"turning": 8, "soft_cap": 1.5, "sinks": True}
+    check_attention(ops, REFERENCE, torch.float32, 6, AttentionSpec(2, 24), 20, steps, 2e-5, **more)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_values_are_rounded_as_torch_rounds_them_and_never_overflow(ops, dtype):
     values = torch.cat([torch.randn(58), torch.tensor([1e6, -1e6, 1e-7, 1 + 2**-8, 1 + 3 * 2**-8, 1 + 2**-11])])
-    cache, batch = ops.paged_kv(KVShape(1, 64), 1, 1, dtype), make_batch(torch.tensor([[0]]), [(0, 1)], "cpu")
-    cache.attend(0, ops.from_torch(torch.cat([torch.zeros(128), values])[None]), ops.table(torch.ones(1, 64)), batch)
+    cache, batch = ops.make_pool(AttentionSpec(1, 64), 1, 1, dtype), make_batch(torch.tensor([[0]]), [(0, 1)], "cpu")
+    qkv = ops.from_torch(torch.cat([torch.zeros(128), values])[None])
+    ops.attention.forward(
+        qkv[:, :64], qkv[:, 64:128], qkv[:, 128:], LayerCache(cache, 0, 0), batch, AttentionOptions(1, 1)
+    )
     largest = torch.finfo(dtype).max
-    assert torch.equal(cache.gather(torch.tensor([0]))[0, 1, 0, 0, 0], values.clamp(-largest, largest).to(dtype))
+    assert torch.equal(cache.gather(torch.tensor([0]))[0][0, 1, 0, 0, 0], values.clamp(-largest, largest).to(dtype))
 
 
 @pytest.mark.parametrize("options", SAMPLING_CASES, ids=str)

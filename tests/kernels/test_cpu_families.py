@@ -46,6 +46,13 @@ def test_experts(threads, storage, normalize):
     check_experts(ops, REFERENCE, storage, ExpertsConfig(7, 3, 70, normalize, ()), 45, [1, 2, 9, 150], 2e-5)
 
 
+@pytest.mark.parametrize("storage", [torch.float32, 16], ids=str)
+def test_gelu_gates_alone_and_in_experts(storage):
+    weight, bias, x = random_weight(166, 37, storage), torch.randn(166), torch.randn(9, 37)
+    assert_close(OPS.gated_linear(weight, bias, "gelu")(x.numpy()), REFERENCE.gated_linear(weight, bias, "gelu")(x))
+    check_experts(OPS, REFERENCE, storage, ExpertsConfig(7, 3, 70, True, ()), 45, [1, 40], 2e-5, "gelu")
+
+
 def test_gelu_over_the_whole_range():
     x, weight = torch.linspace(-30, 30, 2001)[:, None], torch.tensor([[1.0], [1e6]])
     assert_close(OPS.gelu_linear(weight)(OPS.from_torch(x)), REFERENCE.gelu_linear(weight)(x))

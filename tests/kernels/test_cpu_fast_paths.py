@@ -1,15 +1,15 @@
 """bfloat16 dot products, whole layers in one call, and shared weights. Each must agree with the plain way."""
 
-from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 
 from baton.checkpoint.model_config import WHOLE_CONTEXT, ExpertsConfig
+from baton.core.cache_spec import AttentionSpec
 from baton.kernels.cpu import CpuOps, layers
 from baton.kernels.cpu.sharing import SharedArrays
-from baton.kernels.interface import Attention, BoundKV, Chain, KVShape, Layer, run_in_turn
+from baton.kernels.interface import AttentionOptions, DenseLayer, LayerCache
 from baton.kernels.reference import ReferenceOps
 from baton.kernels.self_check import make_batch
 from tests.support.kernels import attention_steps, check_attention, check_experts, random_weight
@@ -51,7 +51,7 @@ def test_embedding_rows_come_back_exactly():
 )
 def test_attention_at_odd_and_even_lengths_in_dirty_blocks(heads, kv_heads, head_dim, window):
     steps = attention_steps([2, 15, 16, 17, 18, 32, 33, 34, 49, 100])
-    check_attention(ROUNDING, REFERENCE, torch.bfloat16, heads, KVShape(kv_heads, head_dim), window, steps, 0.02)
+    check_attention(ROUNDING, REFERENCE, torch.bfloat16, heads, AttentionSpec(kv_heads, head_dim), window, steps, 0.02)
 
 
 def test_experts():
@@ -60,10 +60,28 @@ def test_experts():
 
 def make_layer(ops, storage, rotary, *, head_norm=False, inner=96):
     qkv = ops.linear(random_weight(256, 64, storage), torch.randn(256))
-    qkv = Chain(qkv, ops.head_norm(torch.randn(6, 32), 1e-5)) if head_norm else qkv
-    attention = Attention(qkv, ops.linear(random_weight(64, 128, storage)), rotary, 40, KVShape(2, 32))
-    mlp = Chain(ops.gated_linear(random_weight(2 * inner, 64, storage)), ops.linear(random_weight(64, inner, storage)))
-    return Layer(ops.add_norm(torch.randn(64), 1e-5), attention, ops.add_norm(torch.randn(64), 1e-5), mlp)
+    norms = ops.add_norm(torch.randn(64), 1e-5), ops.add_norm(torch.randn(64), 1e-5)
+    heads, out = (
+        ops.head_norm(torch.randn(6, 32), 1e-5) if head_norm else None,
+        ops.linear(random_weight(64, 128, storage)),
+    )
+    mlp = ops.gated_linear(random_weight(2 * inner, 64, storage)), ops.linear(random_weight(64, inner, storage))
+    return DenseLayer(norms[0], qkv, heads, rotary, AttentionOptions(4, 32**-0.5, 40), out, norms[1], *mlp)
+
+
+def run_stack(ops, stack, stretches, residual, update, batch, pool):
+    """The layers outside those stretches run one operation at a time."""
+    fused, inside = {own.start: run for own, run in stretches}, {index for own, _ in stretches for index in own}
+    for index, layer in enumerate(stack):
+        cache = LayerCache(pool, index, 0)
+        if index in fused:
+            update = fused[index](residual, update, batch, cache)
+        elif index not in inside:
+            qkv = layer.qkv(layer.attention_norm(residual, update))
+            qkv = layer.head_norm(qkv) if layer.head_norm else qkv
+            update = layer.out(ops.attention.forward_with_rope(qkv, layer.rotary, cache, batch, layer.options))
+            update = layer.down(layer.up(layer.mlp_norm(residual, update)))
+    return update
 
 
 def make_rotary(ops):
@@ -73,11 +91,11 @@ def make_rotary(ops):
 
 def run_steps(ops, run, count, dtype):
     torch.manual_seed(2)
-    cache, tables, results = ops.paged_kv(KVShape(2, 32), count, 21, dtype), torch.randperm(21).view(3, 7), []
+    cache, tables, results = ops.make_pool(AttentionSpec(2, 32), count, 21, dtype), torch.randperm(21).view(3, 7), []
     for step in attention_steps([3, 34, 100]):
         batch = make_batch(tables, list(step.values()), "cpu")
         residual, update = torch.randn(2, len(batch.positions), 64).numpy()
-        results += [run(residual, update, batch, [BoundKV(cache, layer) for layer in range(count)]), residual]
+        results += [run(residual, update, batch, cache), residual]
     return torch.cat([torch.from_numpy(result) for result in results])
 
 
@@ -85,9 +103,12 @@ def check_fused(ops, stack, dtype, monkeypatch):
     """Returns how many layers each fused call of a step ran."""
     calls, kernel, tolerance = [], layers.run_layers, 0.05 if dtype == torch.bfloat16 else 1e-4
     monkeypatch.setattr(layers, "run_layers", lambda *args: (calls.append(len(args[-1])), kernel(*args)))
-    expected = run_steps(ops, partial(run_in_turn, stack), len(stack), dtype)
+    expected = run_steps(ops, partial(run_stack, ops, stack, []), len(stack), dtype)
     torch.testing.assert_close(
-        run_steps(ops, ops.fuse(stack), len(stack), dtype), expected, atol=tolerance, rtol=tolerance
+        run_steps(ops, partial(run_stack, ops, stack, ops.fuse(stack)), len(stack), dtype),
+        expected,
+        atol=tolerance,
+        rtol=tolerance,
     )
     return calls[: len(calls) // len(attention_steps([3, 34, 100]))]
 
@@ -115,9 +136,18 @@ def test_only_layers_that_differ_in_weights_alone_share_a_call(monkeypatch):
     make = partial(make_layer, ops, torch.float32, make_rotary(ops))
 
     def changed(**fields):
-        return replace(layer := make(), attention=replace(layer.attention, **fields))
+        return make()._replace(**fields)
 
-    stack = [make(), make(), make(inner=70), make(), make(inner=128), make(), changed(window=5), make()]
+    stack = [
+        make(),
+        make(),
+        make(inner=70),
+        make(),
+        make(inner=128),
+        make(),
+        changed(options=AttentionOptions(4, 32**-0.5, 5)),
+        make(),
+    ]
     stack += [changed(rotary=make_rotary(ops)), make(), make(head_norm=True)]
     assert check_fused(ops, stack, torch.float32, monkeypatch) == [2] + [1] * 8  # a padded matrix is never fused
 

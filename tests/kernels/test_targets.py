@@ -35,7 +35,7 @@ def test_with_narrow_vectors_and_without_openmp(file):
 
 @pytest.mark.skipif(not IS_X86, reason="every Arm processor converts float16")
 def test_a_processor_without_f16c_gets_the_reference():
-    code = "from baton.kernels import create_cpu_ops; print(type(create_cpu_ops(1)).__name__)"
+    code = "from baton.kernels.backends import create_cpu_ops; print(type(create_cpu_ops(1)).__name__)"
     result = python("-c", code, NUMBA_CPU_NAME="nehalem", NUMBA_CPU_FEATURES="")
     assert result.stdout == "ReferenceOps\n"
     assert "F16C" in result.stderr

@@ -5,13 +5,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from baton import LLM, SamplingParams
-from baton.checkpoint.families import FAMILIES
+from baton.checkpoint.registry import FAMILIES
 from baton.kernels.cpu import CpuOps
 from baton.kernels.reference import ReferenceOps
-from baton.models import ARCHITECTURES
 from tests.support.logits import baton_logits, check_logits, transformers_logits
 from tests.support.oracle import Oracle
-from tests.support.tiny import TINY_FAMILIES, edit_json, save_tiny_model
+from tests.support.tiny import GEMMA4_SMALL, MULTIMODAL, TINY_FAMILIES, edit_json, save_tiny_model
 
 CPU = CpuOps(2)
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -21,10 +20,10 @@ SOME_SLIDE = {"use_sliding_window": True, "sliding_window": 9}
 
 
 def test_every_family_has_a_config_a_model_and_a_test():
-    assert FAMILIES.keys() == ARCHITECTURES.keys() == TINY_FAMILIES.keys()
+    assert FAMILIES.keys() == {*TINY_FAMILIES, *MULTIMODAL}
 
 
-@pytest.mark.parametrize("architecture", TINY_FAMILIES)
+@pytest.mark.parametrize("architecture", FAMILIES)
 def test_logits_equal_transformers(tmp_path, architecture):
     check_logits(save_tiny_model(tmp_path, architecture), CPU, ReferenceOps())
 
@@ -45,6 +44,12 @@ def test_logits_equal_transformers(tmp_path, architecture):
         ("Qwen3MoeForCausalLM", SOME_SLIDE | {"norm_topk_prob": False, "mlp_only_layers": [1]}),
         ("Qwen3MoeForCausalLM", {"decoder_sparse_step": 2, "shard_size": "100KB"}),
         ("GPT2LMHeadModel", {"tie_word_embeddings": False, "n_inner": None}),
+        ("Gemma3ForCausalLM", {"attention_bias": True, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
+        ("Gemma4ForCausalLM", GEMMA4_SMALL | {"enable_moe_block": False}),
+        ("Gemma4ForCausalLM", {"attention_bias": True, "enable_moe_block": False, "tie_word_embeddings": False}),
+        ("Qwen3_5ForCausalLM", {"attention_bias": True, "tie_word_embeddings": True, "linear_conv_kernel_dim": 2}),
+        ("Qwen3_5ForCausalLM", {"rope_parameters": YARN | {"partial_rotary_factor": 0.5}, "linear_num_value_heads": 2}),
+        ("Qwen3NextForCausalLM", {"mlp_only_layers": [0], "norm_topk_prob": False}),
     ],
     ids=str,
 )

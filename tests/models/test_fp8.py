@@ -7,14 +7,16 @@ from safetensors.torch import load_file, save_file
 from baton import BatonError
 from baton.checkpoint.files import open_checkpoint
 from baton.kernels.cpu import CpuOps
-from baton.kernels.fp8 import dequantize
 from baton.kernels.reference import ReferenceOps
-from baton.models import load_model
-from baton.models.weights import ALL, DummyWeights, StoredWeights
+from baton.kernels.weight import dequantize
+from baton.layers.weights.linear_method import linear_method
+from baton.layers.weights.sources import ALL, DummyWeights, StoredWeights
+from baton.models.loader import load_model
 from tests.support.fp8 import LAYOUTS, quantize
 from tests.support.logits import check_logits
 from tests.support.tiny import edit_json, save_tiny_model
 
+EXPERTS = ["Qwen3MoeForCausalLM", "Qwen3NextForCausalLM", "Qwen3_5MoeForCausalLM", "Gemma4ForCausalLM"]
 DOWN = "model.layers.0.mlp.down_proj.weight"
 
 
@@ -25,7 +27,7 @@ def folder(tmp_path):
 
 @pytest.mark.parametrize(
     ("architecture", "layout"),
-    [*(("Qwen2ForCausalLM", layout) for layout in LAYOUTS), ("Qwen3MoeForCausalLM", "block")],
+    [*(("Qwen2ForCausalLM", layout) for layout in LAYOUTS), *((family, "block") for family in EXPERTS)],
 )
 def test_logits_equal_transformers(folder, architecture, layout):
     wide = quantize(save_tiny_model(folder, architecture), layout)
@@ -45,12 +47,13 @@ def test_a_range_of_a_matrix_is_that_range_of_the_whole(folder, layout):
         quantize(folder, layout)
     checkpoint = open_checkpoint(str(folder), weights=True)
     fp8 = checkpoint.config.fp8
-    for weights in (StoredWeights(checkpoint.weight_files, fp8), DummyWeights("float32", fp8)):
-        whole = weights.get(DOWN, (60, 100))
+    for weights in (StoredWeights(checkpoint.weight_files), DummyWeights("float32")):
+        method = linear_method(weights, fp8)
+        whole = method.read(DOWN, (60, 100))
         assert isinstance(whole, torch.Tensor) == (layout is None)
         for rows in (ALL, slice(20, 50)):
             for columns in (ALL, slice(0, 50), slice(50, 100), slice(32, 96), slice(40, 60)):
-                part = weights.get(DOWN, (60, 100), rows, columns)
+                part = method.read(DOWN, (60, 100), rows, columns)
                 assert torch.equal(dequantize(part), dequantize(whole)[rows, columns])
 
 

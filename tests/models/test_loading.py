@@ -11,7 +11,8 @@ from safetensors.torch import load_file, save_file
 from baton import LLM, BatonError, SamplingParams
 from baton.checkpoint.files import open_checkpoint
 from baton.kernels.reference import ReferenceOps
-from baton.models import load_model, shards
+from baton.layers.weights import shards
+from baton.models.loader import load_model
 from tests.support.tiny import EOS, VOCAB_SIZE, edit_json, forcing, save_tiny_model
 
 
@@ -133,7 +134,7 @@ def test_dummy_weights_need_no_file_and_are_the_same_each_time(folder):
 
 def test_yarn_pasted_beside_rope_parameters_keeps_their_base(folder):
     edit_json(folder / "config.json", rope_parameters={"rope_theta": 1e6}, rope_scaling={"type": "yarn", "factor": 4})
-    assert open_checkpoint(str(folder), weights=False).config.rope.theta == 1e6
+    assert open_checkpoint(str(folder), weights=False).config.layers[0].rope.theta == 1e6
 
 
 def test_a_quantization_that_config_json_does_not_mention_is_refused(folder):

@@ -1,7 +1,7 @@
 from pathlib import Path
 
-from baton.checkpoint.families import parse_model_config
 from baton.checkpoint.files import read_json
+from baton.checkpoint.parse import parse_model_config
 from baton_bench.summary import Targets
 from baton_bench.workload import WorkloadConfig, load_workload
 from baton_planner.config import HardwareConfig, Tuning

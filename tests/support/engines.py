@@ -7,7 +7,7 @@ from baton import SamplingParams
 from baton.checkpoint.files import open_checkpoint
 from baton.config.engine import EngineConfig
 from baton.core.request import Request
-from baton.engine.engine import Engine
+from baton.engine.start import start_engine
 from baton.stores.interface import NO_STORE
 
 _ids = itertools.count()
@@ -15,7 +15,7 @@ _ids = itertools.count()
 
 def make_engine(checkpoint, store=NO_STORE, ops=None, on=None, **settings):
     settings = {"dtype": "float32", "num_gpu_blocks_override": 64} | settings
-    return Engine(checkpoint, EngineConfig(**settings), store, ops, on)
+    return start_engine(checkpoint, EngineConfig(**settings), store, ops, on)
 
 
 def shape_only_checkpoint(folder, **sizes):

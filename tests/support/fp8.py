@@ -5,11 +5,12 @@ import shutil
 import torch
 from safetensors.torch import load_file, save_file
 
-from baton.kernels.fp8 import FP8
+from baton.kernels.weight import FP8
 from tests.support.tiny import edit_json
 
 # Smaller than the usual 128 by 128, so that a tiny matrix has several blocks and part-filled ones at both edges.
 BLOCK = [16, 32]
+PROJECTIONS = ("_proj.weight", "_qkv.weight", "_qkvz.weight", "_z.weight")
 
 
 def _compressed_tensors(layout, strategy, **more):
@@ -28,7 +29,7 @@ LAYOUTS = {
 }
 
 
-def quantize(folder, layout, chosen=lambda name: name.endswith("_proj.weight")):
+def quantize(folder, layout, chosen=lambda name: name.endswith(PROJECTIONS)):
     """In place. Returns a folder beside it with the same weights widened, for Transformers."""
     wide_folder = shutil.copytree(folder, folder.with_name(folder.name + "-wide"))
     tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}

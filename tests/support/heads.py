@@ -30,10 +30,11 @@ def answers(llm, prompts=PROMPTS, **params):
 def save_random_head(folder, method, model, dtype=torch.float32, heads=5):
     """For a model of this shape. Its drafts all miss."""
     hidden, inner, vocab = model.hidden_size, model.intermediate_size, model.vocab_size
-    queries, keys, inputs = model.num_heads * model.head_dim, model.num_kv_heads * model.head_dim, hidden
+    head_dim, kv_heads = model.layers[0].head_dim, model.layers[0].num_kv_heads
+    queries, keys, inputs = model.num_heads * head_dim, kv_heads * head_dim, hidden
     config = {"vocab_size": vocab, "hidden_size": hidden, "intermediate_size": inner, "num_hidden_layers": 1}
-    config |= {"num_attention_heads": model.num_heads, "num_key_value_heads": model.num_kv_heads}
-    config |= {"head_dim": model.head_dim, "eagle_aux_hidden_state_layer_ids": [0, 1, model.num_layers - 1]}
+    config |= {"num_attention_heads": model.num_heads, "num_key_value_heads": kv_heads}
+    config |= {"head_dim": head_dim, "eagle_aux_hidden_state_layer_ids": [0, 1, model.num_layers - 1]}
     shapes = {"fc": (hidden, 2 * hidden)}
     if method == "eagle3":
         shapes, inputs = {"fc": (hidden, 3 * hidden), "lm_head": (vocab, hidden), "norm": (hidden,)}, 2 * hidden

@@ -4,9 +4,9 @@ import random
 
 import torch
 
-from baton.kernels.fp8 import FP8, Fp8Weight
-from baton.kernels.interface import Sampling
+from baton.kernels.interface import AttentionOptions, LayerCache, Sampling
 from baton.kernels.self_check import make_batch
+from baton.kernels.weight import FP8, Fp8Weight
 
 SAMPLING_CASES = [
     {"temperature": 0},
@@ -35,23 +35,40 @@ def attention_steps(lengths):
     return [dict(enumerate(spans)) for spans in steps]
 
 
-def check_attention(ops, reference, dtype, heads, shape, window, steps, tolerance):
-    """Outputs and stored blocks, in a pool whose blocks are shuffled and start full of NaN."""
+def check_attention(
+    ops, reference, dtype, heads, spec, window, steps, tolerance, turning=None, soft_cap=0, sinks=False
+):
+    """Outputs and stored blocks, in a pool whose blocks are shuffled and start full of NaN.
+
+    Blocks that have left the window become NaN again. `turning` is how much of a head rope turns.
+    """
     longest, device = max(end for step in steps for _, end in step.values()), reference.device
     tables = torch.randperm(len(steps[0]) * (longest // 16 + 1)).view(len(steps[0]), -1)
-    blocks = tables.flatten().to(device)
-    ours, theirs = (each.paged_kv(shape, 2, len(blocks), dtype) for each in (ops, reference))
-    for cache in (ours, theirs):
-        cache.scatter(blocks, torch.full_like(theirs.gather(blocks), torch.nan))
-    angles = 6 * torch.rand(longest, shape.head_dim // 2)
+    blocks, sink_scores = tables.flatten().to(device), torch.randn(heads)
+    ours, theirs = (each.make_pool(spec, 2, len(blocks) + 1, dtype) for each in (ops, reference))
+    for pool in (ours, theirs):
+        every = torch.arange(len(blocks) + 1, device=device)
+        pool.scatter(every, [torch.full_like(*theirs.gather(every), torch.nan)])
+    angles = 6 * torch.rand(longest, (turning or spec.head_dim) // 2)
     rotary = torch.cat([angles.cos(), angles.sin()], dim=1)
 
+    def attend(backend, pool, x, batch):
+        options = AttentionOptions(
+            heads, spec.head_dim**-0.5, window, soft_cap, backend.table(sink_scores) if sinks else None
+        )
+        inputs = backend.from_torch(x.clone()), backend.table(rotary)
+        return backend.to_torch(backend.attention.forward_with_rope(*inputs, LayerCache(pool, 1, 0), batch, options))
+
     for step in steps:
-        batch = make_batch(tables[list(step)], list(step.values()), device)
-        qkv = reference.from_torch(torch.randn(len(batch.positions), (heads + 2 * shape.heads) * shape.head_dim))
-        expected = theirs.attend(1, qkv, reference.table(rotary), batch, window)
-        actual = ops.to_torch(ours.attend(1, ops.from_torch(qkv), ops.table(rotary), batch, window))
-        torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
+        held = tables[list(step)]
+        for table, (start, _) in zip(held, step.values(), strict=True):
+            table[: max(0, start - window + 1) // 16] = len(blocks)
+        batch = make_batch(held, list(step.values()), device)
+        qkv = reference.from_torch(torch.randn(len(batch.positions), (heads + 2 * spec.kv_heads) * spec.head_dim))
+        expected = attend(reference, theirs, qkv, batch)
+        torch.testing.assert_close(attend(ops, ours, qkv, batch), expected, atol=tolerance, rtol=tolerance)
+    queries_alone = attend(ops, ours, qkv[:, : heads * spec.head_dim].contiguous(), batch)
+    torch.testing.assert_close(queries_alone, expected, atol=tolerance, rtol=tolerance)
     torch.testing.assert_close(
         ours.gather(blocks), theirs.gather(blocks), atol=tolerance, rtol=tolerance, equal_nan=True
     )
@@ -65,7 +82,7 @@ def random_weight(rows, columns, storage):
     return Fp8Weight((100 * torch.randn(rows, columns)).clamp(-448, 448).to(FP8), scales, storage)
 
 
-def check_experts(ops, reference, storage, config, hidden, token_counts, tolerance):
+def check_experts(ops, reference, storage, config, hidden, token_counts, tolerance, activation="silu"):
     """The last expert is never chosen and is all NaN, so a result that used it would show."""
     inner = config.intermediate_size
     weights = [
@@ -73,7 +90,12 @@ def check_experts(ops, reference, storage, config, hidden, token_counts, toleran
     ]
     for weight in weights[-1]:
         (weight if isinstance(weight, torch.Tensor) else weight.scales).fill_(torch.nan)
-    ours, theirs = ops.experts(iter(weights), config), reference.experts(weights, config)
+
+    def routed(backend):
+        experts = backend.experts(iter(weights), config.count, activation)
+        return lambda x, logits: experts(x, *backend.top_k(logits, config.active, config.normalize))
+
+    ours, theirs = routed(ops), routed(reference)
     for tokens in token_counts:
         x, logits = torch.randn(tokens, hidden), torch.randn(tokens, config.count).round()  # with many ties
         logits[:, 1] += 2  # a crowded expert

@@ -21,6 +21,27 @@ _CORPUS = "the runner passes the baton to the next runner, and then the other ru
 
 _HEADS = {"head_dim": 24, "num_key_value_heads": 2, "intermediate_size": 100}
 _EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 40, "norm_topk_prob": True}
+_WINDOWS = {"sliding_window": 13, "layer_types": ["sliding_attention", "full_attention"]}
+_GEMMA3 = _HEADS | _WINDOWS | {"query_pre_attn_scalar": 40, "final_logit_softcapping": 4.0}
+_GEMMA4 = _HEADS | _WINDOWS | {"global_head_dim": 32, "num_global_key_value_heads": 1, "attention_k_eq_v": True}
+_GEMMA4 |= {"final_logit_softcapping": 4.0, "hidden_size_per_layer_input": 0}
+GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 40}
+# As in the smallest ones: an embedding for each layer, and last layers that read earlier ones' KV.
+GEMMA4_SMALL = {"hidden_size_per_layer_input": 12, "vocab_size_per_layer_input": 320, "attention_k_eq_v": False}
+GEMMA4_SMALL |= {"num_hidden_layers": 5, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+GEMMA4_SMALL |= {"layer_types": ["sliding_attention", *_WINDOWS["layer_types"] * 2]}
+_DELTA = _HEADS | {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 12}
+_DELTA |= {"linear_value_head_dim": 10, "layer_types": ["linear_attention", "full_attention"]}
+_DELTA_EXPERTS = _DELTA | _EXPERTS | {"shared_expert_intermediate_size": 36}
+_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+_QWEN_TOWER = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 60}
+_VISION = {
+    "Gemma3": _TOWER | {"image_size": 224},
+    "Gemma4": _TOWER | {"num_key_value_heads": 2, "head_dim": 8},
+    "Gemma4Unified": None,
+    "Qwen3_5": _QWEN_TOWER,
+    "Qwen3_5Moe": _QWEN_TOWER,
+}
 TINY_FAMILIES = {
     "LlamaForCausalLM": _HEADS,
     "MistralForCausalLM": _HEADS | {"sliding_window": 13},
@@ -28,7 +49,14 @@ TINY_FAMILIES = {
     "Qwen3ForCausalLM": _HEADS,
     "Qwen3MoeForCausalLM": _HEADS | _EXPERTS,
     "GPT2LMHeadModel": {"n_inner": 100, "max_position_embeddings": 256},
+    "Qwen3NextForCausalLM": _DELTA_EXPERTS,
+    "Qwen3_5ForCausalLM": _DELTA,
+    "Qwen3_5MoeForCausalLM": _DELTA_EXPERTS,
+    "Gemma3ForCausalLM": _GEMMA3,
+    "Gemma4ForCausalLM": _GEMMA4 | GEMMA4_EXPERTS,
+    "Gemma4UnifiedForCausalLM": _GEMMA4,
 }
+MULTIMODAL = [f"{name}ForConditionalGeneration" for name in _VISION]
 
 
 def save_tiny_model(
@@ -45,7 +73,12 @@ def save_tiny_model(
         "eos_token_id": EOS,
         "initializer_range": 0.2,
     }
-    settings |= TINY_FAMILIES[architecture] | overrides
+    name = architecture.removesuffix("ForConditionalGeneration")
+    settings |= TINY_FAMILIES[f"{name}ForCausalLM" if name in _VISION else name] | overrides
+    if (kinds := settings.get("layer_types")) and len(kinds) != (count := settings["num_hidden_layers"]):
+        settings["layer_types"] = (kinds * count)[-count:]
+    if name in _VISION:
+        settings = {"text_config": settings, "vision_config": _VISION[name], "initializer_range": 0.2}
     torch.manual_seed(seed)
     family = getattr(transformers, architecture)
     model = family(family.config_class(**settings))
@@ -53,6 +86,11 @@ def save_tiny_model(
         for parameter in model.parameters():
             if parameter.ndim == 1:  # norms start as ones and biases as zeros, which would hide mistakes
                 parameter += 0.2 * torch.randn_like(parameter)
+        for key, tensor in model.state_dict().items():
+            if key.endswith("layer_scalar"):
+                tensor.uniform_(0.7, 1.3)
+            if key.endswith("A_log"):  # so that a state remembers tokens from blocks ago
+                tensor.uniform_(-5, -1)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     _tokenizer().save_pretrained(folder)
     return folder

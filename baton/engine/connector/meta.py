@@ -8,6 +8,7 @@ from baton.stores.interface import Chain
 @dataclass(frozen=True)
 class Transfer:
     request_id: int
+    group: int
     chain: Chain
     indices: list[int]
     block_ids: list[int]
@@ -16,7 +17,20 @@ class Transfer:
 
 
 @dataclass(frozen=True)
+class Load:
+    request_id: int
+    num_tokens: int
+    transfers: list[Transfer]
+    """One for each cache group."""
+
+    def tokens_from(self, arrived: list[int], block_size: int) -> int:
+        """How far it got, if this many blocks of each transfer arrived."""
+        is_whole = arrived == [len(transfer.indices) for transfer in self.transfers]
+        return self.num_tokens if is_whole else min(arrived) * block_size
+
+
+@dataclass(frozen=True)
 class ConnectorMeta:
     cancelled_loads: list[int] = field(default_factory=list)
-    loads: list[Transfer] = field(default_factory=list)
+    loads: list[Load] = field(default_factory=list)
     saves: list[Transfer] = field(default_factory=list)

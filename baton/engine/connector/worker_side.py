@@ -5,7 +5,7 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -13,7 +13,7 @@ from itertools import islice
 from baton.core.cache_spec import BLOCK_SIZE
 from baton.engine.compute_rate import ComputeRate
 from baton.engine.connector.io_thread import IoThread, Job
-from baton.engine.connector.meta import ConnectorMeta, Transfer
+from baton.engine.connector.meta import ConnectorMeta, Load, Transfer
 from baton.engine.kv_cache.capacity import MAX_QUEUED_SAVE_BYTES
 from baton.engine.kv_cache.tensors import Block, Blocks
 from baton.stores.interface import Store
@@ -28,48 +28,55 @@ _LOAD_RATE_SECONDS = 30
 
 
 class _Load:
-    """Writes straight into the pool from the lane's thread, until it is stopped."""
+    """Writes straight into the pool from an I/O thread, until it is stopped."""
 
-    def __init__(self, transfer: Transfer, write: Callable[[int, Block], None]) -> None:
-        self.transfer, self._write = transfer, write
-        self._lock, self._stopped, self._loaded = threading.Lock(), False, 0
+    def __init__(self, load: Load, writers: list[Callable[[int, Block], None]]) -> None:
+        self.load, self._writers = load, writers
+        self._lock, self._stopped, self._arrived = threading.Lock(), False, [0] * len(writers)
 
-    def stop(self) -> int:
-        """How many blocks arrived. No other is written after this returns."""
+    def stop(self) -> list[int]:
+        """How many blocks of each group arrived. No other is written after this returns."""
         with self._lock:
             self._stopped = True
-            return self._loaded
+            return self._arrived
 
     def run(self, store: Store, on_corruption: Callable[[CorruptValue], None]) -> None:
-        chain, indices = self.transfer.chain, self.transfer.indices
-        try:
-            for value, index, block in zip(store.load(chain, indices), indices, self.transfer.block_ids, strict=False):
-                parts = decode_value(chain.key(index), value)
-                with self._lock:
-                    if self._stopped:
-                        return
-                    self._write(block, parts)
-                    self._loaded += 1
-        except CorruptValue as error:
-            # It is not raised: the store answers, and leaving it alone would lose the sound blocks too.
-            on_corruption(error)
-            # The blocks after it go too, so that a single save repairs a chain with many bad ones.
-            store.delete(chain, indices[self._loaded :])
+        for transfer in self.load.transfers:
+            try:
+                self._fetch(store, transfer)
+            except CorruptValue as error:
+                # It is not raised: the store answers, and leaving it alone would lose the sound blocks too.
+                on_corruption(error)
+                # The blocks after it go too, so that a single save repairs a chain with many bad ones.
+                store.delete(transfer.chain, transfer.indices[self._arrived[transfer.group] :])
+            if self._arrived[transfer.group] < len(transfer.indices):
+                return
+
+    def _fetch(self, store: Store, transfer: Transfer) -> None:
+        chain, indices = transfer.chain, transfer.indices
+        values = store.load(chain, indices) if indices else ()
+        for value, index, block in zip(values, indices, transfer.block_ids, strict=False):
+            parts = decode_value(chain.key(index), value)
+            with self._lock:
+                if self._stopped:
+                    return
+                self._writers[transfer.group](block, parts)
+                self._arrived[transfer.group] += 1
 
 
 @dataclass(frozen=True)
 class _Save:
-    """One step's blocks."""
+    """One step's blocks of one group."""
 
     num_bytes: int
     job: Job[bool]
 
 
 class WorkerConnector:
-    def __init__(self, store: Store, cache: Blocks, rate: ComputeRate, wakeup: threading.Event) -> None:
+    def __init__(self, store: Store, groups: Sequence[Blocks], rate: ComputeRate, wakeup: threading.Event) -> None:
         self.load_failures = self.save_failures = self.bytes_loaded = self.bytes_saved = 0
         self._load_rate, self._load_rate_expires = ComputeRate(), 0.0
-        self._store, self._cache, self._rate = store, cache, rate
+        self._store, self._groups, self._rate = store, groups, rate
         self._loader, self._saver = IoThread("load", wakeup), IoThread("save", wakeup)
         self._loads: dict[int, tuple[_Load, Job[None]]] = {}
         self._saves: deque[_Save] = deque()
@@ -96,24 +103,25 @@ class WorkerConnector:
         for request_id in meta.cancelled_loads:
             if request_id in self._loads:
                 self._loads.pop(request_id)[0].stop()
-        for transfer in meta.loads:
-            load = _Load(transfer, self._cache.copy_in())
-            call = partial(self._load, load)
-            self._loads[transfer.request_id] = load, self._loader.submit(call, self._worth(len(transfer.indices)))
+        for planned in meta.loads:
+            load = _Load(planned, [blocks.copy_in() for blocks in self._groups])
+            worth = self._worth(self._bytes([len(transfer.indices) for transfer in planned.transfers]))
+            self._loads[planned.request_id] = load, self._loader.submit(partial(self._load, load), worth)
 
     def wait_for_save(self, meta: ConnectorMeta) -> None:
         """Copy blocks out of the pool, which is then free to reuse them. The store gets them in the background."""
         if not meta.saves:
             return
-        wanted = [block for transfer in meta.saves for block in transfer.block_ids]
-        room = (MAX_QUEUED_SAVE_BYTES - self._queued_bytes) // self._cache.block_bytes
-        block_ids = wanted[:room] if self._saver.is_open else []
-        self.save_failures += len(block_ids) < len(wanted)
-        if block_ids:
-            call = partial(self._save, meta.saves, self._cache.copy_out(block_ids))
-            job = self._saver.submit(call, self._worth(len(block_ids)))
-            self._saves.append(_Save(len(block_ids) * self._cache.block_bytes, job))
-            self._queued_bytes += self._saves[-1].num_bytes
+        for group, blocks in enumerate(self._groups):
+            transfers = [transfer for transfer in meta.saves if transfer.group == group]
+            wanted = [block for transfer in transfers for block in transfer.block_ids]
+            room = (MAX_QUEUED_SAVE_BYTES - self._queued_bytes) // blocks.block_bytes
+            block_ids = wanted[:room] if self._saver.is_open else []
+            self.save_failures += len(block_ids) < len(wanted)
+            if size := len(block_ids) * blocks.block_bytes:
+                call = partial(self._save, transfers, blocks.copy_out(block_ids))
+                self._saves.append(_Save(size, self._saver.submit(call, self._worth(size))))
+                self._queued_bytes += size
         for transfer in meta.saves:
             if transfer.hand_off and self._saves:
                 self._last_saves[transfer.request_id] = self._saves[-1]
@@ -124,9 +132,9 @@ class WorkerConnector:
         for request_id, (load, job) in list(self._loads.items()):
             if self._loader.is_settled(job):
                 del self._loads[request_id]
-                loaded = load.stop()
-                self.load_failures += loaded < len(load.transfer.indices)
-                finished.append((request_id, loaded * BLOCK_SIZE))
+                tokens = load.load.tokens_from(load.stop(), BLOCK_SIZE)
+                self.load_failures += tokens < load.load.num_tokens
+                finished.append((request_id, tokens))
         return finished
 
     def saving(self) -> set[int]:
@@ -139,20 +147,23 @@ class WorkerConnector:
             self._last_saves = {request: last for request, last in self._last_saves.items() if last is not save}
         return set(self._last_saves)
 
-    def _worth(self, num_blocks: int) -> float:
-        """Moving blocks is worth as much time as it would take to compute them."""
-        assumed = num_blocks * self._cache.block_bytes / _ASSUMED_BYTES_PER_SECOND
-        return self._rate.seconds_for(num_blocks * BLOCK_SIZE) or assumed
+    def _bytes(self, counts: list[int]) -> int:
+        return sum(count * blocks.block_bytes for count, blocks in zip(counts, self._groups, strict=True))
+
+    def _worth(self, num_bytes: int) -> float:
+        """Moving blocks is worth as much time as it would take to compute that much of the first group's KV."""
+        tokens = BLOCK_SIZE * num_bytes // self._groups[0].block_bytes
+        return self._rate.seconds_for(tokens) or num_bytes / _ASSUMED_BYTES_PER_SECOND
 
     def _load(self, load: _Load) -> None:
         started = time.monotonic()
         load.run(self._store, self._report_corruption)
-        now, blocks = time.monotonic(), load.stop()
-        if blocks:
+        now, arrived = time.monotonic(), load.stop()
+        self.bytes_loaded += self._bytes(arrived)
+        if tokens := load.load.tokens_from(arrived, BLOCK_SIZE):
             self._load_rate = self._load_rate if now < self._load_rate_expires else ComputeRate()
-            self._load_rate.record(blocks * BLOCK_SIZE, now - started)
+            self._load_rate.record(tokens, now - started)
             self._load_rate_expires = now + _LOAD_RATE_SECONDS
-            self.bytes_loaded += blocks * self._cache.block_bytes
 
     def _save(self, transfers: list[Transfer], copied: Callable[[], list[Block]]) -> bool:
         blocks = iter(copied())

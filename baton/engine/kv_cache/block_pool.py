@@ -1,51 +1,51 @@
-"""Who uses which KV block, and what each holds. The tensors are elsewhere."""
+"""Who uses which block of one cache group, and what each holds. The tensors are elsewhere."""
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
 
 class BlockPool:
-    """A block that nobody uses stays cached under its hash until it is the least recently used and is needed."""
+    """A block that nobody uses stays cached under its hash until it is needed.
+
+    Those that hold nothing are taken first, then those released as unlikely to be hit, then the least recently used.
+    """
 
     def __init__(self, num_blocks: int) -> None:
-        self.num_blocks = num_blocks
+        self.num_blocks = self.num_free = num_blocks
+        self.block_by_hash: dict[bytes, int] = {}
         self._references = [0] * num_blocks
-        self._free = OrderedDict.fromkeys(range(num_blocks))
-        self._block_by_hash: dict[bytes, int] = {}
+        self._blank = list(reversed(range(num_blocks)))
+        self._unlikely: OrderedDict[int, None] = OrderedDict()
+        self._likely: OrderedDict[int, None] = OrderedDict()
         self._hash_by_block: dict[int, bytes] = {}
         self._changes: dict[bytes, bool] = {}
 
     @property
     def num_used(self) -> int:
-        return self.num_blocks - len(self._free)
+        return self.num_blocks - self.num_free
 
-    def match(self, hashes: Iterable[bytes]) -> list[int]:
-        """The blocks that hold the longest cached prefix."""
-        blocks = []
-        for block_hash in hashes:
-            if block_hash not in self._block_by_hash:
-                break
-            blocks.append(self._block_by_hash[block_hash])
+    def holds(self, hashes: Iterable[bytes]) -> bytes:
+        """1 for each that is cached, and 0 for each that is not."""
+        return bytes(map(self.block_by_hash.__contains__, hashes))
+
+    def has_room(self, count: int, shared: Sequence[int] = ()) -> bool:
+        return count + sum(not self._references[block] for block in shared) <= self.num_free
+
+    def allocate(self, count: int, shared: Sequence[int] = ()) -> list[int]:
+        """Take the `shared` blocks and `count` fresh ones, for which there must be room."""
+        for block in shared:
+            if not self._references[block]:
+                del (self._likely if block in self._likely else self._unlikely)[block]
+                self.num_free -= 1
+        blocks = [*shared, *(self._blank.pop() if self._blank else self._evict() for _ in range(count))]
+        self.num_free -= count
+        for block in blocks:
+            self._references[block] += 1
         return blocks
 
-    def allocate(self, count: int, shared: Sequence[int] = ()) -> list[int] | None:
-        """Take the `shared` blocks and `count` fresh ones, or nothing if there is no room for them all."""
-        if count + sum(block in self._free for block in shared) > len(self._free):
-            return None
-        for block in shared:
-            self._free.pop(block, None)
-        fresh = [self._free.popitem(last=False)[0] for _ in range(count)]
-        for block in fresh:
-            if block in self._hash_by_block:
-                del self._block_by_hash[evicted := self._hash_by_block.pop(block)]
-                self._note(evicted, False)
-        for block in (*shared, *fresh):
-            self._references[block] += 1
-        return [*shared, *fresh]
-
     def cache(self, block: int, block_hash: bytes) -> None:
-        if block_hash not in self._block_by_hash:
-            self._block_by_hash[block_hash] = block
+        if block_hash not in self.block_by_hash:
+            self.block_by_hash[block_hash] = block
             self._hash_by_block[block] = block_hash
             self._note(block_hash, True)
 
@@ -54,14 +54,22 @@ class BlockPool:
         changes, self._changes = self._changes, {}
         return changes
 
-    def release(self, blocks: Sequence[int]) -> None:
+    def release(self, blocks: Sequence[int], *, likely_hit: bool = True) -> None:
         # In reverse, so that a prefix's tail is evicted before its head.
         for block in reversed(blocks):
             self._references[block] -= 1
             if not self._references[block]:
-                self._free[block] = None
-                if block not in self._hash_by_block:
-                    self._free.move_to_end(block, last=False)
+                self.num_free += 1
+                if block in self._hash_by_block:
+                    (self._likely if likely_hit else self._unlikely)[block] = None
+                else:
+                    self._blank.append(block)
+
+    def _evict(self) -> int:
+        block, _ = (self._unlikely or self._likely).popitem(last=False)
+        del self.block_by_hash[evicted := self._hash_by_block.pop(block)]
+        self._note(evicted, False)
+        return block
 
     def _note(self, block_hash: bytes, cached: bool) -> None:
         # Opposite changes cancel, so this stays small even if nobody takes it.

@@ -1,13 +1,15 @@
-"""How large the KV pool is, and whether an engine fits in memory."""
+"""How large each cache group's pool is, and whether an engine fits in memory."""
 
 import math
+from bisect import bisect_right
 from dataclasses import dataclass, replace
 
 from baton.checkpoint.model_config import ModelConfig
 from baton.config.engine import EngineConfig
-from baton.core.cache_spec import BLOCK_SIZE
+from baton.core.cache_spec import BLOCK_SIZE, CacheGroup, RecurrentSpec, SlidingWindowSpec
 from baton.core.errors import BatonError
 from baton.core.machine import GpuMemory
+from baton.engine.kv_cache.groups import PoolConfig, window_blocks
 
 MIB = 2**20
 DEFAULT_POOL_BYTES = 512 * MIB
@@ -17,37 +19,80 @@ RUNTIME_BYTES = 400 * MIB
 GPU_RUNTIME_BYTES = 1024 * MIB
 # Blocks that would pass this while they wait for the store are not saved, and whoever needs them computes them.
 MAX_QUEUED_SAVE_BYTES = 2**30
+# A request's own, the checkpoint that it starts from, and two that it leaves.
+_FEWEST_STATES = 4
+_SHORTEST_INTERVAL = 128
 
 
 @dataclass(frozen=True)
 class Capacity:
     num_blocks: int
+    """Of the first cache group, which is full attention's if the model has any."""
     max_len: int
     """The longest request, which a small pool can cut below the model's limit."""
+    other_blocks: tuple[int, ...] = ()
+
+    @property
+    def pool_sizes(self) -> tuple[int, ...]:
+        return self.num_blocks, *self.other_blocks
+
+
+class _Pools:
+    """The pools that go with a number of blocks in the first.
+
+    The others together get as much memory as it does. Long requests need more of the first and short ones more of the
+    others, and with this no load gets under half of what the best division would give it.
+    """
+
+    def __init__(
+        self, config: EngineConfig, model: ModelConfig, draft: ModelConfig | None, most_for_others: float
+    ) -> None:
+        self._groups, self._most_for_others = model.cache_groups, most_for_others
+        stages = [replace(config.split, rank=rank) for rank in range(0, config.split.ranks, config.split.tensor)]
+        self._by_stage = [[group.block_bytes(config.kv_dtype) for group in model.rank_groups(each)] for each in stages]
+        self._block_bytes = [max(sizes) for sizes in zip(*self._by_stage, strict=True)]
+        self._by_stage[0][0] += sum(group.block_bytes(config.kv_dtype) for group in draft.cache_groups) if draft else 0
+        self.first_block_bytes = max(sizes[0] for sizes in self._by_stage)
+        self.max_len = longest_request(config, model)
+
+    def capacity(self, num_blocks: int) -> Capacity:
+        share = min(num_blocks * self._block_bytes[0], self._most_for_others) / max(1, len(self._groups) - 1)
+        others = zip(self._groups[1:], self._block_bytes[1:], strict=True)
+        sizes = (max(_fewest_blocks(group, num_blocks), min(num_blocks, int(share // size))) for group, size in others)
+        return Capacity(num_blocks, min(self.max_len, num_blocks * BLOCK_SIZE), tuple(sizes))
+
+    def bytes(self, num_blocks: int) -> int:
+        """On the rank that holds the most."""
+        sizes = self.capacity(num_blocks).pool_sizes
+        return max(sum(count * size for count, size in zip(sizes, stage, strict=True)) for stage in self._by_stage)
+
+    def most_in(self, free_bytes: int) -> int:
+        return bisect_right(range(1, free_bytes // self.first_block_bytes + 1), free_bytes, key=self.bytes)
 
 
 def plan_capacity(
     config: EngineConfig, model: ModelConfig, free_bytes: int, engines: int = 1, draft: ModelConfig | None = None
 ) -> Capacity:
     """For engines on the CPU. Those that are not split hold one copy of the weights between them."""
-    max_len, block_bytes = longest_request(config, model), _block_bytes(config, model, draft)
+    default_bytes = DEFAULT_POOL_BYTES // config.split.ranks
+    pools = _Pools(config, model, draft, default_bytes)
     weight_bytes = model.weight_bytes(model.dtype) // config.split.ranks
     weight_bytes += draft.weight_bytes(draft.dtype) if draft else 0
     engines *= config.ranks_per_host
     all_weights = weight_bytes * (engines if config.split.ranks > 1 else 1)
-    default_blocks = max(DEFAULT_POOL_BYTES // config.split.ranks // block_bytes, math.ceil(max_len / BLOCK_SIZE))
+    default_blocks = max(pools.most_in(default_bytes), math.ceil(pools.max_len / BLOCK_SIZE))
     num_blocks = config.num_gpu_blocks_override or default_blocks
 
-    blocks_that_fit = ((free_bytes - all_weights) // engines - RUNTIME_BYTES) // block_bytes
+    blocks_that_fit = pools.most_in((free_bytes - all_weights) // engines - RUNTIME_BYTES)
     if num_blocks > blocks_that_fit:
-        need = all_weights + engines * (RUNTIME_BYTES + num_blocks * block_bytes)
+        need = all_weights + engines * (RUNTIME_BYTES + pools.bytes(num_blocks))
         raise BatonError(
             f"too little memory: {need // MIB} MiB is needed for {all_weights // MIB} MiB of weights and "
-            f"{engines} x ({num_blocks * block_bytes // MIB} of KV and {RUNTIME_BYTES // MIB} of runtime), and "
+            f"{engines} x ({pools.bytes(num_blocks) // MIB} of KV and {RUNTIME_BYTES // MIB} of runtime), and "
             f"{free_bytes // MIB} MiB is free; {_smaller_pool(blocks_that_fit) or 'choose a smaller model'}"
             f"{', or run fewer workers' if engines > 1 else ''}."
         )
-    return Capacity(num_blocks, min(max_len, num_blocks * BLOCK_SIZE))
+    return pools.capacity(num_blocks)
 
 
 def plan_gpu_capacity(
@@ -57,14 +102,14 @@ def plan_gpu_capacity(
     working_bytes: int = 0,
     draft: ModelConfig | None = None,
 ) -> Capacity:
-    """The pool is what the weights and `working_bytes` leave. `config.dtype` must have been settled."""
-    max_len, block_bytes = longest_request(config, model), _block_bytes(config, model, draft)
+    """The pools take what the weights and `working_bytes` leave. `config.dtype` must have been settled."""
+    pools = _Pools(config, model, draft, math.inf)
     weight_bytes, working_bytes = (
         model.weight_bytes(config.dtype) // config.split.ranks,
         working_bytes + GPU_RUNTIME_BYTES,
     )
     share = int(config.gpu_memory_utilization * memory.total)
-    blocks_that_fit = (min(share, memory.available) - weight_bytes - working_bytes) // block_bytes
+    blocks_that_fit = pools.most_in(min(share, memory.available) - weight_bytes - working_bytes)
 
     # A length that was asked for is a promise, while the model's own limit may be cut to what fits.
     wanted = config.num_gpu_blocks_override or math.ceil((config.max_model_len or 1) / BLOCK_SIZE)
@@ -76,12 +121,12 @@ def plan_gpu_capacity(
             remedies.append(_smaller_pool(blocks_that_fit) or "choose a smaller model or --dtype")
         raise BatonError(
             f"the model does not fit the GPU: it needs {weight_bytes // MIB} MiB of weights, {working_bytes // MIB} to "
-            f"work in and {math.ceil(wanted * block_bytes / MIB)} of KV, but --gpu-memory-utilization "
+            f"work in and {math.ceil(pools.bytes(wanted) / MIB)} of KV, but --gpu-memory-utilization "
             f"{config.gpu_memory_utilization:g} allows {share // MIB} of {memory.total // MIB} MiB, and "
             f"{memory.available // MIB} is free; {', or '.join(remedies)}."
         )
     num_blocks = config.num_gpu_blocks_override or blocks_that_fit
-    return Capacity(num_blocks, min(max_len, num_blocks * BLOCK_SIZE))
+    return pools.capacity(num_blocks)
 
 
 def longest_request(config: EngineConfig, model: ModelConfig) -> int:
@@ -91,11 +136,24 @@ def longest_request(config: EngineConfig, model: ModelConfig) -> int:
     return max_len
 
 
-def _block_bytes(config: EngineConfig, model: ModelConfig, draft: ModelConfig | None) -> int:
-    """On the rank that holds the most."""
-    layers, heads = math.ceil(model.num_layers / config.split.pipeline), len(config.split.kv_heads(model.num_kv_heads))
-    models = [replace(model, num_layers=layers, num_kv_heads=heads), *([draft] if draft else [])]
-    return BLOCK_SIZE * sum(each.kv_bytes_per_token(config.kv_dtype) for each in models)
+def pool_configs(model: ModelConfig, capacity: Capacity, kv_dtype: str) -> tuple[PoolConfig, ...]:
+    """Checkpoints are so far apart that they take about as much memory as the first group's KV between them."""
+    first, *others = model.cache_groups
+    pools = [PoolConfig(first.spec, capacity.num_blocks)]
+    for group, num_blocks in zip(others, capacity.other_blocks, strict=True):
+        blocks = window_blocks(group.spec.window, BLOCK_SIZE) if isinstance(group.spec, SlidingWindowSpec) else 1
+        tokens = BLOCK_SIZE * blocks * group.block_bytes(kv_dtype) // first.block_bytes(kv_dtype)
+        pools.append(PoolConfig(group.spec, num_blocks, 1 << max(tokens, _SHORTEST_INTERVAL).bit_length() - 1))
+    return tuple(pools)
+
+
+def _fewest_blocks(group: CacheGroup, num_blocks: int) -> int:
+    """For one request of any length that the first pool can hold."""
+    if isinstance(group.spec, RecurrentSpec):
+        return _FEWEST_STATES
+    if isinstance(group.spec, SlidingWindowSpec):  # a window, and as much again for a chunk
+        return min(num_blocks, 2 * window_blocks(group.spec.window, BLOCK_SIZE))
+    return num_blocks
 
 
 def _smaller_pool(blocks_that_fit: int) -> str | None:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from baton.checkpoint.files import Checkpoint
+from baton.checkpoint.model_config import WHOLE_CONTEXT
 from baton.checkpoint.rope_config import RopeConfig
 from baton.config.engine import EngineConfig
 from baton.core.cache_spec import BLOCK_SIZE
@@ -16,27 +17,35 @@ from baton.core.phases import phase
 from baton.stores.value import FORMAT_VERSION
 
 _SHA256 = re.compile("[0-9a-f]{64}")
+# Their keys follow from the listed sizes alone. Of other families, all that the text model's config says counts.
+_PLAIN = (*(f"{name}ForCausalLM" for name in ("Llama", "Mistral", "Qwen2", "Qwen3", "Qwen3Moe")), "GPT2LMHeadModel")
+_NO_BEARING = {"transformers_version", "_name_or_path", "use_cache", "bos_token_id", "eos_token_id", "pad_token_id"}
 _HEAD_KEYS = ("eagle_config", "eagle_aux_hidden_state_layer_ids")
 
 
 def kv_namespace(checkpoint: Checkpoint, config: EngineConfig, head: Checkpoint | None = None) -> str:
     """`head` is an EAGLE head, whose KV is part of each block."""
     # Spelled out, so that a new field of the config cannot rename the blocks that users have stored.
-    model = checkpoint.config
+    model, first = checkpoint.config, next(iter(checkpoint.config.attention.values()))
     identity = {
         "format": FORMAT_VERSION,
         "block_size": BLOCK_SIZE,
         "kv_dtype": config.kv_dtype,
         "architecture": model.architecture,
         "sizes": [model.vocab_size, model.hidden_size, model.intermediate_size, model.num_layers],
-        "heads": [model.num_heads, model.num_kv_heads, model.head_dim],
-        "biases": [model.attention_bias, model.mlp_bias],
+        "heads": [model.num_heads, first.num_kv_heads, first.head_dim],
+        "biases": [
+            bool(checkpoint.raw_config.get(key)) or not model.has_rope for key in ("attention_bias", "mlp_bias")
+        ],
         "norm_eps": model.norm_eps,
-        "rope": _rope(model.rope) if model.rope else None,
+        "rope": _rope(first.rope) if first.rope else None,
         "weights": f"dummy {model.dtype}" if config.dummy_weights else _digests(checkpoint.weight_files),
     }
-    if model.sliding_layers:
-        identity["window"] = [model.sliding_window, model.sliding_layers]
+    if sliding := [index for index, layer in model.attention.items() if layer.window < WHOLE_CONTEXT]:
+        identity["window"] = [model.attention[sliding[0]].window, sliding]
+    if model.architecture not in _PLAIN or (first.rope and first.rope.partial_rotary_factor < 1):
+        text = checkpoint.raw_config.get("text_config") or checkpoint.raw_config
+        identity["config"] = json.dumps({key: text[key] for key in text.keys() - _NO_BEARING}, sort_keys=True)
     if experts := model.experts:
         identity["experts"] = [
             experts.count,

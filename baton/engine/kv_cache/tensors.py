@@ -1,6 +1,6 @@
-"""The KV tensors of every layer, and the named parts in which blocks leave and enter them."""
+"""The tensors of every cache group, and the named parts in which blocks leave and enter them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Protocol
 
@@ -8,16 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.core.cache_spec import BLOCK_SIZE, DTYPE_BYTES
+from baton.core.cache_spec import CacheGroup, CacheSpec
 from baton.kernels.device import Device, Event
-from baton.kernels.interface import BoundKV, KVShape, LayerKV, Ops
-from baton.stores.value import CorruptValue, Part
+from baton.kernels.interface import LayerCache, Ops
+from baton.stores.value import CorruptValue, TensorPart
 
-Block = dict[str, Part]
+Block = dict[str, TensorPart]
+Layout = Mapping[str, tuple[str, tuple[int, ...]]]
+"""Each part's type and shape."""
 
 
 class Blocks(Protocol):
-    """What the connector moves. `KVCache` says when each may be called."""
+    """One group's, as the connector moves them. `GroupTensors` says when each call may be made."""
 
     @property
     def block_bytes(self) -> int: ...
@@ -27,59 +29,59 @@ class Blocks(Protocol):
     def copy_in(self) -> Callable[[int, Block], None]: ...
 
 
-class WithExtraLayer:
-    """Blocks that also hold a second cache's parts."""
+def layout_of(group: CacheGroup, kv_dtype: str, name: str = "") -> Layout:
+    """A part is named after its kind, or `name`, and the group's first layer."""
+    parts, layers = group.spec.parts(kv_dtype), group.layers
+    return {f"{name or part.name}.{layers[0]}": (part.dtype, part.shape(len(layers))) for part in parts if layers}
 
-    def __init__(self, main: Blocks, extra: "KVCache") -> None:
-        self._main, self._extra, self.block_bytes = main, extra, main.block_bytes + extra.block_bytes
 
-    def copy_out(self, blocks: list[int]) -> Callable[[], list[Block]]:
-        main, extra = self._main.copy_out(blocks), self._extra.copy_out(blocks)
-        return lambda: [first | second for first, second in zip(main(), extra(), strict=True)]
-
-    def copy_in(self) -> Callable[[int, Block], None]:
-        main, extra, names = self._main.copy_in(), self._extra.copy_in(), self._extra.part_shapes
-
-        def write(block: int, parts: Block) -> None:
-            extra(block, {name: part for name, part in parts.items() if name in names})
-            main(block, {name: part for name, part in parts.items() if name not in names})
-
-        return write
+def check_layout(parts: Block, layout: Layout) -> None:
+    if {name: (part.dtype, part.shape) for name, part in parts.items()} != layout:
+        raise CorruptValue("its parts do not fit this model")
 
 
 class KVCache:
-    """Layers that keep the same shape share a slab. A block's parts are its slices of the slabs."""
-
     def __init__(
-        self, ops: Ops, device: Device, shapes: list[KVShape], num_blocks: int, dtype: str, name: str = "kv"
+        self,
+        ops: Ops,
+        device: Device,
+        groups: Sequence[CacheGroup],
+        sizes: Sequence[int],
+        kv_dtype: str,
+        name: str = "",
     ) -> None:
-        self._device, self._dtype, self._torch_dtype = device, dtype, getattr(torch, dtype)
-        self.spare_block = num_blocks
-        """Past the pool's end, for rows that belong to no request."""
-        slabs = {each: ops.paged_kv(each, shapes.count(each), num_blocks + 1, self._torch_dtype) for each in {*shapes}}
-        self.layers: list[LayerKV] = [
-            BoundKV(slabs[shape], shapes[:layer].count(shape)) for layer, shape in enumerate(shapes)
+        """`sizes` has each table's count of blocks. With only one, all the groups follow that table."""
+        tables = [min(index, len(sizes) - 1) for index in range(len(groups))]
+        self.groups = [
+            GroupTensors(ops, device, group, sizes[table], kv_dtype, name)
+            for group, table in zip(groups, tables, strict=True)
         ]
-        # A part is named after its first layer.
-        self._slabs = {f"{name}.{shapes.index(shape)}": slab for shape, slab in slabs.items()}
-        self.part_shapes = {
-            f"{name}.{shapes.index(shape)}": (2, shapes.count(shape), shape.heads, BLOCK_SIZE, shape.head_dim)
-            for shape in slabs
+        self.table_specs: list[CacheSpec] = [group.spec for group in groups[: len(sizes)]]
+        self.spare_blocks = tuple(sizes)
+        """Past each pool's end, for rows that belong to no request."""
+        self.layers = {
+            layer: LayerCache(tensors.pool, place, table)
+            for group, tensors, table in zip(groups, self.groups, tables, strict=True)
+            for place, layer in enumerate(group.layers)
         }
-        self.block_bytes = sum(2 * shape.heads * BLOCK_SIZE * shape.head_dim for shape in shapes) * DTYPE_BYTES[dtype]
+
+
+class GroupTensors:
+    def __init__(self, ops: Ops, device: Device, group: CacheGroup, num_blocks: int, kv_dtype: str, name: str) -> None:
+        self._device, self._num_blocks = device, num_blocks
+        self.pool = ops.make_pool(group.spec, len(group.layers), num_blocks + 1, getattr(torch, kv_dtype))
+        self.layout, self.block_bytes = layout_of(group, kv_dtype, name), group.block_bytes(kv_dtype)
 
     def touch(self, most_bytes: int) -> None:
         """Write to the first blocks of a pool in host memory, so that no step waits for the system to supply pages."""
-        for name, slab in self._slabs.items():
-            zeros = torch.zeros(1, *self.part_shapes[name], dtype=self._torch_dtype)
-            for block in range(min(self.spare_block, most_bytes // self.block_bytes)):
-                slab.scatter(torch.tensor([block]), zeros)
+        zeros = [torch.zeros(1, *shape, dtype=getattr(torch, dtype)) for dtype, shape in self.layout.values()]
+        for block in range(min(self._num_blocks, most_bytes // self.block_bytes) if zeros else 0):
+            self.pool.scatter(torch.tensor([block]), zeros)
 
     def copy_out(self, blocks: list[int]) -> Callable[[], list[Block]]:
         """Call it on the step's thread, after which the blocks may be reused. Any thread may wait on the result."""
         # Gathered in the steps' own order, so that no later step can change a block under the slower copy to the host.
-        block_ids = self._device.upload(np.array(blocks))
-        gathered = {name: slab.gather(block_ids) for name, slab in self._slabs.items()}
+        gathered = self.pool.gather(self._device.upload(np.array(blocks)))
         return partial(self._to_host, gathered, len(blocks), self._device.record())
 
     def copy_in(self) -> Callable[[int, Block], None]:
@@ -87,22 +89,40 @@ class KVCache:
         # A step in flight may still be writing to them, for a request that has since ended.
         return partial(self._from_host, self._device.record())
 
-    def _to_host(self, gathered: dict[str, Tensor], count: int, after: Event) -> list[Block]:
+    def _to_host(self, gathered: list[Tensor], count: int, after: Event) -> list[Block]:
         with self._device.side_stream(after):
-            on_host = {name: self._device.download(content) for name, content in gathered.items()}
+            on_host = [self._device.download(content) for content in gathered]
             self._device.record().synchronize()
-        raw = {name: content.view(count, -1).view(torch.uint8).numpy() for name, content in on_host.items()}
-        return [
-            {name: Part(self._dtype, self.part_shapes[name], data[index].data) for name, data in raw.items()}
-            for index in range(count)
-        ]
+        raw = [content.view(count, -1).view(torch.uint8).numpy() for content in on_host]
+        parts = list(zip(self.layout.items(), raw, strict=True))
+        return [{name: TensorPart(*form, data[index].data) for (name, form), data in parts} for index in range(count)]
 
     def _from_host(self, after: Event, block: int, parts: Block) -> None:
-        if {name: part.shape for name, part in parts.items() if part.dtype == self._dtype} != self.part_shapes:
-            raise CorruptValue("its parts do not fit this model")
+        check_layout(parts, self.layout)
         with self._device.side_stream(after):
-            block_ids = self._device.upload(np.array([block]))
-            for name, part in parts.items():
-                content = self._device.upload(np.frombuffer(part.data, np.uint8))
-                self._slabs[name].scatter(block_ids, content.view(self._torch_dtype).view(1, *part.shape))
+            block_ids, contents = self._device.upload(np.array([block])), []
+            for name, (dtype, shape) in self.layout.items():
+                content = self._device.upload(np.frombuffer(parts[name].data, np.uint8))
+                contents.append(content.view(getattr(torch, dtype)).view(1, *shape))
+            self.pool.scatter(block_ids, contents)
             self._device.record().synchronize()
+
+
+class WithExtraLayer:
+    """Blocks that also hold a second pool's parts."""
+
+    def __init__(self, main: Blocks, extra: GroupTensors) -> None:
+        self._main, self._extra, self.block_bytes = main, extra, main.block_bytes + extra.block_bytes
+
+    def copy_out(self, blocks: list[int]) -> Callable[[], list[Block]]:
+        main, extra = self._main.copy_out(blocks), self._extra.copy_out(blocks)
+        return lambda: [first | second for first, second in zip(main(), extra(), strict=True)]
+
+    def copy_in(self) -> Callable[[int, Block], None]:
+        main, extra, names = self._main.copy_in(), self._extra.copy_in(), self._extra.layout
+
+        def write(block: int, parts: Block) -> None:
+            extra(block, {name: part for name, part in parts.items() if name in names})
+            main(block, {name: part for name, part in parts.items() if name not in names})
+
+        return write

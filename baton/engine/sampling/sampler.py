@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from baton.core.request import Finish, TokenLogprobs
+from baton.engine.sampling import verifier
 from baton.engine.sequence import Chunk, Samples, Sequence
-from baton.engine.speculation import verifier
 from baton.kernels.device import Device
 from baton.kernels.interface import Ops, Sampling
 
@@ -57,11 +57,11 @@ class Sampler:
             owners, token_ids, is_finite = sequences, on_host.tolist(), np.isfinite(chosen_logits.numpy()[:, 0])
             reports, scores = dict(zip(reported, read_reports(), strict=True)), iter(read_scores())
             if has_drafts:
-                standing = verifier.accepted_rows(sampled, token_ids)
+                accepted = verifier.accepted_rows(sampled, token_ids)
                 owners = [chunk.sequence for chunk in sampled for _ in range(1 + len(chunk.drafts))]
-                owners, token_ids = [owners[row] for row in standing], [token_ids[row] for row in standing]
-                reports = {index: reports[row] for index, row in enumerate(standing) if row in reports}
-                is_finite = is_finite[standing]
+                owners, token_ids = [owners[row] for row in accepted], [token_ids[row] for row in accepted]
+                reports = {index: reports[row] for index, row in enumerate(accepted) if row in reports}
+                is_finite = is_finite[accepted]
             not_finite = {owners[index]: Finish.NOT_FINITE for index in (~is_finite).nonzero()[0]}
             by_chunk = [(chunk, list(islice(scores, chunk.scored))) for chunk in scored]
             return Samples(owners, token_ids, reports, not_finite | failed, by_chunk)
@@ -96,7 +96,7 @@ class Sampler:
             written = guide.write_masks(chunk.sequence.token_ids, chunk.drafts, unwanted, masks[own])
             if not written:
                 failed.append(chunk.sequence)
-            elif written <= len(chunk.drafts):  # no token equals these, so no row without a mask can stand
+            elif written <= len(chunk.drafts):  # no token equals these, so no row without a mask is accepted
                 chunk.drafts = [draft if index < written - 1 else -1 for index, draft in enumerate(chunk.drafts)]
         biases = self._byte_biases.index_select(0, self._device.upload(masks).view(-1).int()).view(len(rows), -1)
         logits.index_add_(0, self._device.upload(np.array(rows)), biases[:, : logits.shape[1]])

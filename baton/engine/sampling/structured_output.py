@@ -71,14 +71,14 @@ class StructuredOutputManager:
         self._compiler, self._wakeup = compiler, wakeup
         self._threads = ThreadPoolExecutor(2, "grammar")
 
-    def order(self, request: Request) -> None:
+    def submit(self, request: Request) -> None:
         future = self._threads.submit(self._make, request)
         self.waiting[request.id] = request, future
         future.add_done_callback(lambda _: self._wakeup.set())
 
     def cancel(self, request_id: int) -> None:
-        if order := self.waiting.pop(request_id, None):
-            order[1].cancel()
+        if entry := self.waiting.pop(request_id, None):
+            entry[1].cancel()
 
     def collect(self) -> list[tuple[Request, Guide | None]]:
         """The requests that wait no longer. One whose grammar does not compile has no guide."""

@@ -16,6 +16,8 @@ class DraftModelProposer(Proposer):
     Its state is how many of a sequence's tokens it has computed. It catches up only when it is asked for drafts.
     """
 
+    has_kv = True
+
     def __init__(self, runner: Runner, most_drafts: int, token_budget: int, max_len: int) -> None:
         self._runner, self.most_drafts, self._token_budget, self._max_len = runner, most_drafts, token_budget, max_len
         self._hash_by_block: dict[int, bytes] = {}
@@ -47,7 +49,7 @@ class DraftModelProposer(Proposer):
                 chunk.sequence.proposer_state = chunk.end + min(accepted[chunk.sequence], len(chunk.drafts) - 1)
 
     def _catch_up(self, chunk: Chunk, most: int, length: int) -> Chunk:
-        sequence, blocks, hashes = chunk.sequence, chunk.sequence.block_ids, chunk.sequence.block_hashes
+        sequence, blocks, hashes = chunk.sequence, chunk.sequence.tables[0].ids, chunk.sequence.block_hashes
         if (start := sequence.proposer_state) is None:
             whole = range(chunk.start // BLOCK_SIZE)
             start = BLOCK_SIZE * len([*takewhile(lambda i: self._hash_by_block.get(blocks[i]) == hashes[i], whole)])

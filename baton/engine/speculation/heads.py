@@ -16,8 +16,8 @@ from baton.engine.sequence import Chunk, Sequence
 from baton.engine.speculation.proposer import Proposer
 from baton.kernels.device import Device
 from baton.kernels.interface import Ops, Sampling
-from baton.models.eagle import Eagle
-from baton.models.medusa import Medusa
+from baton.models.heads.eagle import Eagle
+from baton.models.heads.medusa import Medusa
 
 
 class _HeadProposer(Proposer):
@@ -25,7 +25,7 @@ class _HeadProposer(Proposer):
         self._ops, self._device, self._vocab_size = ops, device, vocab_size
 
     def _last_features(self, step: Step, accepted: Mapping[Sequence, int]) -> tuple[Tensor, ...]:
-        """A copy for each chunk, of the last token that stands."""
+        """A copy for each chunk, of the last accepted token."""
         if step.tokens == len(step.chunks):
             return step.features.clone()[:, None].unbind()
         ends = accumulate(chunk.size for chunk in step.chunks)
@@ -86,6 +86,7 @@ class EagleProposer(_HeadProposer):
     While a stream gets no drafts, its KV is stored only when a block fills, so that it costs next to nothing.
     """
 
+    has_kv = True
     cache: KVCache
 
     def __init__(
@@ -93,7 +94,8 @@ class EagleProposer(_HeadProposer):
     ) -> None:
         super().__init__(ops, device, vocab_size)
         self._head, self.cache, self.most_drafts = head, cache, drafts
-        self._inputs = Inputs(device, replace(limits, tokens=limits.tokens + BLOCK_SIZE * limits.sequences))
+        limits = replace(limits, tokens=limits.tokens + BLOCK_SIZE * limits.sequences)
+        self._inputs = Inputs(device, limits, cache.table_specs)
 
     def observe(self, step: Step) -> None:
         work, before, first = [], [], 0
@@ -129,7 +131,7 @@ class EagleProposer(_HeadProposer):
             self._inputs.upload(work)
             with self._ops.running():
                 batch = self._inputs.batch(len(rows), len(rows), len(rows))
-                states, logits = self._head.forward(states[: len(rows)], batch, *self.cache.layers)
+                states, logits = self._head.forward(states[: len(rows)], batch, self.cache.layers)
                 tokens = self._sample(logits, self._inputs.sampling(len(rows)))
             self._inputs.keep_samples(tokens, [chunk.sequence for chunk in work])
             for row, token_id in zip(rows, self._read(tokens), strict=True):
@@ -153,7 +155,7 @@ class EagleProposer(_HeadProposer):
             self._inputs.upload(work)
             with self._ops.running():
                 states = self._head.state_from(torch.cat(features_before))
-                self._head.store(states, self._inputs.batch(len(states), len(work), 0), *self.cache.layers)
+                self._head.store(states, self._inputs.batch(len(states), len(work), 0), self.cache.layers)
 
 
 def _is_stored_at_once(chunk: Chunk) -> bool:

@@ -36,7 +36,7 @@ class StepCosts:
 def plan_lengths(
     rates: list[float], limits: list[int], tokens: int, spare: int, costs: StepCosts, seconds_per_round: float
 ) -> list[int]:
-    """For a step of `tokens` with room for `spare` drafts. A draft stands at its sequence's rate, if those before do.
+    """For a step of `tokens` with room for `spare` drafts. A sequence's rate is the chance of accepting its next.
 
     The proposer takes a round for each token of the longest run.
     """

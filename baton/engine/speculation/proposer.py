@@ -14,6 +14,8 @@ class Proposer(ABC):
     most_drafts: int
     is_free = False
     """It is cheap enough to ask before knowing whether drafts will pay."""
+    has_kv = False
+    """It keeps KV of its own, under the block ids of the model's first cache group."""
     cache: KVCache | None = None
     """KV of its own that is part of every stored block."""
 
@@ -29,4 +31,4 @@ class Proposer(ABC):
         """Called with every step, as soon as it is launched."""
 
     def learn(self, step: Step, accepted: Mapping[Sequence, int]) -> None:  # noqa: B027 - optional
-        """Called with every step, once it is known how many of each sequence's drafts stand."""
+        """Called with every step, once it is known how many of each sequence's drafts were accepted."""

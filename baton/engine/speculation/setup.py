@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from baton.checkpoint.speculative import Speculation
 from baton.core.sampling_params import SamplingParams
+from baton.engine.executor.interface import Executor
 from baton.engine.inputs import StepLimits, filler
 from baton.engine.kv_cache.tensors import KVCache
 from baton.engine.runner import Runner
@@ -18,10 +19,10 @@ from baton.engine.speculation.proposer import Proposer
 from baton.engine.speculation.speculator import Speculator
 from baton.kernels.device import Device, Gpu
 from baton.kernels.interface import Ops
-from baton.models import load_model, open_weights
-from baton.models.decoder import Decoder
-from baton.models.eagle import Eagle, Eagle1, Eagle3
-from baton.models.medusa import Medusa
+from baton.models.causal_lm import CausalLM
+from baton.models.heads.eagle import Eagle, Eagle1, Eagle3
+from baton.models.heads.medusa import Medusa
+from baton.models.loader import load_model, make_builder
 
 _TIMED_SIZES = (1, 2, 8, 32, 128, 256)
 _TIMINGS = 3
@@ -32,12 +33,14 @@ _LINEAR_FROM = 3
 @dataclass(frozen=True)
 class Drafter:
     speculation: Speculation
-    model: Decoder | Eagle | Medusa | None
+    model: CausalLM | Eagle | Medusa | None
 
     @property
-    def taps(self) -> tuple[int, ...] | None:
+    def aux_layers(self) -> tuple[int, ...] | None:
         """What the runner must keep of each step."""
-        return self.model.taps if isinstance(self.model, Eagle) else () if isinstance(self.model, Medusa) else None
+        return (
+            self.model.aux_layers if isinstance(self.model, Eagle) else () if isinstance(self.model, Medusa) else None
+        )
 
     def make_proposer(
         self, ops: Ops, device: Device, limits: StepLimits, vocab_size: int, blocks: int, dtype: str, *, graphs: bool
@@ -49,35 +52,34 @@ class Drafter:
         if isinstance(model, Medusa):
             return MedusaProposer(model, ops, device, vocab_size)
         if isinstance(model, Eagle):
-            cache = KVCache(ops, device, [model.kv_shape], blocks, dtype, "eagle")
+            cache = KVCache(ops, device, model.config.cache_groups, [blocks], dtype, "eagle")
             return EagleProposer(model, cache, ops, device, limits, vocab_size, drafts)
-        runner = Runner(model, ops, device, KVCache(ops, device, model.kv_shapes, blocks, dtype), limits, vocab_size)
+        cache = KVCache(ops, device, model.config.cache_groups, [blocks], dtype)
+        runner = Runner(model, ops, device, cache, limits, vocab_size)
         runner.warm_up([1, limits.sequences] if isinstance(device, Gpu) else [])
         if graphs and isinstance(device, Gpu):
             runner.capture_graphs(device)
         return DraftModelProposer(runner, drafts, limits.tokens, model.config.max_len)
 
 
-def load_drafter(speculation: Speculation, target: Decoder, ops: Ops, *, dummy: bool) -> Drafter:
+def load_drafter(speculation: Speculation, target: CausalLM, ops: Ops, *, dummy: bool) -> Drafter:
     config, checkpoint = speculation.config, speculation.checkpoint
     if checkpoint is None:
         return Drafter(speculation, None)
     if config.method == "draft_model":
         return Drafter(speculation, load_model(checkpoint, ops, dummy=dummy))
-    weights = open_weights(checkpoint, dummy=dummy)
+    build = make_builder(checkpoint, ops, dummy=dummy)
     if config.method == "medusa":
-        return Drafter(speculation, Medusa(checkpoint, weights, ops, target, config.num_speculative_tokens))
-    return Drafter(speculation, (Eagle3 if config.method == "eagle3" else Eagle1)(checkpoint, weights, ops, target))
+        return Drafter(speculation, Medusa(checkpoint, build, target, config.num_speculative_tokens))
+    return Drafter(
+        speculation, Eagle3(checkpoint, build, target) if config.method == "eagle3" else Eagle1(build, target)
+    )
 
 
-def make_speculator(
-    proposer: Proposer, runner: Runner, limits: StepLimits, block: int, *, adaptive: bool
-) -> Speculator:
-    """`block` is the spare one."""
-
+def make_speculator(proposer: Proposer, executor: Executor, *, adaptive: bool) -> Speculator:
     def time_a_round() -> float:
-        chunk = filler(1, block, SamplingParams())
-        runner.sample(step := runner.forward([chunk]))()
+        chunk = filler(1, executor.runner.cache, SamplingParams())
+        executor.sample(step := executor.forward([chunk]))()
         proposer.learn(step, {})
         chunk.sequence.token_ids.append(0)
         started = time.perf_counter()
@@ -85,20 +87,24 @@ def make_speculator(
         return time.perf_counter() - started
 
     rounds = [time_a_round() for _ in range(_TIMINGS)]  # the first compiles the proposer's kernels
-    return Speculator(proposer, _time_steps(runner, limits, block) if adaptive else None, min(rounds))
+    return Speculator(proposer, _time_steps(executor) if adaptive else None, min(rounds))
 
 
-def _time_steps(runner: Runner, limits: StepLimits, block: int) -> StepCosts:
+def _time_steps(executor: Executor) -> StepCosts:
+    limits = executor.runner.limits
+
     def seconds(make: Callable[[], list[Chunk]]) -> float:
         chunks, started = make(), time.perf_counter()
-        runner.sample(runner.forward(chunks))()
+        executor.sample(executor.forward(chunks))()
         return time.perf_counter() - started
 
     def plain() -> list[Chunk]:
-        return [filler(1, block, SamplingParams(temperature=0)) for _ in range(min(size, limits.sequences))]
+        return [
+            filler(1, executor.runner.cache, SamplingParams(temperature=0)) for _ in range(min(size, limits.sequences))
+        ]
 
     def drafted() -> list[Chunk]:
-        return [filler(1, block, SamplingParams(temperature=0), drafts=size - 1)]
+        return [filler(1, executor.runner.cache, SamplingParams(temperature=0), drafts=size - 1)]
 
     costs = StepCosts([], [], [])
     for size in _TIMED_SIZES:

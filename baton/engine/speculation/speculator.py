@@ -80,7 +80,7 @@ class Speculator:
         rates = [chunk.sequence.acceptance.rate(shared, _OWN_DOUBT[self.proposer.is_free]) for chunk in chunks]
         lengths = plan_lengths(rates, limits, tokens, spare, self._costs, self._seconds_per_round)
         for chunk, length in zip(chunks, lengths, strict=True) if not self.proposer.is_free else ():
-            if not length:  # with no news of its own, it drifts back to the engine's rate
+            if not length:  # with no verdict of its own, it drifts back to the engine's rate
                 chunk.sequence.acceptance.record(0, False, _SHARED_MEMORY)
         return lengths
 

@@ -6,22 +6,37 @@ from contextlib import contextmanager
 from functools import partial
 
 import numba
+import numpy as np
 import torch
 from torch import Tensor
 
-from baton.checkpoint.model_config import ExpertsConfig
+from baton.core.cache_spec import CacheSpec, RecurrentSpec
 from baton.kernels.cpu.arrays import as_array
-from baton.kernels.cpu.experts import PackedExperts
+from baton.kernels.cpu.delta_net import CpuDeltaNet
+from baton.kernels.cpu.experts import PackedExperts, top_k
 from baton.kernels.cpu.layers import fuse
 from baton.kernels.cpu.linear import PackedLinear, gelu
 from baton.kernels.cpu.norm import FusedAddLayerNorm, FusedAddNorm, HeadNorm
-from baton.kernels.cpu.packing import pack_weight
-from baton.kernels.cpu.paged_kv import CpuKV
+from baton.kernels.cpu.packing import Packed, pack_weight
+from baton.kernels.cpu.paged_kv import CpuAttention
 from baton.kernels.cpu.sampling import sample
 from baton.kernels.cpu.sharing import Share, unshared
 from baton.kernels.cpu.target import HAS_DOT, Array
-from baton.kernels.fp8 import Weight
-from baton.kernels.interface import AddNorm, Embedding, Experts, KVShape, Layer, Linear, PagedKV, Sampling, Stack
+from baton.kernels.interface import (
+    Activation,
+    AddNorm,
+    DeltaNet,
+    DenseLayer,
+    Embedding,
+    Experts,
+    FusedLayers,
+    Linear,
+    Sampling,
+    TensorPool,
+    with_batch,
+)
+from baton.kernels.recurrent import DeltaNetWeights, StatePool
+from baton.kernels.weight import Weight
 
 # Numba's workqueue threads, the only kind on macOS, abort the process if two callers use them at once.
 _THREAD_POOL = threading.Lock()
@@ -32,6 +47,7 @@ class CpuOps:
         """If it `may_round`, the factors of a product become bfloat16 where that is faster."""
         self._dots, self._share = may_round and HAS_DOT, share
         self._threads = min(threads, numba.config.NUMBA_NUM_THREADS)
+        self.attention = CpuAttention(self._threads, self._dots)
 
     def to_torch(self, x: Array) -> Tensor:
         return torch.from_numpy(x)
@@ -39,25 +55,50 @@ class CpuOps:
     def from_torch(self, x: Tensor) -> Array:
         return as_array(x.float())
 
+    def zeros_like(self, x: Array) -> Array:
+        return np.zeros_like(x)
+
     def table(self, values: Tensor) -> Array:
         return as_array(values)
+
+    def sigmoid(self, x: Array) -> Array:
+        return 0.5 + 0.5 * self.tanh(0.5 * x)  # unlike exp, it cannot overflow
+
+    def tanh(self, x: Array) -> Array:
+        result: Array = np.tanh(x)
+        return result
 
     def linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
         return self._matrix(weight, bias)
 
-    def gated_linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
-        return self._matrix(weight, bias, parts=2)
+    def gated_linear(self, weight: Weight, bias: Tensor | None = None, activation: Activation = "silu") -> Linear:
+        if activation == "silu":
+            return self._matrix(weight, bias, parts=2)
+        gate, up = ((weight[half], None if bias is None else bias[half]) for half in _halves(weight))
+        activated, plain = self.gelu_linear(*gate), self.linear(*up)
+        return lambda x: activated(x) * plain(x)
 
     def gelu_linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
         return partial(self._matrix(weight, bias), activate=gelu)
 
-    def experts(self, weights: Iterable[tuple[Weight, Weight]], config: ExpertsConfig) -> Experts:
-        pack = partial(pack_weight, bias=None, dots=self._dots)
-        packed = ((pack(gate_up, parts=2), pack(down, parts=1)) for gate_up, down in weights)
-        return PackedExperts(packed, config, self._threads, self._share)
+    def top_k(self, logits: Array, count: int, normalize: bool) -> tuple[Array, Array]:
+        chosen, shares = np.empty((len(logits), count), np.int64), np.empty((len(logits), count), np.float32)
+        top_k(logits, normalize, chosen, shares)
+        return chosen, shares
+
+    def experts(self, weights: Iterable[tuple[Weight, Weight]], count: int, activation: Activation = "silu") -> Experts:
+        def pack(gate_up: Weight, down: Weight) -> tuple[Packed, ...]:
+            inputs = [(gate_up, 2)] if activation == "silu" else [(gate_up[half], 1) for half in _halves(gate_up)]
+            return tuple(pack_weight(weight, None, parts, dots=self._dots) for weight, parts in [*inputs, (down, 1)])
+
+        return PackedExperts((pack(*expert) for expert in weights), count, self._threads, self._share)
 
     def embedding(self, weight: Tensor) -> Embedding:
         return self._matrix(weight, None)
+
+    def rms_norm(self, weight: Tensor, eps: float) -> Linear:
+        norm = HeadNorm(weight[None], eps)
+        return lambda x: norm(x.copy())
 
     def add_norm(self, weight: Tensor, eps: float) -> AddNorm:
         return FusedAddNorm(weight, eps)
@@ -68,10 +109,15 @@ class CpuOps:
     def head_norm(self, weight: Tensor, eps: float) -> Linear:
         return HeadNorm(weight, eps)
 
-    def paged_kv(self, shape: KVShape, layers: int, blocks: int, dtype: torch.dtype) -> PagedKV:
-        return CpuKV(shape, layers, blocks, dtype, self._threads, self._dots)
+    def delta_net(self, weights: DeltaNetWeights) -> DeltaNet:
+        return with_batch(CpuDeltaNet(weights, self._threads))
 
-    def fuse(self, layers: Sequence[Layer]) -> Stack:
+    def make_pool(self, spec: CacheSpec, layers: int, blocks: int, dtype: torch.dtype) -> TensorPool:
+        if isinstance(spec, RecurrentSpec):
+            return StatePool(spec, layers, blocks, "cpu")
+        return self.attention.make_pool(spec, layers, blocks, dtype)
+
+    def fuse(self, layers: Sequence[DenseLayer | None]) -> list[tuple[range, FusedLayers]]:
         return fuse(layers, self._threads)
 
     def sample(self, logits: Tensor, sampling: Sampling) -> Tensor:
@@ -86,3 +132,7 @@ class CpuOps:
     def _matrix(self, weight: Weight, bias: Tensor | None, parts: int = 1) -> PackedLinear:
         packed = pack_weight(weight, bias, parts, dots=self._dots)
         return PackedLinear(packed._replace(panels=self._share(packed.panels)), len(weight) // parts, self._threads)
+
+
+def _halves(weight: Weight) -> tuple[slice, slice]:
+    return slice(len(weight) // 2), slice(len(weight) // 2, None)

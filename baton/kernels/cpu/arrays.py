@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from baton.kernels.cpu.target import BFLOAT16_BITS, FLOAT16_BITS, FP8_BITS, Array
-from baton.kernels.fp8 import FP8
+from baton.kernels.weight import FP8
 
 STORAGE: dict[torch.dtype, type[np.generic]] = {
     torch.float32: np.float32,

@@ -17,6 +17,7 @@ from baton.kernels.cpu.simd import (
     add_outer,
     empty_floats,
     empty_operand,
+    exp,
     exp_for,
     first_terms,
     largest,
@@ -37,6 +38,10 @@ from baton.kernels.cpu.target import TILE_ROWS, WIDTH, Array
 _BLOCKS_AHEAD = 6
 
 tile_of_4, full_tile = map(tile_maker, (4, TILE_ROWS))
+
+
+Options = tuple[int, float, float, Array]
+"""The window, scale, soft cap and sinks of `AttentionOptions`. With no sinks, that array is empty."""
 
 
 class Tokens(NamedTuple):
@@ -62,20 +67,22 @@ class _Scratch(NamedTuple):
 
 @kernel(parallel=True)
 def attend(
-    qkv: Array, rotary: Array, tokens: Tokens, keys: Array, values: Array, out: Array, window: int, threads: int
+    qkv: Array, rotary: Array, tokens: Tokens, keys: Array, values: Array, out: Array, options: Options, threads: int
 ) -> None:
-    rotate_and_store(qkv, rotary, tokens, keys, values, 0, len(qkv))
+    rotate_and_store(qkv, out.shape[1], rotary, tokens, keys, values, 0, len(qkv))
     tally = make_tallies(1)[0]
     for _ in prange(threads):
-        attend_pieces(qkv, tokens, keys, values, out, window, tally)
+        attend_pieces(qkv, tokens, keys, values, out, options, tally)
 
 
 @helper
 def rotate_and_store(
-    qkv: Array, rotary: Array, tokens: Tokens, keys: Array, values: Array, first: int, end: int
+    qkv: Array, first_key: int, rotary: Array, tokens: Tokens, keys: Array, values: Array, first: int, end: int
 ) -> None:
-    kv_heads, dim, terms = keys.shape[1], keys.shape[2] * terms_of(keys), terms_of(keys)
-    half, first_key, first_value = dim // 2, qkv.shape[1] - 2 * kv_heads * dim, qkv.shape[1] - kv_heads * dim
+    """A row that ends with its queries has nothing to store."""
+    dim, terms, half = keys.shape[2] * terms_of(keys), terms_of(keys), rotary.shape[1] // 2
+    first_value = (first_key + qkv.shape[1]) // 2
+    kv_heads = (first_value - first_key) // dim
     for token in range(first, end):
         row, angles = qkv[token], rotary[tokens.positions[token]]
         cos, sin = angles[:half], angles[half:]
@@ -94,7 +101,7 @@ def rotate_and_store(
 
 @allocating_helper
 def attend_pieces(
-    qkv: Array, tokens: Tokens, keys: Array, values: Array, out: Array, window: int, tally: Array
+    qkv: Array, tokens: Tokens, keys: Array, values: Array, out: Array, options: Options, tally: Array
 ) -> None:
     longest = 0
     for sequence in range(1, len(tokens.starts)):
@@ -109,17 +116,25 @@ def attend_pieces(
         visible=np.empty(TILE_ROWS, np.int64),
         shares=np.empty(TILE_ROWS, np.float32),
     )
-    _attend_tiles(qkv, tokens, keys, values, out, window, tally, scratch)
+    _attend_tiles(qkv, tokens, keys, values, out, options, tally, scratch)
 
 
 @helper
 def _attend_tiles(
-    qkv: Array, tokens: Tokens, keys: Array, values: Array, out: Array, window: int, tally: Array, scratch: _Scratch
+    qkv: Array,
+    tokens: Tokens,
+    keys: Array,
+    values: Array,
+    out: Array,
+    options: Options,
+    tally: Array,
+    scratch: _Scratch,
 ) -> None:
     """A piece is one tile. They are counted by sequence, then by KV head."""
     queries, scores, weights, mixed, visible, shares = scratch
     positions, starts, kv_heads, dim = tokens.positions, tokens.starts, keys.shape[1], queries.shape[1]
-    group, scale = out.shape[1] // dim // kv_heads, np.float32(1 / np.sqrt(dim))
+    window, scale, soft_cap, sinks = options[0], np.float32(options[1]), np.float32(options[2]), options[3]
+    group = out.shape[1] // dim // kv_heads
     count = sequence = passed = int64(0)  # a literal would have a type of its own
     for each in range(len(starts) - 1):
         count += kv_heads * _count_tiles(starts, each, group)
@@ -140,6 +155,8 @@ def _attend_tiles(
                 store_rounded(queries, (r, i), query[i] * scale)
         oldest, length = max(0, visible[0] - window) // WIDTH * WIDTH, visible[rows - 1]
         span = table, head, oldest, length
+        # A block before the window may be another sequence's by now, and zero times NaN is NaN.
+        value_span = table, head, max(0, visible[0] - window) // BLOCK_SIZE * BLOCK_SIZE, length
         if tiles == 1:
             _fetch_start(keys, *span)
         if rows > 4:
@@ -147,13 +164,16 @@ def _attend_tiles(
         else:
             _score(tile_of_4(0), queries[:rows], keys, scores, *span)
         if tiles == 1:
-            _fetch_start(values, *span)
+            _fetch_start(values, *value_span)
         for r in range(rows):
-            shares[r] = 1 / _weigh(scores[r], weights[r], oldest, visible[r] - window, visible[r], length)
+            if soft_cap:
+                _cap(scores[r], soft_cap, oldest, length)
+            sink = sinks[head * group + (first + r) % group] if len(sinks) else np.float32(-np.inf)
+            shares[r] = 1 / _weigh(scores[r], weights[r], sink, oldest, visible[r] - window, visible[r], length)
         if rows > 4:
-            _mix(full_tile(0), weights[:rows], values, mixed, *span)
+            _mix(full_tile(0), weights[:rows], values, mixed, *value_span)
         else:
-            _mix(tile_of_4(0), weights[:rows], values, mixed, *span)
+            _mix(tile_of_4(0), weights[:rows], values, mixed, *value_span)
         for r in range(rows):
             token, member = divmod(first + r, group)
             for i in range(dim):
@@ -194,7 +214,16 @@ def _score(
 
 
 @helper
-def _weigh(scores: Array, weights: Array, oldest: int, first: int, end: int, length: int) -> np.float32:
+def _cap(scores: Array, cap: np.float32, oldest: int, length: int) -> None:
+    """tanh(x) is 1 - 2 / (1 + exp(2x))."""
+    for i in range(oldest, length, WIDTH):
+        store(scores, (i,), cap - 2 * cap / (1 + exp(load(scores, (i,)) * (2 / cap))))
+
+
+@helper
+def _weigh(
+    scores: Array, weights: Array, sink: np.float32, oldest: int, first: int, end: int, length: int
+) -> np.float32:
     """The softmax of the scores from `first` up to `end`, but for its divisor, which is returned.
 
     The other weights from `oldest` up to `length` become 0.
@@ -202,7 +231,7 @@ def _weigh(scores: Array, weights: Array, oldest: int, first: int, end: int, len
     for hidden in (scores[oldest : max(0, first)], scores[end : (length + WIDTH - 1) // WIDTH * WIDTH]):
         for i in range(len(hidden)):
             hidden[i] = -np.inf
-    peaks = splat(-np.inf)
+    peaks = splat(sink)
     for i in range(oldest, length, WIDTH):
         peaks = maximum(load(scores, (i,)), peaks)
     peak, sums = largest(peaks), splat(0)
@@ -210,7 +239,7 @@ def _weigh(scores: Array, weights: Array, oldest: int, first: int, end: int, len
         vector = exp_for(weights, load(scores, (i,)) - peak)
         store(weights, (i,), vector)
         sums = sums + vector
-    return np.float32(total(sums))
+    return np.float32(total(sums) + (np.exp(sink - peak) if sink > -np.inf else 0))
 
 
 @helper

@@ -7,34 +7,36 @@ import numpy as np
 from numba import int64, prange, types
 from numba.extending import overload
 
-from baton.checkpoint.model_config import ExpertsConfig
 from baton.kernels.cpu.arrays import aligned_zeros
 from baton.kernels.cpu.jit import allocating_helper, kernel
-from baton.kernels.cpu.linear import as_operand, multiply_panels
+from baton.kernels.cpu.linear import as_operand, gelu, multiply_panels
 from baton.kernels.cpu.packing import Packed
 from baton.kernels.cpu.sharing import Share
 from baton.kernels.cpu.target import TILE_ROWS, WIDTH, Array
 
 
 class PackedExperts:
-    def __init__(
-        self, weights: Iterable[tuple[Packed, Packed]], config: ExpertsConfig, threads: int, share: Share
-    ) -> None:
-        self._config = config
-        for index, packed in enumerate(weights):
+    """An expert is its fused gate and up with SiLU and then its down; or with GELU, those three apart."""
+
+    def __init__(self, weights: Iterable[tuple[Packed, ...]], count: int, threads: int, share: Share) -> None:
+        self._count = count
+        for index, matrices in enumerate(weights):
             if index == 0:
-                self._gate_up, self._down = (_Stack(each, config.count, threads) for each in packed)
-            self._gate_up.put(index, packed[0])
-            self._down.put(index, packed[1])
-        for stack in (self._gate_up, self._down):
+                self._stacks = [_Stack(each, count, threads) for each in matrices]
+            for stack, matrix in zip(self._stacks, matrices, strict=True):
+                stack.put(index, matrix)
+        for stack in self._stacks:
             stack.packed = stack.packed._replace(panels=share(stack.packed.panels))
 
-    def __call__(self, x: Array, logits: Array) -> Array:
-        config, pairs = self._config, (len(x), self._config.active)
-        rows, shares, starts = np.empty(pairs, np.int64), np.empty(pairs, np.float32), np.zeros(config.count + 1, int)
+    def __call__(self, x: Array, chosen: Array, shares: Array) -> Array:
+        rows, starts = chosen.copy(), np.zeros(self._count + 1, int)
         sorted_x, out = np.empty((rows.size, x.shape[1]), np.float32), np.zeros(x.shape, np.float32)
-        route(x, logits, config.normalize, rows, shares, starts, sorted_x)
-        combine(self._down(self._gate_up(sorted_x, starts), starts), rows, shares, out)
+        sort_by_expert(x, rows, starts, sorted_x)
+        inner = self._stacks[0](sorted_x, starts)
+        if len(self._stacks) == 3:
+            gelu(inner)
+            inner *= self._stacks[1](sorted_x, starts)
+        combine(self._stacks[-1](inner, starts), rows, shares, out)
         return out
 
 
@@ -60,8 +62,7 @@ class _Stack:
 
 
 @kernel(parallel=False)
-def route(x: Array, logits: Array, normalize: bool, rows: Array, shares: Array, starts: Array, sorted_x: Array) -> None:
-    """Expert e gets the rows of `sorted_x` from starts[e] up to starts[e + 1]. `rows` says where a token's are."""
+def top_k(logits: Array, normalize: bool, rows: Array, shares: Array) -> None:
     (tokens, active), experts = rows.shape, logits.shape[1]
     taken_by = np.full(experts, -1)
     for token in range(tokens):
@@ -72,7 +73,6 @@ def route(x: Array, logits: Array, normalize: bool, rows: Array, shares: Array, 
                 if taken_by[expert] != token and (best < 0 or scores[expert] > scores[best]):
                     best = expert
             taken_by[best], rows[token, rank] = token, best
-            starts[best] += 1
         peak, total = scores[rows[token, 0]], np.float32(0)
         for expert in range(experts):
             if taken_by[expert] == token or not normalize:
@@ -80,8 +80,19 @@ def route(x: Array, logits: Array, normalize: bool, rows: Array, shares: Array, 
         for rank in range(active):
             shares[token, rank] = np.exp(scores[rows[token, rank]] - peak) / total
 
+
+@kernel(parallel=False)
+def sort_by_expert(x: Array, rows: Array, starts: Array, sorted_x: Array) -> None:
+    """Expert e gets the rows of `sorted_x` from starts[e] up to starts[e + 1].
+
+    `rows` comes as each token's experts, and ends as their rows.
+    """
+    tokens, active = rows.shape
+    for token in range(tokens):
+        for rank in range(active):
+            starts[rows[token, rank]] += 1
     # Counts become ends, and each end steps back to its start as the rows are placed.
-    for expert in range(experts):
+    for expert in range(len(starts) - 1):
         starts[expert + 1] += starts[expert]
     for token in range(tokens):
         for rank in range(active):

@@ -45,7 +45,7 @@ def kernel(*, parallel: bool) -> Callable[[Function], Function]:
 @functools.cache
 def _cache_folder() -> str:
     # Numba notices a change only in the kernel's own file, not in a helper's, so name the folder after all of them.
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    sources = [*sorted((here := Path(__file__).parent).rglob("*.py")), *sorted(here.parent.glob("*.py"))]
     digest = xxhash.xxh3_64_hexdigest(b"".join(path.read_bytes() for path in sources))
     root = Path(numba.config.CACHE_DIR) if numba.config.CACHE_DIR else cache_folder("kernels")
     return str(root / digest)

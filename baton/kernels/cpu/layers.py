@@ -12,16 +12,16 @@ from typing import Any, cast
 import numpy as np
 from numba import prange, types
 
-from baton.kernels.cpu.attention import Tokens, attend_pieces, rotate_and_store
+from baton.kernels.cpu.attention import Options, Tokens, attend_pieces, rotate_and_store
 from baton.kernels.cpu.emit import I64, Emitter, instruction
 from baton.kernels.cpu.jit import allocating_helper, helper, kernel
 from baton.kernels.cpu.linear import PackedLinear, multiply_pieces
 from baton.kernels.cpu.norm import FusedAddNorm, HeadNorm, add_norm_rows, head_norm_rows
-from baton.kernels.cpu.paged_kv import CpuKV, tokens_of
+from baton.kernels.cpu.paged_kv import plain_options, tokens_of
 from baton.kernels.cpu.pieces import claim, make_tallies
 from baton.kernels.cpu.simd import empty_floats, empty_operand, terms_of
 from baton.kernels.cpu.target import WIDTH, Array
-from baton.kernels.interface import Batch, BoundKV, Chain, Layer, LayerKV, Linear, Stack, run_in_turn
+from baton.kernels.interface import Batch, DenseLayer, FusedLayers, LayerCache
 
 Matrix = tuple[Array, Array | None, int, Array]
 """The fields of a `Packed`."""
@@ -29,65 +29,51 @@ Matrix = tuple[Array, Array | None, int, Array]
 _ROWS_PER_PIECE, _STAGES = 16, 8
 
 
-def fuse(layers: Sequence[Layer], threads: int) -> Stack:
-    """One call for each stretch of layers that differ only in their weights. Those of other forms run as they are."""
-    stretches: list[tuple[Stack, slice]] = []
-    end = 0
-    for form, group in groupby(layers, _form):
-        alike = list(group)
-        run = _Stretch(alike, threads) if form else partial(run_in_turn, alike)
-        stretches.append((run, slice(end, end := end + len(alike))))
-
-    def run_all(residual: Array, update: Array, batch: Batch, kv: Sequence[LayerKV]) -> Array:
-        for run, own in stretches:
-            update = run(residual, update, batch, kv[own])
-        return update
-
-    return run_all
+def fuse(layers: Sequence[DenseLayer | None], threads: int) -> list[tuple[range, FusedLayers]]:
+    """One call for each stretch of layers that differ only in their weights."""
+    stretches: list[tuple[range, FusedLayers]] = []
+    for form, group in groupby(range(len(layers)), lambda index: _form(layers[index])):
+        if form:
+            indices = list(group)
+            alike = [layer for index in indices if (layer := layers[index])]
+            stretches.append((range(indices[0], indices[-1] + 1), _Stretch(alike, threads)))
+    return stretches
 
 
 class _Stretch:
-    def __init__(self, layers: list[Layer], threads: int) -> None:
+    def __init__(self, layers: list[DenseLayer], threads: int) -> None:
         self._layers = layers  # which keeps what the addresses point to
-        weights, attention = [_weights(layer) for layer in layers], layers[0].attention
+        weights = [_weights(layer) for layer in layers]
         addresses = np.array([[[*map(_address, fields)] for fields in each] for each in weights], np.int64)
-        constants = addresses, attention.rotary, attention.window, threads
+        constants = addresses, layers[0].rotary, plain_options(layers[0].options), threads
         self._run = partial(cast(Any, run_layers), *weights[0], *constants)
 
-    def __call__(self, residual: Array, update: Array, batch: Batch, kv: Sequence[LayerKV]) -> Any:
-        first = kv[0]
-        if not (isinstance(first, BoundKV) and isinstance(first.pool, CpuKV)):
-            return run_in_turn(self._layers, residual, update, batch, kv)
-        # Layers with one shape of KV lie in one pool, in their order.
-        pool, own, out = first.pool, slice(first.layer, first.layer + len(kv)), update.copy()
-        self._run(residual, out, tokens_of(batch), pool.keys[own], pool.values[own])
+    def __call__(self, residual: Array, update: Array, batch: Batch, first: LayerCache) -> Array:
+        # Layers with one form lie in one pool, in their order.
+        pool, own, out = first.pool, slice(first.layer, first.layer + len(self._layers)), update.copy()
+        self._run(residual, out, tokens_of(batch)[first.table], pool.keys[own], pool.values[own])
         return out
 
 
-def _weights(layer: Layer) -> list[tuple[Any, ...]]:
-    """Its four matrices, then its norms. Nothing, if it has another form."""
-    attention, norms = layer.attention, (layer.attention_norm, layer.mlp_norm)
-    qkv, head_norm = _links(attention.qkv)
-    up, down = _links(layer.mlp)
-    matrices = [m.packed for m in (qkv, attention.out, up, down) if isinstance(m, PackedLinear) and not m.is_padded]
-    own = [norm for norm in norms if isinstance(norm, FusedAddNorm)]
-    heads = [head_norm] if isinstance(head_norm, HeadNorm) else []
-    if len(matrices) < 4 or len(own) < 2 or (head_norm and not heads) or len({n.eps for n in own + heads}) > 1:
+def _weights(layer: DenseLayer) -> list[tuple[Any, ...]]:
+    """Its four matrices, then its norms. Nothing, if one of them has another form."""
+    linears = layer.qkv, layer.out, layer.up, layer.down
+    matrices = [each.packed for each in linears if isinstance(each, PackedLinear) and not each.is_padded]
+    own = [norm for norm in (layer.attention_norm, layer.mlp_norm) if isinstance(norm, FusedAddNorm)]
+    heads = [layer.head_norm] if isinstance(layer.head_norm, HeadNorm) else []
+    if len(matrices) < 4 or len(own) < 2 or len({norm.eps for norm in own + heads}) > 1:
         return []
     head_weight = heads[0].weight if heads else np.empty((0, 0), np.float32)
     # Numba finds the types of plain tuples in C, but those of named ones in Python.
     return [*map(tuple, matrices), (own[0].weight, head_weight, own[1].weight, own[0].eps)]
 
 
-def _links(linear: Linear) -> tuple[Linear, Linear | None]:
-    return (linear.first, linear.second) if isinstance(linear, Chain) else (linear, None)
-
-
-def _form(layer: Layer) -> list[object]:
+def _form(layer: DenseLayer | None) -> list[object]:
     """All that the call takes from a stretch's first layer."""
-    fields, attention = [field for each in _weights(layer) for field in each], layer.attention
+    if not (layer and (fields := [field for each in _weights(layer) for field in each])):
+        return []
     layouts = [(each.dtype, each.shape, each.strides) if isinstance(each, np.ndarray) else each for each in fields]
-    return [*layouts, id(attention.rotary), attention.window, attention.kv_shape] if fields else []
+    return [*layouts, id(layer.rotary), layer.options.heads, *plain_options(layer.options)[:3], id(layer.options.sinks)]
 
 
 def _address(field: object) -> int:
@@ -116,7 +102,7 @@ def run_layers(
     norms: tuple[Array, Array, Array, float],
     addresses: Array,
     rotary: Array,
-    window: int,
+    options: Options,
     threads: int,
     residual: Array,
     update: Array,
@@ -136,8 +122,8 @@ def run_layers(
             attention_norm, head_norm, mlp_norm, eps = _moved(norms, at[4])
             _norm_pieces(residual, update, attention_norm, eps, attention_in, tallies[0])
             _product_pieces(attention_in, _moved(to_qkv, at[0]), qkv, threads, tallies[1])
-            _store_pieces(qkv, head_norm, eps, rotary, tokens, keys[layer], values[layer], tallies[2])
-            attend_pieces(qkv, tokens, keys[layer], values[layer], mixed, window, tallies[3])
+            _store_pieces(qkv, mixed.shape[1], head_norm, eps, rotary, tokens, keys[layer], values[layer], tallies[2])
+            attend_pieces(qkv, tokens, keys[layer], values[layer], mixed, options, tallies[3])
             _product_pieces(mixed, _moved(from_heads, at[1]), update, threads, tallies[4])
             _norm_pieces(residual, update, mlp_norm, eps, mlp_in, tallies[5])
             _product_pieces(mlp_in, _moved(up, at[2]), inner, threads, tallies[6])
@@ -169,10 +155,18 @@ def _norm_pieces(residual: Array, update: Array, weight: Array, eps: float, out:
 
 @helper
 def _store_pieces(
-    qkv: Array, head_weight: Array, eps: float, rotary: Array, tokens: Tokens, keys: Array, values: Array, tally: Array
+    qkv: Array,
+    first_key: int,
+    head_weight: Array,
+    eps: float,
+    rotary: Array,
+    tokens: Tokens,
+    keys: Array,
+    values: Array,
+    tally: Array,
 ) -> None:
     count = (len(qkv) + _ROWS_PER_PIECE - 1) // _ROWS_PER_PIECE
     for piece in claim(tally, count):
         first, end = piece * _ROWS_PER_PIECE, min((piece + 1) * _ROWS_PER_PIECE, len(qkv))
         head_norm_rows(qkv, head_weight, eps, first, end)
-        rotate_and_store(qkv, rotary, tokens, keys, values, first, end)
+        rotate_and_store(qkv, first_key, rotary, tokens, keys, values, first, end)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from baton.kernels.cpu.arrays import aligned_zeros, as_array
 from baton.kernels.cpu.target import BFLOAT16_PAIRS, BFLOAT16_TERMS, WIDTH, Array
-from baton.kernels.fp8 import FP8_AS_FLOAT16, Weight
+from baton.kernels.weight import FP8_AS_FLOAT16, Weight
 
 
 class Packed(NamedTuple):

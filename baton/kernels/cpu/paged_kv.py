@@ -1,60 +1,83 @@
-"""The KV pool, laid out so that both of attention's products are the tile product that linear layers use.
+"""The CPU's attention backend. Its pool is laid out so that both products are the tile product of linear layers.
 
 Keys are kept as [block, head, head_dim, token] and values as [block, head, token, head_dim]. For dot instructions, a
 word holds two neighbours along the third axis.
 """
 
 import functools
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from baton.checkpoint.model_config import WHOLE_CONTEXT
-from baton.core.cache_spec import BLOCK_SIZE
+from baton.core.cache_spec import BLOCK_SIZE, AttentionSpec
 from baton.kernels.cpu.arrays import STORAGE, aligned_zeros, as_array, round_up
-from baton.kernels.cpu.attention import Tokens, attend
+from baton.kernels.cpu.attention import Options, Tokens, attend
 from baton.kernels.cpu.target import BFLOAT16_TERMS, WIDTH, Array
-from baton.kernels.interface import Batch, KVShape
+from baton.kernels.interface import AttentionOptions, Batch, LayerCache
+
+_NO_SINKS, _NO_ROPE = np.empty(0, np.float32), np.empty((0, 0), np.float32)
+
+
+class CpuAttention:
+    def __init__(self, threads: int, dots: bool) -> None:
+        self._threads, self._dots = threads, dots
+
+    def make_pool(self, spec: AttentionSpec, layers: int, blocks: int, dtype: torch.dtype) -> "CpuKV":
+        return CpuKV(spec, layers, blocks, dtype, self._dots)
+
+    def forward(
+        self, q: Array, k: Array, v: Array, cache: LayerCache, batch: Batch, options: AttentionOptions
+    ) -> Array:
+        return self.forward_with_rope(np.concatenate([q, k, v], axis=1), _NO_ROPE, cache, batch, options)
+
+    def forward_with_rope(
+        self, qkv: Array, rotary: Array, cache: LayerCache, batch: Batch, options: AttentionOptions
+    ) -> Array:
+        (pool, layer, table), plain = cache, plain_options(options)
+        out, tokens = np.empty((len(qkv), options.heads * pool.head_dim), np.float32), Tokens(*tokens_of(batch)[table])
+        attend(qkv, rotary, tokens, pool.keys[layer], pool.values[layer], out, plain, self._threads)
+        return out
 
 
 class CpuKV:
-    def __init__(self, shape: KVShape, layers: int, blocks: int, dtype: torch.dtype, threads: int, dots: bool) -> None:
-        self._shape, self._dtype, self._threads = shape, dtype, threads
+    def __init__(self, spec: AttentionSpec, layers: int, blocks: int, dtype: torch.dtype, dots: bool) -> None:
+        self.head_dim, self._dtype = spec.head_dim, dtype
         self._terms = terms = 2 if dots and dtype == torch.bfloat16 else 1
-        outer, storage = (layers, blocks, shape.heads), BFLOAT16_TERMS if terms == 2 else STORAGE[dtype]
-        self.keys = aligned_zeros((*outer, shape.head_dim // terms, BLOCK_SIZE), storage)
-        self.values = aligned_zeros((*outer, BLOCK_SIZE // terms, round_up(shape.head_dim, WIDTH)), storage)
-        self._content = (2, layers, shape.heads, BLOCK_SIZE, shape.head_dim)
+        outer, storage = (layers, blocks, spec.kv_heads), BFLOAT16_TERMS if terms == 2 else STORAGE[dtype]
+        self.keys = aligned_zeros((*outer, spec.head_dim // terms, BLOCK_SIZE), storage)
+        self.values = aligned_zeros((*outer, BLOCK_SIZE // terms, round_up(spec.head_dim, WIDTH)), storage)
+        self._content = spec.parts("")[0].shape(layers)
 
-    def attend(self, layer: int, qkv: Array, rotary: Array, batch: Batch, window: int = WHOLE_CONTEXT) -> Array:
-        out = np.empty((len(qkv), qkv.shape[1] - 2 * self._shape.heads * self._shape.head_dim), np.float32)
-        attend(qkv, rotary, Tokens(*tokens_of(batch)), self.keys[layer], self.values[layer], out, window, self._threads)
-        return out
-
-    def gather(self, blocks: Tensor) -> Tensor:
+    def gather(self, blocks: Tensor) -> list[Tensor]:
         content = torch.empty(len(blocks), *self._content, dtype=self._dtype)
         for block, target in zip(blocks.tolist(), as_array(content), strict=True):
             for own, plain in self._pair_up(block, target):
                 plain[:] = own
-        return content
+        return [content]
 
-    def scatter(self, blocks: Tensor, content: Tensor) -> None:
+    def scatter(self, blocks: Tensor, parts: Sequence[Tensor]) -> None:
         # By numpy: a torch copy from the loader's thread would start a second thread pool against the kernels'.
-        for block, source in zip(blocks.tolist(), as_array(content), strict=True):
+        for block, source in zip(blocks.tolist(), as_array(parts[0]), strict=True):
             for own, plain in self._pair_up(block, source):
                 own[:] = plain
 
     def _pair_up(self, block: int, content: Array) -> list[tuple[Array, Array]]:
         """Views of a block in the pool, each with the like-shaped view of its content."""
-        keys, values = self.keys[:, block], self.values[:, block, :, :, : self._shape.head_dim].view(content.dtype)
+        keys, values = self.keys[:, block], self.values[:, block, :, :, : self.head_dim].view(content.dtype)
         terms = self._terms
         value_terms = [(values[..., term::terms], content[1, :, :, term::terms]) for term in range(terms)]
         return [(keys.swapaxes(2, 3), content[0].view(keys.dtype)), *value_terms]
 
 
+def plain_options(options: AttentionOptions) -> Options:
+    sinks = _NO_SINKS if options.sinks is None else options.sinks
+    return options.window, float(options.scale), float(options.soft_cap), sinks
+
+
 @functools.lru_cache(maxsize=1)
-def tokens_of(batch: Batch) -> tuple[Array, ...]:
-    """The fields of `Tokens`, converted once for all the layers of a step."""
-    tables = batch.block_tables.numpy(), batch.table_starts.numpy()
-    return batch.positions.numpy(), batch.slots.numpy(), batch.starts.numpy(), *tables
+def tokens_of(batch: Batch) -> list[tuple[Array, ...]]:
+    """The fields of `Tokens` for each table, converted once for all the layers of a step."""
+    positions, starts = batch.positions.numpy(), batch.starts.numpy()
+    return [(positions, t.slots.numpy(), starts, t.blocks.numpy(), t.starts.numpy()) for t in batch.tables]

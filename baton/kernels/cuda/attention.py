@@ -15,7 +15,7 @@ from torch import Tensor
 
 from baton.core.cache_spec import BLOCK_SIZE
 from baton.kernels.device import GpuInfo
-from baton.kernels.interface import Batch
+from baton.kernels.interface import AttentionOptions, Batch, BlockTables
 
 _MOST_SPLITS = 32
 _PROGRAMS_PER_PROCESSOR = 4
@@ -23,6 +23,7 @@ _PROGRAMS_PER_PROCESSOR = 4
 _WIDEN_PRODUCTS = tl.constexpr(triton.knobs.runtime.interpret)
 # The running maximum starts finite, so that a row with nothing visible yet gives 0 and not NaN.
 _LOWEST = tl.constexpr(-1e30)
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ def choose_tiling(group: int, dim_span: int, itemsize: int, gpu_info: GpuInfo, *
     keys = max(16, min(64, 16384 // (dim_span * itemsize)))
     stages = 3 if gpu_info.capability in ((8, 0), (9, 0), (10, 0)) and itemsize == 2 else 2
     # float32 products do not use tensor cores, and need far more registers.
-    rows = 16 if decode or itemsize == 4 else 128 if dim_span <= 128 else 64
+    rows = 16 if decode or itemsize == 4 else min(128, 16384 // dim_span)
     return Tiling(max(rows, triton.next_power_of_2(group)), keys, 8 if rows * dim_span > 8192 else 4, stages)
 
 
@@ -46,9 +47,18 @@ def count_splits(sequences: int, kv_heads: int, gpu_info: GpuInfo) -> int:
     return max(1, min(_MOST_SPLITS, _PROGRAMS_PER_PROCESSOR * gpu_info.processors // (sequences * kv_heads)))
 
 
-def paged_attention(qkv: Tensor, keys: Tensor, values: Tensor, batch: Batch, window: int, gpu_info: GpuInfo) -> Tensor:
+def paged_attention(
+    qkv: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    batch: Batch,
+    tables: BlockTables,
+    options: AttentionOptions,
+    gpu_info: GpuInfo,
+) -> Tensor:
+    """A row of `qkv` begins with its queries."""
     _, kv_heads, _, dim = keys.shape
-    tokens, sequences, heads = len(qkv), len(batch.table_starts), qkv.shape[1] // dim - 2 * kv_heads
+    tokens, sequences, heads = len(qkv), len(tables.starts), options.heads
     group, dim_span, decode = heads // kv_heads, max(16, triton.next_power_of_2(dim)), tokens == sequences
     tiling = choose_tiling(group, dim_span, keys.itemsize, gpu_info, decode=decode)
     splits = count_splits(sequences, kv_heads, gpu_info) if decode else 1
@@ -59,9 +69,11 @@ def paged_attention(qkv: Tensor, keys: Tensor, values: Tensor, batch: Batch, win
     parts = qkv.new_empty(tokens, heads, splits, dim, dtype=torch.float32) if splits > 1 else out
     part_weights = qkv.new_empty(tokens, heads, splits, dtype=torch.float32) if splits > 1 else None
     _attend[tiles, kv_heads, splits](
-        *(qkv, keys, values, parts, part_weights),
-        *(batch.positions, batch.starts, batch.block_tables, batch.table_starts, sequences, window),
-        SCALE=math.log2(math.e) / math.sqrt(dim),
+        *(qkv, keys, values, options.sinks, parts, part_weights),
+        *(batch.positions, batch.starts, tables.blocks, tables.starts, sequences, options.window),
+        SCALE=options.scale,
+        SOFT_CAP=options.soft_cap,
+        WIDTH=qkv.shape[1],
         KV_HEADS=kv_heads,
         GROUP=group,
         DIM=dim,
@@ -83,6 +95,7 @@ def _attend(
     qkv: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     part_weights: tl.tensor,
     positions: tl.tensor,
@@ -92,6 +105,8 @@ def _attend(
     sequences: tl.int32,
     window: tl.int32,
     SCALE: tl.constexpr,
+    SOFT_CAP: tl.constexpr,
+    WIDTH: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
@@ -113,27 +128,34 @@ def _attend(
     rows, dims = tl.arange(0, ROWS), tl.arange(0, DIM_SPAN)
     tokens, query_heads, is_row = first_token + rows // GROUP, head * GROUP + rows % GROUP, rows // GROUP < count
     in_dim = (dims < DIM)[None, :]
-    query_at = (tokens * (GROUP + 2) * KV_HEADS + query_heads) * DIM
+    query_at = tokens * WIDTH + query_heads * DIM
     queries = tl.load(qkv + query_at[:, None] + dims[None, :], is_row[:, None] & in_dim, 0.0)
 
     # A spare tile has no tokens, and so no keys.
     first_position = tl.load(positions + first_token, count > 0, 0).to(tl.int32)
     own = (first_position + rows // GROUP)[:, None]
-    begin, end = tl.maximum(first_position + 1 - window, 0) // KEYS * KEYS, first_position + count
+    oldest = tl.maximum(first_position + 1 - window, 0)
+    begin, end = oldest // KEYS * KEYS, first_position + count
     share = tl.cdiv(end - begin, splits * KEYS) * KEYS
     begin += split * share
     end = tl.minimum(end, begin + share)
 
     table = tables + tl.load(table_starts + sequence)
     peak, weight = tl.full([ROWS], _LOWEST, tl.float32), tl.zeros([ROWS], tl.float32)
+    if sinks is not None:  # in the first split, as a key with no value
+        peak = tl.where(split == 0, tl.load(sinks + query_heads) * _LOG2_E, peak)
+        weight += (split == 0).to(tl.float32)
     mixed = tl.zeros([ROWS, DIM_SPAN], tl.float32)
     for offset in range(0, end - begin, KEYS):  # from 0, or Triton 3.7 no longer sees that it can use wide loads
         seen = begin + offset + tl.arange(0, KEYS)
-        # Nothing past the end is read: a block's unused places hold anything, and zero times NaN is NaN.
-        exists = seen < end
+        # Unused places and blocks before the window hold anything, and zero times NaN is NaN.
+        exists = (seen >= oldest) & (seen < end)
         blocks = tl.load(table + seen // BLOCK, exists, 0).to(tl.int64)
         at = (((blocks * KV_HEADS + head) * BLOCK + seen % BLOCK) * DIM)[:, None] + dims[None, :]
-        scores = product(queries, tl.trans(tl.load(keys + at, exists[:, None] & in_dim, 0.0))) * SCALE
+        scores = product(queries, tl.trans(tl.load(keys + at, exists[:, None] & in_dim, 0.0)))
+        if SOFT_CAP > 0:  # tanh(x) is 2 * sigmoid(2x) - 1
+            scores = (2 * tl.sigmoid(scores * (2 * SCALE / SOFT_CAP)) - 1) * (SOFT_CAP / SCALE)
+        scores *= SCALE * _LOG2_E
         scores = tl.where((seen[None, :] <= own) & (seen[None, :] > own - window), scores, float("-inf"))
 
         new_peak = tl.maximum(peak, tl.max(scores, 1))

@@ -1,15 +1,18 @@
-"""The residual add fused with RMSNorm, RMSNorm on heads, and SiLU fused with its multiply."""
+"""The residual add fused with RMSNorm, RMSNorm on heads, and a gate's activation fused with its multiply."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-_SILU_SPAN = 1024
+from baton.kernels.interface import Activation
+
+_GATE_SPAN = 1024
 _HEAD_SPAN = 8
 
 
-def add_norm(residual: Tensor, update: Tensor, weight: Tensor, eps: float) -> Tensor:
+def add_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+    """With no update it is a plain RMSNorm."""
     rows, width = residual.shape
     out, span = torch.empty_like(residual), triton.next_power_of_2(width)
     _add_norm[(rows,)](residual, update, weight, out, eps, WIDTH=width, SPAN=span, num_warps=4 if span <= 2048 else 8)
@@ -24,10 +27,12 @@ def head_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return x
 
 
-def silu_and_multiply(gate_and_up: Tensor) -> Tensor:
+def activate_and_multiply(gate_and_up: Tensor, activation: Activation) -> Tensor:
     rows, width = len(gate_and_up), gate_and_up.shape[1] // 2
     out = gate_and_up.new_empty(rows, width)
-    _silu_and_multiply[rows, triton.cdiv(width, _SILU_SPAN)](gate_and_up, out, WIDTH=width, SPAN=_SILU_SPAN)
+    _activate_and_multiply[rows, triton.cdiv(width, _GATE_SPAN)](
+        gate_and_up, out, WIDTH=width, SPAN=_GATE_SPAN, GELU=activation == "gelu"
+    )
     return out
 
 
@@ -43,10 +48,11 @@ def _add_norm(
 ) -> None:
     columns = tl.arange(0, SPAN)
     inside, at = columns < WIDTH, tl.program_id(0).to(tl.int64) * WIDTH + columns
-    total = tl.load(residual + at, inside, 0.0).to(tl.float32) + tl.load(update + at, inside, 0.0).to(tl.float32)
-    rounded = total.to(out.dtype.element_ty)
-    tl.store(residual + at, rounded, inside)
-    x = rounded.to(tl.float32)
+    x = tl.load(residual + at, inside, 0.0).to(tl.float32)
+    if update is not None:
+        rounded = (x + tl.load(update + at, inside, 0.0).to(tl.float32)).to(out.dtype.element_ty)
+        tl.store(residual + at, rounded, inside)
+        x = rounded.to(tl.float32)
     normed = x / tl.sqrt(tl.sum(x * x) / WIDTH + eps) * tl.load(weight + columns, inside, 0.0).to(tl.float32)
     tl.store(out + at, normed.to(out.dtype.element_ty), inside)
 
@@ -72,8 +78,12 @@ def _head_norm(
 
 
 @triton.jit
-def _silu_and_multiply(gate_and_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, SPAN: tl.constexpr) -> None:
+def _activate_and_multiply(
+    gate_and_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, SPAN: tl.constexpr, GELU: tl.constexpr
+) -> None:
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * SPAN + tl.arange(0, SPAN)
     inside, source = columns < WIDTH, gate_and_up + row * 2 * WIDTH + columns
     gate, up = tl.load(source, inside, 0.0).to(tl.float32), tl.load(source + WIDTH, inside, 0.0).to(tl.float32)
-    tl.store(out + row * WIDTH + columns, (gate / (1 + tl.exp(-gate)) * up).to(out.dtype.element_ty), inside)
+    # (1 + tanh(u)) / 2 is the sigmoid of 2u, and the factor is 2 * sqrt(2 / pi).
+    logit = 1.5957691216 * (gate + 0.044715 * gate * gate * gate) if GELU else gate
+    tl.store(out + row * WIDTH + columns, (gate / (1 + tl.exp(-logit)) * up).to(out.dtype.element_ty), inside)

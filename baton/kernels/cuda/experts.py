@@ -7,36 +7,45 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.checkpoint.model_config import ExpertsConfig
-from baton.kernels.cuda.elementwise import silu_and_multiply
+from baton.kernels.cuda.elementwise import activate_and_multiply
 from baton.kernels.cuda.matmul import Routes, multiply
-from baton.kernels.fp8 import Fp8Weight, Weight
+from baton.kernels.interface import Activation
+from baton.kernels.weight import Fp8Weight, Weight
 
 _LIST_SPAN = 1024
 
 
+def top_k(logits: Tensor, count: int, normalize: bool) -> tuple[Tensor, Tensor]:
+    (tokens, experts), span = logits.shape, triton.next_power_of_2(logits.shape[1])
+    chosen, shares = (logits.new_empty(tokens, count, dtype=dtype) for dtype in (torch.int32, torch.float32))
+    _route[(tokens,)](
+        logits, chosen, shares, EXPERTS=experts, SPAN=span, ACTIVE=count, NORMALIZE=normalize, num_warps=1
+    )
+    return chosen, shares
+
+
 class TritonExperts:
     def __init__(
-        self, weights: Iterable[tuple[Weight, Weight]], config: ExpertsConfig, device: torch.device, dtype: torch.dtype
+        self,
+        weights: Iterable[tuple[Weight, Weight]],
+        count: int,
+        activation: Activation,
+        device: torch.device,
+        dtype: torch.dtype,
     ) -> None:
-        self._config = config
+        self._count, self._activation = count, activation
         for index, (gate_up, down) in enumerate(weights):
             if index == 0:
-                self._gate_up, self._down = (_room(each, config.count, device, dtype) for each in (gate_up, down))
+                self._gate_up, self._down = (_room(each, count, device, dtype) for each in (gate_up, down))
             for stack, matrix in ((self._gate_up, gate_up), (self._down, down)):
                 for target, source in zip(_tensors(stack), _tensors(matrix), strict=True):
                     target[index] = source.to(device)
 
-    def __call__(self, x: Tensor, logits: Tensor) -> Tensor:
-        tokens, experts, active = len(x), self._config.count, self._config.active
-        chosen, shares = (x.new_empty(tokens * active, dtype=dtype) for dtype in (torch.int32, torch.float32))
+    def __call__(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+        (tokens, active), experts = chosen.shape, self._count
         routes = Routes(chosen.new_empty(experts, tokens), chosen.new_empty(experts), active)
-        span, normalize = triton.next_power_of_2(experts), self._config.normalize
-        _route[(tokens,)](
-            logits, chosen, shares, EXPERTS=experts, SPAN=span, ACTIVE=active, NORMALIZE=normalize, num_warps=1
-        )
         _list_pairs[(experts,)](chosen, routes.pairs, routes.counts, tokens, ACTIVE=active, SPAN=_LIST_SPAN)
-        inner = silu_and_multiply(multiply(x, self._gate_up, routes=routes))
+        inner = activate_and_multiply(multiply(x, self._gate_up, routes=routes), self._activation)
         return multiply(inner, self._down, routes=routes, shares=shares).view(tokens, active, -1).sum(1)
 
 

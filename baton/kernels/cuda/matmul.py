@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.kernels.cuda.attention import product
-from baton.kernels.fp8 import FP8_AS_FLOAT16, Fp8Weight, Weight
+from baton.kernels.weight import FP8_AS_FLOAT16, Fp8Weight, Weight
 
 # Up to this many rows for each matrix, a product is bound by reading the weights.
 _FEW_ROWS = 32

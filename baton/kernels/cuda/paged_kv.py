@@ -1,52 +1,72 @@
-"""The pool on the GPU, as [keys and values, layer, block, head, token, head_dim], and the kernels that write it."""
+"""The Triton attention backend. Its pool is [keys and values, layer, block, head, token, head_dim]."""
+
+from collections.abc import Sequence
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.checkpoint.model_config import WHOLE_CONTEXT
-from baton.core.cache_spec import BLOCK_SIZE
+from baton.core.cache_spec import BLOCK_SIZE, AttentionSpec
 from baton.kernels.cuda.attention import paged_attention
 from baton.kernels.device import Gpu
-from baton.kernels.interface import Batch, KVShape
+from baton.kernels.interface import AttentionOptions, Batch, LayerCache
 
 _COPY_SPAN = 2048
 
 
-class TritonKV:
-    def __init__(self, shape: KVShape, layers: int, blocks: int, dtype: torch.dtype, gpu: Gpu) -> None:
-        self._shape, self._gpu_info = shape, gpu.info
-        size = (2, layers, blocks, shape.heads, BLOCK_SIZE, shape.head_dim)
-        self._pool = torch.empty(size, dtype=dtype, device=gpu.torch_device)
-        self._layers = [(self._pool[0, layer], self._pool[1, layer]) for layer in range(layers)]
+class TritonAttention:
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
 
-    def attend(self, layer: int, qkv: Tensor, rotary: Tensor, batch: Batch, window: int = WHOLE_CONTEXT) -> Tensor:
-        (keys, values), kv_heads, dim = self._layers[layer], self._shape.heads, self._shape.head_dim
-        group = qkv.shape[1] // dim // kv_heads - 2
+    def make_pool(self, spec: AttentionSpec, layers: int, blocks: int, dtype: torch.dtype) -> "TritonKV":
+        return TritonKV(spec, layers, blocks, dtype, self._gpu.torch_device)
+
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, cache: LayerCache, batch: Batch, options: AttentionOptions
+    ) -> Tensor:
+        return self.forward_with_rope(torch.cat([q, k, v], dim=1), None, cache, batch, options)
+
+    def forward_with_rope(
+        self, qkv: Tensor, rotary: Tensor | None, cache: LayerCache, batch: Batch, options: AttentionOptions
+    ) -> Tensor:
+        (keys, values), tables = cache.pool.layers[cache.layer], batch.tables[cache.table]
+        _, kv_heads, _, dim = keys.shape
+        group, half = options.heads // kv_heads, 0 if rotary is None else rotary.shape[1] // 2
         _rotate_and_store[len(qkv), kv_heads](
-            *(qkv, rotary, batch.positions, batch.slots, keys, values),
+            *(qkv, rotary, batch.positions, tables.slots, keys, values),
+            WIDTH=qkv.shape[1],
             KV_HEADS=kv_heads,
             GROUP=group,
             DIM=dim,
+            HALF=half,
             ROWS=triton.next_power_of_2(group),
-            HALF_SPAN=triton.next_power_of_2(dim // 2),
+            DIM_SPAN=triton.next_power_of_2(dim),
+            HALF_SPAN=triton.next_power_of_2(max(1, half)),
             BLOCK=BLOCK_SIZE,
             LARGEST=torch.finfo(keys.dtype).max,
-            num_warps=1,
+            num_warps=1 if group * half <= 1024 else 4,
         )
-        return paged_attention(qkv, keys, values, batch, window, self._gpu_info)
+        return paged_attention(qkv, keys, values, batch, tables, options, self._gpu.info)
 
-    def gather(self, blocks: Tensor) -> Tensor:
+
+class TritonKV:
+    def __init__(self, spec: AttentionSpec, layers: int, blocks: int, dtype: torch.dtype, device: torch.device) -> None:
+        self._pool = torch.empty(
+            2, layers, blocks, spec.kv_heads, BLOCK_SIZE, spec.head_dim, dtype=dtype, device=device
+        )
+        self.layers = [(self._pool[0, layer], self._pool[1, layer]) for layer in range(layers)]
+
+    def gather(self, blocks: Tensor) -> list[Tensor]:
         content = self._pool.new_empty(len(blocks), *self._pool.shape[:2], *self._pool.shape[3:])
         self._copy(blocks, content, to_pool=False)
-        return content
+        return [content]
 
-    def scatter(self, blocks: Tensor, content: Tensor) -> None:
-        self._copy(blocks, content, to_pool=True)
+    def scatter(self, blocks: Tensor, parts: Sequence[Tensor]) -> None:
+        self._copy(blocks, parts[0], to_pool=True)
 
     def _copy(self, blocks: Tensor, content: Tensor, *, to_pool: bool) -> None:
-        planes, size = 2 * len(self._layers), self._pool.stride(2)
+        planes, size = 2 * len(self.layers), self._pool.stride(2)
         grid = len(blocks), planes, triton.cdiv(size, _COPY_SPAN)
         _copy_blocks[grid](
             self._pool, content, blocks, self._pool.shape[2], SIZE=size, SPAN=_COPY_SPAN, TO_POOL=to_pool
@@ -61,39 +81,44 @@ def _rotate_and_store(
     slots: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    WIDTH: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
+    HALF: tl.constexpr,
     ROWS: tl.constexpr,
+    DIM_SPAN: tl.constexpr,
     HALF_SPAN: tl.constexpr,
     BLOCK: tl.constexpr,
     LARGEST: tl.constexpr,
 ) -> None:
     """One token's key, value and queries for one KV head. The queries are rotated where they lie."""
     dtype: tl.constexpr = qkv.dtype.element_ty
-    half: tl.constexpr = DIM // 2
     token, head, low = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, HALF_SPAN)
-    inside, angles = low < half, rotary + tl.load(positions + token) * DIM + low
-    cos, sin = tl.load(angles, inside, 0.0), tl.load(angles + half, inside, 0.0)
-    row = qkv + token * (GROUP + 2) * KV_HEADS * DIM
+    row, turns = qkv + token * WIDTH, low < HALF
 
-    members = tl.arange(0, ROWS)[:, None]
-    queries, is_query = row + (head * GROUP + members) * DIM + low[None, :], (members < GROUP) & inside[None, :]
-    x, y = tl.load(queries, is_query, 0.0).to(tl.float32), tl.load(queries + half, is_query, 0.0).to(tl.float32)
-    # Where a tile is smaller than its warp, several threads hold one element, and all must read before any writes.
-    tl.debug_barrier()
-    tl.store(queries, (x * cos[None, :] - y * sin[None, :]).to(dtype), is_query)
-    tl.store(queries + half, (y * cos[None, :] + x * sin[None, :]).to(dtype), is_query)
+    if HALF > 0:
+        angles, members = rotary + tl.load(positions + token) * 2 * HALF + low, tl.arange(0, ROWS)[:, None]
+        cos, sin = tl.load(angles, turns, 0.0), tl.load(angles + HALF, turns, 0.0)
+        queries, is_query = row + (head * GROUP + members) * DIM + low[None, :], (members < GROUP) & turns[None, :]
+        x, y = tl.load(queries, is_query, 0.0).to(tl.float32), tl.load(queries + HALF, is_query, 0.0).to(tl.float32)
+        # Where a tile is smaller than its warp, several threads hold one element, and all must read before any writes.
+        tl.debug_barrier()
+        tl.store(queries, (x * cos[None, :] - y * sin[None, :]).to(dtype), is_query)
+        tl.store(queries + HALF, (y * cos[None, :] + x * sin[None, :]).to(dtype), is_query)
 
-    slot = tl.load(slots + token)
-    target = ((slot // BLOCK * KV_HEADS + head) * BLOCK + slot % BLOCK) * DIM + low
-    key = row + (GROUP * KV_HEADS + head) * DIM + low
-    first, second = tl.load(key, inside, 0.0).to(tl.float32), tl.load(key + half, inside, 0.0).to(tl.float32)
-    tl.store(keys + target, _limited(first * cos - second * sin, LARGEST).to(dtype), inside)
-    tl.store(keys + target + half, _limited(second * cos + first * sin, LARGEST).to(dtype), inside)
-    value = key + KV_HEADS * DIM
-    tl.store(values + target, tl.load(value, inside), inside)
-    tl.store(values + target + half, tl.load(value + half, inside), inside)
+    if WIDTH > GROUP * KV_HEADS * DIM:
+        slot, dims = tl.load(slots + token), tl.arange(0, DIM_SPAN)
+        target = ((slot // BLOCK * KV_HEADS + head) * BLOCK + slot % BLOCK) * DIM
+        key = row + (GROUP * KV_HEADS + head) * DIM
+        tl.store(values + target + dims, tl.load(key + KV_HEADS * DIM + dims, dims < DIM), dims < DIM)
+        if 2 * HALF < DIM:
+            stays = (dims >= 2 * HALF) & (dims < DIM)
+            tl.store(keys + target + dims, tl.load(key + dims, stays), stays)
+        if HALF > 0:
+            a, b = tl.load(key + low, turns, 0.0).to(tl.float32), tl.load(key + HALF + low, turns, 0.0).to(tl.float32)
+            tl.store(keys + target + low, _limited(a * cos - b * sin, LARGEST).to(dtype), turns)
+            tl.store(keys + target + HALF + low, _limited(b * cos + a * sin, LARGEST).to(dtype), turns)
 
 
 @triton.jit

@@ -12,7 +12,7 @@ from functools import partial
 from baton.core.network import Address
 from baton.stores.kvstore.connection import Connection, ReplicaError
 from baton.stores.kvstore.ring import Ring
-from baton.stores.pool import Pool
+from baton.stores.pool import ConnectionPool
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ _STRAGGLER_SECONDS = 0.25
 class Replica:
     id: bytes
     address: Address
-    connections: Pool[Connection]
+    connections: ConnectionPool[Connection]
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class Replicas:
                 threading.Thread(target=self._probe, args=[address], name="kv-probe", daemon=True).start()
 
     def _probe(self, address: Address) -> None:
-        connections = Pool(partial(Connection, address, self._secret), Connection.is_idle)
+        connections = ConnectionPool(partial(Connection, address, self._secret), Connection.is_idle)
         try:
             with connections.borrow() as connection, self._changed:
                 # Known by its id, a replica with two addresses counts once, and one that moves keeps its blocks.

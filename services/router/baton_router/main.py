@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import uvicorn
 import uvloop
 
+from baton.checkpoint.auto_config import block_torch
 from baton.checkpoint.files import open_checkpoint
 from baton.config.engine import ModelChoice
 from baton.core.errors import BatonError
@@ -63,8 +64,7 @@ class Control:
 
 
 def run(choice: ModelChoice, config: RouterConfig, control: Control, tls_ca: str | None = None) -> None:
-    # Transformers imports torch wherever it is installed, which would cost the router seconds and hundreds of MiB.
-    sys.modules["torch"] = None  # type: ignore[assignment]
+    block_torch()
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # each call has one text, so its pool would only spin
     sys.setswitchinterval(0.001)  # the event loop waits this long each time that a tokenizing thread has the GIL

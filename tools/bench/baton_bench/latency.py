@@ -14,8 +14,8 @@ from baton.config.engine import PREFILL_BUDGET, EngineConfig, ModelChoice
 from baton.core.cache_spec import BLOCK_SIZE
 from baton.core.errors import BatonError
 from baton.core.machine import usable_cores
-from baton.engine.engine import Engine
-from baton.engine.startup import settle_defaults
+from baton.engine.defaults import settle_defaults
+from baton.engine.start import start_engine
 from baton.kernels.device import Device, Gpu, open_device
 from baton_bench.config import OutputConfig, SweepConfig
 from baton_bench.latency_report import draw_sweep, judge_steps, print_sweep
@@ -96,7 +96,7 @@ def _batch_sizes(sweep: SweepConfig, config: EngineConfig) -> tuple[int, ...]:
 
 
 def _time(checkpoint: Checkpoint, config: EngineConfig, device: Device, sweep: SweepConfig) -> _Timings:
-    engine = Engine(checkpoint, config, device=device)
+    engine = start_engine(checkpoint, config, device=device)
     if engine.failed_kernels:
         say(f"Slow kernels stand in for these, which failed their check: {', '.join(engine.failed_kernels)}.")
     budget, long_context = config.max_num_batched_tokens or 0, _LONG_CONTEXT[config.device]

@@ -13,6 +13,7 @@ from baton.core.errors import InvalidRequest, context_length_exceeded
 from baton.core.request import Finish, Request
 from baton.core.sampling_params import SamplingParams
 from baton.engine.engine import Engine
+from baton.engine.start import start_engine
 from baton_bench.config import OutputConfig
 from baton_bench.load import INTERRUPTED
 from baton_bench.measurement import Measurement
@@ -33,7 +34,9 @@ def bench_throughput(model: ModelChoice, config: EngineConfig, load: RequestsCon
     lexicon = Lexicon(load_tokenizer(str(tokenizer_file), download=False))
     workload = load_workload(WorkloadConfig(**asdict(load)), lexicon.count)
     say(f"{model.name} in this process", f"{describe(workload)}, all at once")
-    engine = Engine(open_checkpoint(model.model, weights=not config.dummy_weights, revision=model.revision), config)
+    engine = start_engine(
+        open_checkpoint(model.model, weights=not config.dummy_weights, revision=model.revision), config
+    )
     if _run(engine, _requests(_WARM_UP, lexicon, engine))[1]:
         raise KeyboardInterrupt
     outcomes, interrupted = _run(engine, _requests(workload, lexicon, engine))

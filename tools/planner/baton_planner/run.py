@@ -8,8 +8,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-from baton.checkpoint.families import parse_model_config
 from baton.checkpoint.files import Checkpoint, open_checkpoint, read_json
+from baton.checkpoint.parse import parse_model_config
 from baton.config.engine import ModelChoice
 from baton.core.errors import BatonError
 from baton_bench.config import OutputConfig, user_path

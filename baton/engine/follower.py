@@ -21,13 +21,14 @@ from baton.checkpoint.files import open_checkpoint
 from baton.config.engine import EngineConfig, ModelChoice
 from baton.core.errors import BatonError
 from baton.core.network import join_address
-from baton.engine.executor.blocks import SplitBlocks
-from baton.engine.executor.crew import PULSE_SECONDS, SILENCE_SECONDS, identity, pulse
-from baton.engine.executor.links import Command, Links
-from baton.engine.executor.meeting import local_ranks, open_store, own_address, start_ranks
-from baton.engine.executor.runner import RankRunner
+from baton.engine.defaults import count_gpus
+from baton.engine.executor.parallel_groups import Command, ParallelGroups
+from baton.engine.executor.processes import HEARTBEAT_SECONDS, SILENCE_SECONDS, heartbeat, identity
+from baton.engine.executor.rank_runner import RankRunner
+from baton.engine.executor.rendezvous import local_ranks, open_rendezvous, own_address, start_ranks
+from baton.engine.executor.split_blocks import SplitBlocks
 from baton.engine.runner import Shape
-from baton.engine.startup import count_gpus, load
+from baton.engine.start import load_rank
 from baton.kernels.device import Gpu, open_device
 
 log = logging.getLogger(__name__)
@@ -52,10 +53,10 @@ def run_headless(model: ModelChoice, config: EngineConfig) -> NoReturn:
 
 
 def _wait_for_a_loss(pipes: list[int]) -> None:
-    """Once the ranks have met, each writes a byte for every pulse."""
+    """Once the ranks have met, each writes a byte for every heartbeat."""
     heard_at: dict[int, float] = {}
-    while time.monotonic() - min(heard_at.values(), default=math.inf) < SILENCE_SECONDS + 2 * PULSE_SECONDS:
-        for pipe in select.select(pipes, [], [], PULSE_SECONDS)[0]:
+    while time.monotonic() - min(heard_at.values(), default=math.inf) < SILENCE_SECONDS + 2 * HEARTBEAT_SECONDS:
+        for pipe in select.select(pipes, [], [], HEARTBEAT_SECONDS)[0]:
             if not (heard := os.read(pipe, 4096)):
                 return
             if _BEAT in heard:
@@ -64,36 +65,40 @@ def _wait_for_a_loss(pipes: list[int]) -> None:
 
 def _follow(order: dict[str, Any]) -> NoReturn:
     rank, own = order["rank"], EngineConfig(**order["config"])
-    checkpoint, store = open_checkpoint(order["folder"], weights=False), open_store(own, rank, order["file"])
+    checkpoint, store = open_checkpoint(order["folder"], weights=False), open_rendezvous(own, rank, order["file"])
     plan = json.loads(store.get("plan"))
     hosts_own = ("tensor_parallel_size", "pipeline_parallel_size", "nnodes", "node_rank", "master_addr", "threads")
     config = EngineConfig(**plan["config"] | {name: getattr(own, name) for name in hosts_own})
     device = open_device(config.device)
     store.set(f"rank {rank}", identity(checkpoint, config))
     store.get("met")
-    links = Links(replace(config.split, rank=rank), store, own_address(config), on_gpu=isinstance(device, Gpu))
-    threading.Thread(target=_keep_pulse, args=(links, bool(config.node_rank)), name="pulse", daemon=True).start()
-    loaded = load(checkpoint, config, device, None, None, links, saves=plan["saves"])
-    runner, blocks = cast(RankRunner, loaded.runner), cast(SplitBlocks, loaded.blocks)
+    parallel = ParallelGroups(
+        replace(config.split, rank=rank), store, own_address(config), on_gpu=isinstance(device, Gpu)
+    )
+    threading.Thread(
+        target=_keep_heartbeat, args=(parallel, bool(config.node_rank)), name="heartbeat", daemon=True
+    ).start()
+    loaded = load_rank(checkpoint, config, device, parallel, saves=plan["saves"])
+    runner, blocks = cast(RankRunner, loaded.runner), cast(list[SplitBlocks], loaded.blocks)
     while True:
-        command, numbers, payload = links.next_order()
+        command, numbers, payload = parallel.next_order()
         if command is Command.FORWARD:
             runner.follow(payload, Shape(*numbers))
         elif command is Command.FINISH:
             runner.finish(numbers[0])
         elif command is Command.GATHER:
-            blocks.gather(payload)
+            blocks[numbers[0]].gather(payload)
         else:
-            blocks.scatter(numbers[0], payload)
+            blocks[numbers[0]].scatter(numbers[1], payload)
 
 
-def _keep_pulse(links: Links, is_headless: bool) -> None:
+def _keep_heartbeat(parallel: ParallelGroups, is_headless: bool) -> None:
     with suppress(RuntimeError, OSError):
         while True:
             if is_headless:
                 os.write(1, _BEAT)
-            time.sleep(PULSE_SECONDS)
-            pulse(links)
+            time.sleep(HEARTBEAT_SECONDS)
+            heartbeat(parallel)
     os._exit(1)
 
 
@@ -117,7 +122,7 @@ def _main() -> None:
     except Exception as error:
         # The loss of a peer comes as a bare RuntimeError. In that case another thread ends the process meanwhile.
         if not isinstance(error, torch.distributed.DistError):
-            time.sleep(2 * PULSE_SECONDS)
+            time.sleep(2 * HEARTBEAT_SECONDS)
             log.exception("It has failed")
     os._exit(2)
 

@@ -41,15 +41,15 @@ def start_ranks(
         )
         settings = asdict(replace(config, speculative_config=None))
         order = json.dumps({"rank": rank, "folder": str(folder), "config": settings, "file": file})
-        command = [sys.executable, "-P", "-m", "baton.engine.executor.follower", order]
-        output = subprocess.PIPE if config.node_rank else None  # for a headless host to hear their pulse
+        command = [sys.executable, "-P", "-m", "baton.engine.follower", order]
+        output = subprocess.PIPE if config.node_rank else None  # for a headless host to hear their heartbeat
         processes.append(
             subprocess.Popen(command, stdin=subprocess.PIPE, stdout=output, env=environment, process_group=0)
         )
     return processes
 
 
-def open_store(config: EngineConfig, rank: int, file: str) -> distributed.Store:
+def open_rendezvous(config: EngineConfig, rank: int, file: str) -> distributed.Store:
     """On one host, a file. Torch's own TCP store would listen on every interface, so across hosts it gets a socket."""
     if config.nnodes == 1:
         return distributed.FileStore(file, -1)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, distributed
 
 from baton.core.parallel import Split
-from baton.models.peers import Peers
+from baton.layers.parallel import Collectives
 
 # A rank may wait for a command for ever. One that hangs is for the watchdog to find.
 _NEVER = timedelta(days=3650)
@@ -26,7 +26,7 @@ class Command(IntEnum):
     SCATTER = 3
 
 
-class Links(Peers):
+class ParallelGroups(Collectives):
     """The groups are its own, not torch's default one, so a program can have several engines."""
 
     def __init__(self, split: Split, store: distributed.Store, address: str, *, on_gpu: bool) -> None:
@@ -34,8 +34,8 @@ class Links(Peers):
         self.progress = 0
         """Counts layers, for the watchdog."""
         self._groups: list[Any] = []
-        self.pulse, self._commands, self._blocks = (
-            self._group(name, split.rank, split.ranks) for name in ("pulse", "commands", "blocks")
+        self.heartbeat, self._commands, self._blocks = (
+            self._group(name, split.rank, split.ranks) for name in ("heartbeat", "commands", "blocks")
         )
         self._on_gpu, self._sending = on_gpu, threading.Lock()
         self._sent_commands: deque[tuple[Any, Tensor]] = deque()
@@ -53,12 +53,12 @@ class Links(Peers):
     def all_reduce(self, x: Tensor) -> None:
         self._stage.allreduce([x]).wait()
 
-    def collect(self, x: Tensor) -> list[Tensor]:
+    def all_gather(self, x: Tensor) -> list[Tensor]:
         pieces = [torch.empty_like(x) for _ in range(self.split.tensor)]
         self._stage.allgather([pieces], [x]).wait()
         return pieces
 
-    def share(self, x: Tensor) -> None:
+    def broadcast(self, x: Tensor) -> None:
         """The stage's first rank's values replace the others'."""
         if self._stage:
             self._stage.broadcast([x]).wait()
@@ -72,7 +72,7 @@ class Links(Peers):
         self._inward.recv([stream], 0, 0).wait()
         return stream
 
-    def least(self, number: int) -> int:
+    def all_reduce_min(self, number: int) -> int:
         """Of all the ranks' numbers."""
         value, options = torch.tensor([number]), distributed.AllreduceOptions()
         options.reduceOp = distributed.ReduceOp.MIN  # type: ignore[assignment]

@@ -8,10 +8,8 @@ from torch.nn import functional
 from baton.checkpoint.fields import get
 from baton.checkpoint.files import Checkpoint
 from baton.core.errors import BatonError
-from baton.kernels.interface import Ops
-from baton.models.decoder import Decoder
-from baton.models.layers import Parts
-from baton.models.weights import Weights
+from baton.layers.builder import LayerBuilder
+from baton.models.causal_lm import CausalLM
 
 # The names of a head's blocks and of its projection: as Medusa's authors save them, then as vLLM does.
 _LAYOUTS = [
@@ -21,9 +19,9 @@ _LAYOUTS = [
 
 
 class Medusa:
-    def __init__(self, checkpoint: Checkpoint, weights: Weights, ops: Ops, target: Decoder, most_heads: int) -> None:
-        config, raw, self._ops = checkpoint.config, checkpoint.raw_config, ops
-        parts, hidden = Parts(config, weights, ops), config.hidden_size
+    def __init__(self, checkpoint: Checkpoint, build: LayerBuilder, target: CausalLM, most_heads: int) -> None:
+        raw, weights, hidden = checkpoint.raw_config, build.method.weights, build.config.hidden_size
+        self._ops = build.ops
         layouts = [layout for layout in _LAYOUTS if f"{layout[0].format(head=0, block=0)}.weight" in weights]
         if not layouts:
             raise BatonError(f"{checkpoint.folder} has no Medusa heads: no tensor is named like 0.0.linear.weight.")
@@ -35,9 +33,9 @@ class Medusa:
         self._heads = []
         for head in heads:
             names = [block.format(head=head, block=index) for index in range(blocks)]
-            layers = [parts.linear(name, hidden, hidden, bias=f"{name}.bias" in weights) for name in names]
+            layers = [build.linear(name, hidden, hidden, bias=f"{name}.bias" in weights) for name in names]
             own = last.format(head=head, blocks=blocks)
-            self._heads.append((layers, shared or parts.head(own)))
+            self._heads.append((layers, shared or build.head(own)))
 
     def __len__(self) -> int:
         return len(self._heads)

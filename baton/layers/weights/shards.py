@@ -15,6 +15,7 @@ from torch import Tensor
 from baton.core.errors import BatonError, first_line
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F8_E4M3": torch.float8_e4m3fn}
+_DTYPES |= {"F64": torch.float64}
 # Of an EAGLE head's map of tokens.
 _INDEX_DTYPES = {"I64": torch.int64, "I32": torch.int32}
 READ_BYTES = 32 * 2**20
@@ -26,6 +27,7 @@ class StoredTensor:
     name: str
     path: Path
     offset: int
+    num_bytes: int
     dtype: str
     shape: tuple[int, ...]
 
@@ -51,7 +53,8 @@ class StoredTensor:
         else:
             with ThreadPoolExecutor(_READERS, "read") as pool:
                 list(pool.map(fill, range(0, len(buffer), READ_BYTES)))
-        return content.view(dtype).view(end - start, *self.shape[1:])
+        values = content.view(dtype).view(end - start, *self.shape[1:])
+        return values.float() if dtype == torch.float64 else values
 
 
 def list_tensors(files: list[Path]) -> dict[str, StoredTensor]:
@@ -66,9 +69,10 @@ def _read_header(path: Path) -> list[StoredTensor]:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
         start = file.tell()
     return [
-        StoredTensor(name, path, start + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
+        StoredTensor(name, path, start + first, end - first, entry["dtype"], tuple(entry["shape"]))
         for name, entry in header.items()
         if name != "__metadata__"
+        for first, end in [entry["data_offsets"]]
     ]
 
 

@@ -1,4 +1,4 @@
-"""An 8-bit matrix with its scales, in the one form that every backend takes."""
+"""A matrix as every backend takes it: a plain tensor, or 8-bit values with their scales."""
 
 from dataclasses import dataclass
 
@@ -21,6 +21,9 @@ class Fp8Weight:
 
     def __len__(self) -> int:
         return len(self.values)
+
+    def __getitem__(self, rows: slice | Tensor) -> "Fp8Weight":
+        return Fp8Weight(self.values.view(torch.int8)[rows].view(FP8), self.scales[rows], self.group)
 
     def to(self, device: torch.device | str) -> "Fp8Weight":
         return Fp8Weight(self.values.to(device), self.scales.to(device), self.group)

@@ -8,13 +8,15 @@ from torch import Tensor
 from baton.checkpoint.rope_config import RopeConfig
 
 
-def rotary_table(rope: RopeConfig | None, head_dim: int, max_len: int) -> Tensor:
-    """[position, head_dim]: cosines, then sines. The angles are float32, as in training. Without `rope` all are 0."""
-    frequencies = _frequencies(rope, head_dim) if rope else torch.zeros(head_dim // 2)
+def rotary_table(rope: RopeConfig, head_dim: int, max_len: int) -> Tensor:
+    """[position, width]: cosines, then sines. The angles are float32, as in training."""
+    frequencies = _frequencies(rope, width := rope.width(head_dim))
+    if rope.rope_type == "proportional":
+        frequencies[int(rope.partial_rotary_factor * head_dim // 2) :] = 0
     table = torch.outer(torch.arange(max_len).float(), frequencies.repeat(2))
-    table[:, : head_dim // 2].cos_()
-    table[:, head_dim // 2 :].sin_()
-    return table.mul_(rope.attention_factor) if rope else table
+    table[:, : width // 2].cos_()
+    table[:, width // 2 :].sin_()
+    return table.mul_(rope.attention_factor)
 
 
 def _frequencies(rope: RopeConfig, head_dim: int) -> Tensor:

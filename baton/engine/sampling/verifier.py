@@ -1,4 +1,4 @@
-"""Which of a step's samples stand."""
+"""Which of a step's samples are accepted."""
 
 from baton.engine.sequence import Chunk
 
@@ -6,7 +6,7 @@ from baton.engine.sequence import Chunk
 def accepted_rows(chunks: list[Chunk], token_ids: list[int]) -> list[int]:
     """Each chunk has a row after its last token, and one after each draft.
 
-    A row stands if every draft before it is what the row before that draft sampled.
+    A row is accepted if every draft before it is what the row before that draft sampled.
     """
     rows, first = [], 0
     for chunk in chunks:

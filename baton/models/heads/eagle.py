@@ -8,38 +8,38 @@ from torch import Tensor
 from baton.checkpoint.fields import Fields, get, get_list
 from baton.checkpoint.files import Checkpoint
 from baton.core.errors import BatonError
-from baton.kernels.fp8 import dequantize
-from baton.kernels.interface import Activations, Batch, LayerKV, Ops
-from baton.models.decoder import Decoder
-from baton.models.layers import Parts
-from baton.models.weights import StoredWeights, Weights
+from baton.kernels.interface import Activations, Batch
+from baton.layers.attention import Attention, Caches
+from baton.layers.builder import LayerBuilder
+from baton.layers.mlp import GatedMlp
+from baton.layers.weights.sources import StoredWeights
+from baton.models.causal_lm import CausalLM
 
 
 class Eagle(ABC):
-    taps: tuple[int, ...] = ()
+    aux_layers: tuple[int, ...] = ()
     """The model's layers whose inputs are its features. With none, they are the model's final hidden state."""
 
-    def __init__(self, parts: Parts, weights: Weights, ops: Ops, name: str, *, inputs: int, bias: bool) -> None:
+    def __init__(self, build: LayerBuilder, name: str, *, inputs: int, bias: bool) -> None:
+        weights = build.method.weights
         if isinstance(weights, StoredWeights) and "layers.1.self_attn.q_proj.weight" in weights:
             raise BatonError("an EAGLE head has one layer, and this checkpoint has more.")
-        self._ops = ops
-        self._attention = parts.attention(f"{name}.self_attn", qkv_bias=bias, inputs=inputs)
-        self._mlp_norm = parts.rms_norm(f"{name}.post_attention_layernorm")
-        self._mlp = parts.gated_mlp(f"{name}.mlp")
-        self.kv_shape = self._attention.kv_shape
+        self.config, self._ops = build.config, build.ops
+        self._attention = Attention(build, f"{name}.self_attn", 0, qkv_bias=bias, inputs=inputs)
+        self._mlp_norm = build.add_rms_norm(f"{name}.post_attention_layernorm")
+        self._mlp = GatedMlp(build, f"{name}.mlp", build.config.intermediate_size)
 
     def state_from(self, features: Tensor) -> Tensor:
         return features
 
-    def store(self, states: Tensor, batch: Batch, attend: LayerKV) -> None:
+    def store(self, states: Tensor, batch: Batch, caches: Caches) -> None:
         """Only the batch's KV. Each token comes with the state before it."""
-        attention = self._attention
-        attend(attention.qkv(self._enter(batch.token_ids, states)[1]), attention.rotary, batch, attention.window)
+        self._attention.attend(self._enter(batch.token_ids, states)[1], batch, caches)
 
-    def forward(self, states: Tensor, batch: Batch, attend: LayerKV) -> tuple[Tensor, Tensor]:
+    def forward(self, states: Tensor, batch: Batch, caches: Caches) -> tuple[Tensor, Tensor]:
         """Its guess at the state after each token, and the logits of the next one."""
         residual, x = self._enter(batch.token_ids, states)
-        update = self._mlp(self._mlp_norm(residual, self._attention(x, batch, attend)))
+        update = self._mlp(self._mlp_norm(residual, self._attention(x, batch, caches)))
         logits = self._leave(residual, update)
         return self._ops.to_torch(residual), logits
 
@@ -58,14 +58,12 @@ class Eagle(ABC):
 class Eagle1(Eagle):
     """It has no norm before attention or after the layer, and uses the model's own embedding and head."""
 
-    def __init__(self, checkpoint: Checkpoint, weights: Weights, ops: Ops, target: Decoder) -> None:
-        parts, hidden = Parts(checkpoint.config, weights, ops), checkpoint.config.hidden_size
-        super().__init__(
-            parts, weights, ops, "layers.0", inputs=hidden, bias="layers.0.self_attn.q_proj.bias" in weights
-        )
-        self._join = parts.linear("fc", hidden, 2 * hidden, bias="fc.bias" in weights)
+    def __init__(self, build: LayerBuilder, target: CausalLM) -> None:
+        weights, hidden = build.method.weights, build.config.hidden_size
+        super().__init__(build, "layers.0", inputs=hidden, bias="layers.0.self_attn.q_proj.bias" in weights)
+        self._join = build.linear("fc", hidden, 2 * hidden, bias="fc.bias" in weights)
         self._embedding = target.whole_embedding()
-        self._head = self._embedding if target.config.tied_embeddings else target.whole_head()
+        self._head = self._embedding if target.is_tied else target.whole_head()
 
     def _enter(self, token_ids: Tensor, states: Tensor) -> tuple[Activations, Activations]:
         x = self._join(self._side_by_side(self._embedding.lookup(token_ids), states))
@@ -79,22 +77,24 @@ class Eagle1(Eagle):
 class Eagle3(Eagle):
     """It reads three of the model's layers, and has its own head over the commonest tokens."""
 
-    def __init__(self, checkpoint: Checkpoint, weights: Weights, ops: Ops, target: Decoder) -> None:
+    def __init__(self, checkpoint: Checkpoint, build: LayerBuilder, target: CausalLM) -> None:
         config, raw, layers = checkpoint.config, checkpoint.raw_config, target.config.num_layers
-        parts, hidden = Parts(config, weights, ops), config.hidden_size
+        weights, ops, hidden = build.method.weights, build.ops, config.hidden_size
         name = "midlayer" if "midlayer.hidden_norm.weight" in weights else "layers.0"
-        super().__init__(parts, weights, ops, name, inputs=2 * hidden, bias=config.attention_bias)
+        super().__init__(build, name, inputs=2 * hidden, bias=config.settings["attention_bias"])
         if "input_norm.weight" in weights or get(raw, "norm_before_fc", bool, False):
             raise BatonError("an EAGLE head with norm_before_fc is not supported.")
-        self.taps, width = _taps(raw, layers), target.config.hidden_size
-        self._fuse = parts.linear("fc", hidden, len(self.taps) * width)
+        self.aux_layers, width = _aux_layers(raw, layers), target.config.hidden_size
+        self._fuse = build.linear("fc", hidden, len(self.aux_layers) * width)
         has_own = "embed_tokens.weight" in weights or hidden != width
-        self._embedding = parts.embedding("embed_tokens", config.vocab_size) if has_own else target.whole_embedding()
-        self._token_norm, self._state_norm = (parts.rms_norm(f"{name}.{n}") for n in ("input_layernorm", "hidden_norm"))
+        self._embedding = build.embedding("embed_tokens", config.vocab_size) if has_own else target.whole_embedding()
+        self._token_norm, self._state_norm = (
+            build.add_rms_norm(f"{name}.{n}") for n in ("input_layernorm", "hidden_norm")
+        )
         self._keeps_normed = get(raw, "norm_before_residual", bool, False)
-        self._norm, known = parts.rms_norm("norm"), get(raw, "draft_vocab_size", int, config.vocab_size)
-        self._head, self._vocab_size = parts.linear("lm_head", known, hidden), config.vocab_size
-        tokens = torch.arange(known) + (dequantize(weights.get("d2t", (known,))).long() if "d2t" in weights else 0)
+        self._norm, known = build.add_rms_norm("norm"), get(raw, "draft_vocab_size", int, config.vocab_size)
+        self._head, self._vocab_size = build.linear("lm_head", known, hidden), config.vocab_size
+        tokens = torch.arange(known) + (weights.get("d2t", (known,)).long() if "d2t" in weights else 0)
         if not 0 <= tokens.min() <= tokens.max() < config.vocab_size:
             raise BatonError("the EAGLE head's tensor d2t leads outside the model's vocabulary.")
         self._tokens = ops.to_torch(ops.table(tokens.float())).long()
@@ -114,12 +114,12 @@ class Eagle3(Eagle):
         return own.new_full((len(own), self._vocab_size), -torch.inf).index_copy_(1, self._tokens, own)
 
 
-def _taps(raw: Fields, layers: int) -> tuple[int, ...]:
+def _aux_layers(raw: Fields, layers: int) -> tuple[int, ...]:
     key = "eagle_aux_hidden_state_layer_ids"
     nested = get_list(get(raw, "eagle_config", dict, {}), key, int)
     # SpecForge names the layers whose outputs are read, and so begins with 1 where others begin with 2.
     nested = [layer + (nested[0] == 1) for layer in nested]
-    taps = sorted(get_list(raw, key, int) or nested or (2, layers // 2, layers - 3))
-    if not 0 <= taps[0] <= taps[-1] <= layers:
-        raise BatonError(f"the EAGLE head reads the layers {taps}, but the model has only {layers}.")
-    return tuple(taps)
+    aux_layers = sorted(get_list(raw, key, int) or nested or (2, layers // 2, layers - 3))
+    if not 0 <= aux_layers[0] <= aux_layers[-1] <= layers:
+        raise BatonError(f"the EAGLE head reads the layers {aux_layers}, but the model has only {layers}.")
+    return tuple(aux_layers)

@@ -6,7 +6,6 @@ import shutil
 import tempfile
 import threading
 import time
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
@@ -19,21 +18,21 @@ from baton.checkpoint.files import Checkpoint
 from baton.config.engine import EngineConfig
 from baton.core.errors import BatonError, first_line
 from baton.core.network import join_address
-from baton.engine.executor.links import Links
-from baton.engine.executor.meeting import PATIENCE, local_ranks, open_store, own_address, start_ranks
+from baton.engine.executor.parallel_groups import ParallelGroups
+from baton.engine.executor.rendezvous import PATIENCE, local_ranks, open_rendezvous, own_address, start_ranks
 from baton.engine.kv_cache.namespace import kv_namespace
 
 log = logging.getLogger(__name__)
 
-PULSE_SECONDS = 1
+HEARTBEAT_SECONDS = 1
 # A rank that is silent for this long has frozen, and a step in which no rank ends a layer for this long has hung.
 SILENCE_SECONDS = 20
 
 
-def pulse(links: Links) -> int:
+def heartbeat(parallel: ParallelGroups) -> int:
     """Every rank calls it once a second. It returns their total progress, and raises if one is gone or silent."""
-    total = torch.tensor([links.progress])
-    links.pulse.allreduce([total]).wait(timedelta(seconds=SILENCE_SECONDS))
+    total = torch.tensor([parallel.progress])
+    parallel.heartbeat.allreduce([total]).wait(timedelta(seconds=SILENCE_SECONDS))
     return int(total)
 
 
@@ -43,7 +42,7 @@ def identity(checkpoint: Checkpoint, config: EngineConfig) -> str:
     return f"{config.split.tensor} x {config.split.pipeline} ranks on {config.nnodes} hosts, and the model {weights}"
 
 
-class Crew:
+class RankProcesses:
     def __init__(
         self,
         checkpoint: Checkpoint,
@@ -59,19 +58,15 @@ class Crew:
         self._processes: list[Popen[bytes]] = []
         self._watchdog = threading.Thread(target=self._watch, name="watchdog", daemon=True)
         try:
-            store = open_store(config, 0, file := self._folder and f"{self._folder}/store")
+            store = open_rendezvous(config, 0, file := self._folder and f"{self._folder}/store")
             store.set("plan", json.dumps({"config": asdict(config) | {"speculative_config": None}, "saves": saves}))
             self._processes = start_ranks(local_ranks(config)[1:], checkpoint.folder, config, file, gpus)
-            self._meet(store, config, identity(checkpoint, config))
-            self.links = Links(config.split, store, own_address(config), on_gpu=bool(gpus))
+            self._rendezvous(store, config, identity(checkpoint, config))
+            self.parallel = ParallelGroups(config.split, store, own_address(config), on_gpu=bool(gpus))
         except BaseException:
             self.close()
             raise
         self._watchdog.start()
-
-    def close_with(self, owner: object) -> None:
-        """When it is collected, or at exit."""
-        weakref.finalize(owner, self.close)
 
     def close(self) -> None:
         self._stopping.set()
@@ -95,7 +90,7 @@ class Crew:
             yield
         except BaseException as error:
             # The loss of a peer comes as a bare RuntimeError, and the watchdog soon knows more.
-            is_lost = isinstance(error, RuntimeError) and self._stopping.wait(2 * PULSE_SECONDS)
+            is_lost = isinstance(error, RuntimeError) and self._stopping.wait(2 * HEARTBEAT_SECONDS)
             self.close()
             if is_lost:
                 raise BatonError(f"the engine cannot go on: {self.failure}.") from error
@@ -111,7 +106,7 @@ class Crew:
         finally:
             self._waits -= 1
 
-    def _meet(self, store: torch.distributed.Store, config: EngineConfig, expected: str) -> None:
+    def _rendezvous(self, store: torch.distributed.Store, config: EngineConfig, expected: str) -> None:
         if config.nnodes > 1:
             log.info("Waiting at %s for the other hosts", join_address(config.master_addr, config.master_port))
         deadline = time.monotonic() + PATIENCE.total_seconds()
@@ -134,9 +129,9 @@ class Crew:
 
     def _watch(self) -> None:
         progress, moved_at, problem = 0, time.monotonic(), None
-        while not (problem or self._stopping.wait(PULSE_SECONDS)):
+        while not (problem or self._stopping.wait(HEARTBEAT_SECONDS)):
             try:
-                before, progress = progress, pulse(self.links)
+                before, progress = progress, heartbeat(self.parallel)
             except RuntimeError as error:
                 problem = self._dead_rank() or f"a rank is gone or frozen ({first_line(error):.120})"
                 break
@@ -149,4 +144,4 @@ class Crew:
             self.close()
             self._on_failure(problem)
             with suppress(RuntimeError):
-                self.links.abort()
+                self.parallel.abort()

@@ -1,0 +1,80 @@
+"""A config.json as Transformers reads it, with each family's defaults filled in."""
+
+import copy
+import dataclasses
+import hashlib
+import json
+import os
+import sys
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from baton.checkpoint.fields import Fields, get
+from baton.core.errors import BatonError
+from baton.core.machine import cache_folder
+
+# Transformers' models read these wherever they are given, though not every config class declares them.
+_UNDECLARED = ("head_dim", "is_causal")
+# Baton reads these itself, or they do not touch the logits. Transformers' checks of them would only refuse more.
+_LEFT_OUT = {"model_type", "architectures", "dtype", "torch_dtype", "quantization_config", "auto_map", "num_labels"}
+_LEFT_OUT |= {"vision_config", "audio_config", "bos_token_id", "eos_token_id", "pad_token_id", "id2label", "label2id"}
+
+
+def block_torch() -> None:
+    """Transformers imports torch wherever it is installed, which costs seconds and hundreds of MiB."""
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+
+
+def read_settings(model_type: str, raw: Fields) -> Fields:
+    """The text model's fields. A key that the family does not have is left out, since Transformers ignores it.
+
+    The result is kept on disk, which spares every later worker the seconds that importing Transformers takes.
+    """
+    question = json.dumps([version("transformers"), Path(__file__).read_text(encoding="utf-8"), model_type, raw])
+    memo = cache_folder("configs") / hashlib.sha256(question.encode()).hexdigest()
+    with suppress(OSError, ValueError):
+        return dict(json.loads(memo.read_bytes()))
+    settings = json.dumps(_ask_transformers(model_type, copy.deepcopy(raw)))
+    with suppress(OSError):
+        memo.write_text(settings, encoding="utf-8")
+    return dict(json.loads(settings))
+
+
+def _ask_transformers(model_type: str, raw: Fields) -> Fields:
+    from transformers import CONFIG_MAPPING, AutoConfig
+
+    if model_type == "mistral" and raw.get("layer_types"):  # as AutoConfig does when it reads a file
+        model_type = "ministral"
+    elif (named := get(raw, "model_type", str, model_type)) != model_type and named in CONFIG_MAPPING:
+        raise BatonError(f"the model type {named!r} is not supported, though its architecture has a supported name.")
+    if text := get(raw, "text_config", dict, {}):
+        raw["text_config"] = _accepted(text, type(AutoConfig.for_model(model_type).get_text_config()))
+    try:
+        whole = AutoConfig.for_model(model_type, **_accepted(raw, CONFIG_MAPPING[model_type]))
+        config = whole.get_text_config()
+        given = config.to_dict()
+        # Some families name the same size otherwise, and say so in `attribute_map`.
+        names = [*(field.name for field in dataclasses.fields(config)), *config.attribute_map, *_UNDECLARED]
+        settings = {name: given.get(name, given.get(config.attribute_map.get(name, name))) for name in names}
+        overrides = {int(layer): fields for layer, fields in given.get("per_layer_config", {}).items()}
+    except Exception as error:  # each config class raises what it likes
+        raise BatonError(f"Transformers refuses config.json: {' '.join(str(error).split()):.300}") from error
+    return settings | {
+        "tie_word_embeddings": config.tie_word_embeddings or whole.tie_word_embeddings,
+        "per_layer_config": overrides,
+        "is_multimodal": whole is not config,
+    }
+
+
+def _accepted(raw: Fields, config_class: Any) -> Fields:
+    """Transformers checks types strictly, but files that people edit have 1 for 1.0, and null for a default."""
+    fields = {key: value for key, value in raw.items() if key not in _LEFT_OUT}
+    for field in dataclasses.fields(config_class):
+        if field.name in fields and fields[field.name] is None and "None" not in str(field.type):
+            del fields[field.name]
+        elif type(fields.get(field.name)) is int and field.type in (float, "float"):
+            fields[field.name] = float(fields[field.name])
+    return fields

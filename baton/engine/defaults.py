@@ -1,0 +1,53 @@
+"""The settings that depend on the device."""
+
+from dataclasses import replace
+
+import torch
+
+from baton.config.engine import EngineConfig, TokenBudget
+from baton.core.errors import BatonError
+from baton.kernels.device import GpuInfo
+
+_FIRST_WITH_BFLOAT16 = (8, 0)
+
+
+def settle_defaults(
+    config: EngineConfig, weight_dtype: str, gpu_info: GpuInfo | None, budget: TokenBudget
+) -> EngineConfig:
+    """Fill in the settings whose defaults depend on the device."""
+    tokens = config.max_num_batched_tokens or (budget.cuda if gpu_info else budget.cpu)
+    overlaps = gpu_info is not None if config.async_scheduling is None else config.async_scheduling
+    return replace(
+        config,
+        device="cuda" if gpu_info else "cpu",
+        dtype=_gpu_dtype(config.dtype, weight_dtype, gpu_info) if gpu_info else _cpu_dtype(config.dtype, weight_dtype),  # type: ignore[arg-type]
+        max_num_batched_tokens=tokens,
+        max_num_seqs=min(config.max_num_seqs, tokens),
+        # Drafts follow from the last step's tokens, and a pipeline has its own way of keeping busy.
+        async_scheduling=overlaps and not config.speculative_config and config.pipeline_parallel_size == 1,
+    )
+
+
+def count_gpus(config: EngineConfig) -> int:
+    """How many this host's ranks will use; 0 on a CPU."""
+    found = 0 if config.device == "cpu" or not torch.cuda.is_available() else torch.cuda.device_count()
+    if found or config.device == "cuda":
+        config.require_gpus(found)
+    return found and config.ranks_per_host
+
+
+def _cpu_dtype(asked: str, weight_dtype: str) -> str:
+    """The same on every processor, so that unlike machines can share KV."""
+    return asked if asked != "auto" else "bfloat16" if weight_dtype == "bfloat16" else "float16"
+
+
+def _gpu_dtype(asked: str, weight_dtype: str, gpu_info: GpuInfo) -> str:
+    has_bfloat16 = gpu_info.capability >= _FIRST_WITH_BFLOAT16
+    sixteen_bits = weight_dtype if weight_dtype != "float32" else "bfloat16" if has_bfloat16 else "float16"
+    dtype = sixteen_bits if asked == "auto" else asked
+    if dtype == "bfloat16" and not has_bfloat16:
+        capability = ".".join(map(str, gpu_info.capability))
+        raise BatonError(
+            f"bfloat16 needs compute capability 8.0, and {gpu_info.name} has {capability}; pass --dtype float16."
+        )
+    return dtype

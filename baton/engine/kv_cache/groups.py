@@ -1,0 +1,196 @@
+"""How each kind of cache group gives blocks to a sequence. Positions are in tokens, and `hit` and `start` in blocks."""
+
+from abc import ABC, abstractmethod
+from bisect import bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from baton.core.cache_spec import CacheSpec, RecurrentSpec, SlidingWindowSpec
+from baton.engine.kv_cache.block_pool import BlockPool
+from baton.engine.sequence import BlockTable, Sequence
+
+NO_LIMIT = 2**62
+
+
+@dataclass(frozen=True)
+class PoolConfig:
+    spec: CacheSpec
+    num_blocks: int
+    checkpoint_interval: int = 1
+    """In tokens. At each multiple, a state or a window's blocks are kept for a later hit."""
+
+
+class GroupManager(ABC):
+    def __init__(self, config: PoolConfig, block_size: int, *, caching: bool) -> None:
+        self.spec, self.pool = config.spec, BlockPool(config.num_blocks)
+        self._size, self._caching = block_size, caching
+        self._interval = max(1, config.checkpoint_interval // block_size) * block_size if caching else NO_LIMIT
+
+    @abstractmethod
+    def needs(self, sequence: Sequence, hit: int, start: int) -> tuple[int, list[int]]:
+        """How many fresh blocks, and which cached ones, it takes to go on from `start` with `hit` in the pool."""
+
+    @abstractmethod
+    def open(self, blocks: list[int], start: int) -> BlockTable:
+        """The table for those blocks, the cached ones first."""
+
+    @abstractmethod
+    def allocate(self, sequence: Sequence, table: BlockTable, start: int, end: int) -> int:
+        """Get ready for a step that computes these positions. Returns the end that it has room for."""
+
+    @abstractmethod
+    def room(self, sequence: Sequence, table: BlockTable) -> int:
+        """Steps that end no later than this need no call of `allocate`."""
+
+    @abstractmethod
+    def commit(self, sequence: Sequence, table: BlockTable) -> None:
+        """Cache what the sequence has computed or loaded."""
+
+    @abstractmethod
+    def free(self, sequence: Sequence, table: BlockTable) -> None: ...
+
+    @abstractmethod
+    def can_resume(self, table: BlockTable, position: int) -> bool:
+        """Whether a load that got only this far is of use."""
+
+    @abstractmethod
+    def to_load(self, table: BlockTable, hit: int, start: int) -> dict[int, int]:
+        """The pool's block for each index of the chain that must come from the store."""
+
+    @abstractmethod
+    def to_save(self, sequence: Sequence, table: BlockTable, first: int, end: int) -> dict[int, int]:
+        """The same for those from `first` up to `end` that are worth storing, after the step just scheduled."""
+
+    def _next_checkpoint(self, sequence: Sequence, position: int) -> int:
+        planned = sequence.checkpoints[bisect_right(sequence.checkpoints, position) :][:1]
+        return min([(position // self._interval + 1) * self._interval, *planned])
+
+
+class AttentionManager(GroupManager):
+    """A table has an entry for each block of the sequence. Those before `table.first` have left the window."""
+
+    def __init__(self, config: PoolConfig, block_size: int, *, caching: bool) -> None:
+        super().__init__(config, block_size, caching=caching)
+        self._window = config.spec.window if isinstance(config.spec, SlidingWindowSpec) else NO_LIMIT
+
+    def needs(self, sequence: Sequence, hit: int, start: int) -> tuple[int, list[int]]:
+        # Room for all that it must hold at once, so that two long prompts cannot each take half and stall.
+        first = self.spec.first_needed(start * self._size, self._size)
+        end = min(-(-sequence.num_tokens // self._size), first + window_blocks(self._window, self._size))
+        return end - max(first, hit), [self.pool.block_by_hash[each] for each in sequence.block_hashes[first:hit]]
+
+    def open(self, blocks: list[int], start: int) -> BlockTable:
+        table = BlockTable(first=self.spec.first_needed(start * self._size, self._size))
+        table.ids.extend([0] * table.first + blocks)
+        return table
+
+    def allocate(self, sequence: Sequence, table: BlockTable, start: int, end: int) -> int:
+        ids, size = table.ids, self._size
+        for index in range(table.first, self.spec.first_needed(start, size)):
+            is_in_checkpoint = self.spec.first_needed(self._next_checkpoint(sequence, index * size), size) <= index
+            self.pool.release([ids[index]], likely_hit=is_in_checkpoint)
+            table.first = index + 1
+        if (lacking := -(-end // size) - len(ids)) > 0:
+            ids.extend(self.pool.allocate(min(lacking, self.pool.num_free)))
+        return min(end, len(ids) * size)
+
+    def room(self, sequence: Sequence, table: BlockTable) -> int:
+        return min(len(table.ids) * self._size, (table.first + 1) * self._size + self._window - 1)
+
+    def commit(self, sequence: Sequence, table: BlockTable) -> None:
+        """A block counts as computed once its step is scheduled, so a twin that starts in the same step shares it."""
+        end = min(sequence.num_computed // self._size, len(sequence.block_hashes))
+        for index in range(max(table.first, table.num_cached), end) if self._caching else ():
+            self.pool.cache(table.ids[index], sequence.block_hashes[index])
+            table.num_cached = index + 1
+
+    def free(self, sequence: Sequence, table: BlockTable) -> None:
+        self.pool.release(table.ids[table.first :])
+
+    def can_resume(self, table: BlockTable, position: int) -> bool:
+        return table.first <= self.spec.first_needed(position, self._size)
+
+    def to_load(self, table: BlockTable, hit: int, start: int) -> dict[int, int]:
+        return {index: table.ids[index] for index in range(max(table.first, hit), start)}
+
+    def to_save(self, sequence: Sequence, table: BlockTable, first: int, end: int) -> dict[int, int]:
+        """None that will have left the window by the end of the tokens that the request came with."""
+        last_hit = (len(sequence.request.token_ids) - 1) // self._size * self._size
+        oldest = max(first, table.first, self.spec.first_needed(last_hit, self._size))
+        return {index: table.ids[index] for index in range(oldest, end)}
+
+
+class StateManager(GroupManager):
+    """A table is the block that a step reads and the one that it writes, as they were set at `table.position`.
+
+    They differ only when the first is a checkpoint: a state that is cached under its prefix's hash, and never changes.
+    So nothing is copied. A checkpoint is published in a later step than its own, whose sequences run side by side.
+    """
+
+    def needs(self, sequence: Sequence, hit: int, start: int) -> tuple[int, list[int]]:
+        if start > hit:
+            return 2, []
+        return 1, [self.pool.block_by_hash[sequence.block_hashes[hit - 1]]] if hit else []
+
+    def open(self, blocks: list[int], start: int) -> BlockTable:
+        table = BlockTable(position=start * self._size)
+        table.ids.extend([blocks[0], blocks[-1]])
+        return table
+
+    def allocate(self, sequence: Sequence, table: BlockTable, start: int, end: int) -> int:
+        if start > table.position:
+            source, target = table.ids
+            self.pool.release([source] if source != target else [])
+            table.ids[0], table.position = target, start
+            if self.pool.num_free and self._publish(sequence, target, start):
+                [table.ids[1]] = self.pool.allocate(1)
+        return min(end, self._next_checkpoint(sequence, start))
+
+    def room(self, sequence: Sequence, table: BlockTable) -> int:
+        return self._next_checkpoint(sequence, table.position) if table.ids[0] == table.ids[1] else table.position + 1
+
+    def commit(self, sequence: Sequence, table: BlockTable) -> None:
+        if sequence.num_computed == table.position and table.ids[0] != table.ids[1]:  # it has just been loaded
+            self._publish(sequence, table.ids[0], table.position)
+
+    def free(self, sequence: Sequence, table: BlockTable) -> None:
+        if sequence.num_computed > table.position:
+            self._publish(sequence, table.ids[1], sequence.num_computed)
+        self.pool.release([*dict.fromkeys(reversed(table.ids))])
+
+    def can_resume(self, table: BlockTable, position: int) -> bool:
+        return position == table.position
+
+    def to_load(self, table: BlockTable, hit: int, start: int) -> dict[int, int]:
+        return {start - 1: table.ids[0]}
+
+    def to_save(self, sequence: Sequence, table: BlockTable, first: int, end: int) -> dict[int, int]:
+        states = {position // self._size - 1: block for position, block in self._checkpoints(sequence, table)}
+        return {index: block for index, block in states.items() if first <= index < end}
+
+    def _checkpoints(self, sequence: Sequence, table: BlockTable) -> Iterator[tuple[int, int]]:
+        if table.ids[0] != table.ids[1]:
+            yield table.position, table.ids[0]
+        if self._is_checkpoint(sequence, sequence.num_computed):
+            yield sequence.num_computed, table.ids[1]
+
+    def _is_checkpoint(self, sequence: Sequence, position: int) -> bool:
+        return self._next_checkpoint(sequence, position - 1) == position
+
+    def _publish(self, sequence: Sequence, block: int, position: int) -> bool:
+        if not (self._caching and self._is_checkpoint(sequence, position)):
+            return False
+        for block_hash in sequence.block_hashes[position // self._size - 1 :][:1]:  # its last token may be unread
+            self.pool.cache(block, block_hash)
+            return self.pool.block_by_hash[block_hash] == block
+        return False
+
+
+def make_manager(config: PoolConfig, block_size: int, *, caching: bool) -> GroupManager:
+    kind = StateManager if isinstance(config.spec, RecurrentSpec) else AttentionManager
+    return kind(config, block_size, caching=caching)
+
+
+def window_blocks(window: int, block_size: int) -> int:
+    """The most that one token's window touches."""
+    return -(-(window - 1) // block_size) + 1

@@ -1,0 +1,132 @@
+"""The scheduler's one view of every cache group: find a hit, allocate, commit, free. It holds no tensors."""
+
+from collections.abc import Collection, Iterable
+from collections.abc import Sequence as Items
+
+from baton.core.cache_spec import AttentionSpec, CacheSpec
+from baton.core.hashing import extend_block_hashes
+from baton.engine.kv_cache.groups import PoolConfig, StateManager, make_manager
+from baton.engine.sequence import Sequence
+
+# An earlier checkpoint saves too little to be worth a step and a state.
+_SHORTEST_SHARED_BLOCKS = 4
+
+
+def longest_hit(specs: Items[CacheSpec], present: Items[bytes], least: int, most: int, block_size: int) -> int:
+    """The most blocks after which every group has what the next token needs, given that it has that after `least`.
+
+    `present` has, for each group, a 1 for each of the first `most` blocks that is there and a 0 for each that is not.
+    """
+    while most > least:
+        for spec, flags in zip(specs, present, strict=True):
+            if (gap := flags.find(0, max(least, spec.first_needed(most * block_size, block_size)), most)) >= 0:
+                most = flags.rfind(1, least, gap) + 1
+                break
+        else:
+            return most
+    return least
+
+
+class KVCacheManager:
+    def __init__(
+        self, pools: Items[PoolConfig], block_size: int, *, caching: bool = True, turn_ends: Collection[int] = ()
+    ) -> None:
+        """`turn_ends` are the tokens that end a chat's message."""
+        self.groups = [make_manager(pool, block_size, caching=caching) for pool in pools]
+        self.specs, self.block_size = [pool.spec for pool in pools], block_size
+        self._caching, self._turn_ends = caching, turn_ends
+        self._has_checkpoints = any(type(spec) is not AttentionSpec for spec in self.specs)
+        self._states = [index for index, group in enumerate(self.groups) if isinstance(group, StateManager)]
+
+    @property
+    def num_blocks(self) -> int:
+        return self.groups[0].pool.num_blocks
+
+    @property
+    def num_used(self) -> int:
+        """Out of `num_blocks`, by the share of whichever pool is the fullest."""
+        return max(-(-group.pool.num_used * self.num_blocks // group.pool.num_blocks) for group in self.groups)
+
+    def take_changes(self) -> dict[bytes, bool]:
+        """The first group's hashes that have come (True) and gone (False) since the last call."""
+        return self.groups[0].pool.take_changes()
+
+    def find_hit(self, sequence: Sequence, most: int) -> int:
+        """How many of its first `most` tokens it need not compute."""
+        hashes = sequence.block_hashes[: most // self.block_size]
+        present = [group.pool.holds(hashes) for group in self.groups]
+        return self.block_size * longest_hit(self.specs, present, 0, len(hashes), self.block_size)
+
+    def is_worth_waiting(self, sequence: Sequence, hit: int, most: int, running: Iterable[Sequence]) -> bool:
+        """Whether a running sequence is about to make the hit longer, by a load or by a checkpoint."""
+        size, hashes = self.block_size, sequence.block_hashes
+        if hit + size > most:
+            return False
+
+        def shares(other: Sequence, end: int) -> bool:
+            return hit < end <= most and other.block_hashes[end // size - 1 : end // size] == [hashes[end // size - 1]]
+
+        for other in running:
+            if other.loading and shares(other, hit + size):
+                return True
+            for state in self._states if self._caching else ():
+                if any(end > other.tables[state].position and shares(other, end) for end in other.checkpoints):
+                    return True
+        return False
+
+    def admit(self, sequence: Sequence, hit: int, start: int) -> bool:
+        """Give it the blocks to go on from `start`, if they are free. Those past `hit` are still to be loaded."""
+        size = self.block_size
+        needs = [group.needs(sequence, hit // size, start // size) for group in self.groups]
+        if not all(group.pool.has_room(*need) for group, need in zip(self.groups, needs, strict=True)):
+            return False
+        sequence.checkpoints = self._plan_checkpoints(sequence, start) if self._has_checkpoints else []
+        for group, need in zip(self.groups, needs, strict=True):
+            sequence.tables.append(group.open(group.pool.allocate(*need), start // size))
+        self._note_room(sequence)
+        return True
+
+    def allocate(self, sequence: Sequence, start: int, end: int) -> int:
+        """Get ready for a step that computes these positions. Returns where it must end, which may be `start`.
+
+        Call it before any chunk of the sequence is in that step: it frees what only earlier steps needed.
+        """
+        for group, table in zip(self.groups, sequence.tables, strict=True):
+            end = group.allocate(sequence, table, start, end)
+        self._note_room(sequence)
+        return end
+
+    def commit(self, sequence: Sequence) -> None:
+        """Hash each whole block whose tokens are known, and cache what is computed."""
+        extend_block_hashes(sequence.block_hashes, sequence.token_ids, sequence.request.cache_salt, self.block_size)
+        for group, table in zip(self.groups, sequence.tables, strict=False):
+            group.commit(sequence, table)
+
+    def free(self, sequence: Sequence) -> None:
+        for group, table in zip(self.groups, sequence.tables, strict=False):
+            group.free(sequence, table)
+        sequence.tables, sequence.room = [], 0
+
+    def can_resume(self, sequence: Sequence, position: int) -> bool:
+        """Whether a load that got only this far is of use."""
+        return all(group.can_resume(table, position) for group, table in zip(self.groups, sequence.tables, strict=True))
+
+    def _note_room(self, sequence: Sequence) -> None:
+        tables = zip(self.groups, sequence.tables, strict=True)
+        sequence.room = min([group.room(sequence, table) for group, table in tables])
+
+    def _plan_checkpoints(self, sequence: Sequence, start: int) -> list[int]:
+        """Where later requests are likely to part from this one, each at the last whole block before."""
+        request, size, tokens = sequence.request, self.block_size, sequence.token_ids
+        # Its twin, a retry or its next leg has all the prompt. That leg has one more token, too.
+        ends = {request.prompt_len - 1, request.prompt_len - 1 + request.hand_off}
+        if self._caching:
+            # Another chat has the same system prompt, and the next turn the same messages.
+            turns = [index + 1 for index in range(request.prompt_len) if tokens[index] in self._turn_ends]
+            # The prompt that left this much attention cached parted from this one here, and others may too.
+            held = self.groups[0].pool.holds(sequence.block_hashes[: (sequence.num_tokens - 1) // size])
+            shared = [*turns[:1], size * longest_hit(self.specs[:1], [held], 0, len(held), size)]
+            ends |= {*turns[-1:], *(end for end in shared if end >= start + _SHORTEST_SHARED_BLOCKS * size)}
+        elif not request.hand_off:
+            ends.clear()
+        return sorted({start, *(end // size * size for end in ends if end >= start)} - {0})

@@ -1,0 +1,219 @@
+"""Starts an engine. It reads from top to bottom: settle the settings, start the ranks, load each, and assemble."""
+
+import logging
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from baton.checkpoint.files import Checkpoint
+from baton.checkpoint.grammar import GrammarCompiler
+from baton.checkpoint.speculative import Speculation, open_speculation
+from baton.config.engine import PREFILL_BUDGET, EngineConfig, TokenBudget
+from baton.core.cache_spec import BLOCK_SIZE, AttentionSpec
+from baton.core.errors import BatonError
+from baton.core.machine import free_memory, usable_cores
+from baton.core.phases import phase
+from baton.engine.defaults import count_gpus, settle_defaults
+from baton.engine.engine import Engine
+from baton.engine.executor.interface import Executor
+from baton.engine.executor.multiproc import MultiprocExecutor
+from baton.engine.executor.parallel_groups import ParallelGroups
+from baton.engine.executor.processes import RankProcesses
+from baton.engine.executor.rank_runner import RankRunner
+from baton.engine.executor.split_blocks import split_blocks
+from baton.engine.inputs import StepLimits
+from baton.engine.kv_cache.capacity import (
+    MAX_QUEUED_SAVE_BYTES,
+    Capacity,
+    longest_request,
+    plan_capacity,
+    plan_gpu_capacity,
+    pool_configs,
+)
+from baton.engine.kv_cache.namespace import kv_namespace
+from baton.engine.kv_cache.tensors import Blocks, KVCache, WithExtraLayer
+from baton.engine.runner import Runner
+from baton.engine.scheduler import SchedulerConfig
+from baton.engine.speculation.proposer import Proposer
+from baton.engine.speculation.setup import load_drafter, make_speculator
+from baton.kernels.backends import create_cpu_ops, create_gpu_ops
+from baton.kernels.device import Device, Gpu, open_device
+from baton.kernels.interface import Ops
+from baton.layers.parallel import ALONE
+from baton.models.loader import load_model
+from baton.stores.interface import NO_STORE, Store
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class LoadedRank:
+    runner: Runner
+    blocks: list[Blocks]
+    capacity: Capacity
+    proposer: Proposer | None
+    failed_kernels: list[str]
+
+
+def start_engine(
+    checkpoint: Checkpoint,
+    config: EngineConfig,
+    store: Store = NO_STORE,
+    ops: Ops | None = None,
+    device: Device | None = None,
+    default_budget: TokenBudget = PREFILL_BUDGET,
+    on_lost_rank: Callable[[str], object] = log.error,
+    shared_weights: Path | None = None,
+) -> Engine:
+    """`on_lost_rank` is called from another thread, since the step's own may be stuck.
+
+    Engines on a CPU that name one folder for `shared_weights` hold one copy between them.
+    """
+    if config.node_rank:
+        raise BatonError("only the host with --node-rank 0 takes requests; give the others --headless.")
+    model, device, saves = checkpoint.config, device or open_device(config.device), store is not NO_STORE
+    config = settle_defaults(config, model.dtype, device.info if isinstance(device, Gpu) else None, default_budget)
+    model.check_split(config.split)
+    speculation = open_speculation(config, checkpoint)
+
+    ranks = None
+    if config.split.ranks > 1:
+        ranks = RankProcesses(checkpoint, config, count_gpus(config), on_lost_rank, saves=saves)
+    with ranks.starting() if ranks else nullcontext():
+        parallel = ranks.parallel if ranks else None
+        try:
+            own = load_rank(checkpoint, config, device, parallel, speculation, ops, shared_weights, saves=saves)
+        except torch.OutOfMemoryError as error:
+            raise BatonError(
+                f"the GPU ran out of memory at start; lower --max-num-batched-tokens "
+                f"({config.max_num_batched_tokens}), --max-num-seqs ({config.max_num_seqs}) or "
+                f"--gpu-memory-utilization ({config.gpu_memory_utilization:g})."
+            ) from error
+    if ranks and isinstance(own.runner, RankRunner):
+        executor: Executor = MultiprocExecutor(own.runner, own.blocks, device, ranks)
+    else:
+        executor = Executor(own.runner, own.blocks, device)
+    if own.capacity.max_len < longest_request(config, model):
+        log.warning("The KV pool limits a request to %d tokens", own.capacity.max_len)
+
+    pools, speculator, head = list(pool_configs(model, own.capacity, config.kv_dtype)), None, None
+    if speculation and own.proposer:
+        speculator = make_speculator(own.proposer, executor, adaptive=speculation.config.adaptive)
+        head = speculation.checkpoint if own.proposer.cache else None
+        if own.proposer.has_kv and isinstance(spec := pools[0].spec, AttentionSpec):  # it may see past the window
+            pools[0] = replace(pools[0], spec=AttentionSpec(spec.kv_heads, spec.head_dim))
+    scheduling = SchedulerConfig(
+        pools=tuple(pools),
+        max_len=own.capacity.max_len,
+        token_budget=own.runner.limits.tokens,
+        max_num_seqs=config.max_num_seqs,
+        eos_token_ids=checkpoint.eos_token_ids,
+        prefix_caching=config.enable_prefix_caching,
+        by_priority=config.scheduling_policy == "priority",
+        # Drafts follow from the last step's tokens, so with them a pipeline has one step at a time.
+        stages=1 if speculation else config.pipeline_parallel_size,
+    )
+    return Engine(
+        executor,
+        scheduling,
+        vocab_size=checkpoint.vocab_size,
+        grammars=GrammarCompiler(checkpoint),
+        store=store,
+        namespace=kv_namespace(checkpoint, config, head) if saves else "",
+        speculator=speculator,
+        overlaps=bool(config.async_scheduling),
+        failed_kernels=own.failed_kernels,
+    )
+
+
+def load_rank(
+    checkpoint: Checkpoint,
+    config: EngineConfig,
+    device: Device,
+    parallel: ParallelGroups | None = None,
+    speculation: Speculation | None = None,
+    ops: Ops | None = None,
+    shared_weights: Path | None = None,
+    *,
+    saves: bool,
+) -> LoadedRank:
+    """Every rank calls it, with settled defaults. Only rank 0 has a `speculation`."""
+    shape, gpu, dtype = checkpoint.config, device if isinstance(device, Gpu) else None, config.kv_dtype
+    draft = speculation.checkpoint.config if speculation and speculation.checkpoint else None
+    longest, failed = longest_request(config, shape), list[str]()
+
+    # Weights that cannot fit are refused before they are read.
+    if gpu:
+        plan_pools = partial(plan_gpu_capacity, config, shape, gpu.memory(), draft=draft)
+        capacity = plan_pools()
+    else:
+        capacity = plan_capacity(config, shape, free_memory(), draft=draft)
+
+    if gpu and not ops:
+        log.info("Checking the kernels on %s (slow the first time)", gpu.info.name)
+        with phase("Checked the kernels"):
+            ops, failed = create_gpu_ops(gpu, getattr(torch, config.dtype), shape, checkpoint.vocab_size)
+    threads = max(1, (config.threads or usable_cores()) // config.ranks_per_host)
+    ops = ops or create_cpu_ops(threads, config.dtype, shared_weights)
+
+    held, drafter, dummy = gpu.held_bytes() if gpu else 0, None, config.dummy_weights
+    with phase("Loaded the weights"):
+        model = load_model(_within(checkpoint, longest), ops, parallel or ALONE, dummy=dummy)
+        if speculation:
+            own = speculation.checkpoint and _within(speculation.checkpoint, longest)
+            drafter = load_drafter(replace(speculation, checkpoint=own), model, ops, dummy=dummy)
+
+    def make_runner(pool_sizes: tuple[int, ...], max_len: int) -> Runner:
+        cache = KVCache(ops, device, shape.rank_groups(model.split), pool_sizes, dtype)
+        limits = StepLimits(config.max_num_batched_tokens or 0, config.max_num_seqs, max_len, config.split.pipeline)
+        make = partial(RankRunner, parallel) if parallel else Runner
+        return make(model, ops, device, cache, limits, checkpoint.vocab_size, drafter.aux_layers if drafter else None)
+
+    if gpu:  # the pools take what the largest step leaves
+        # The plan does not know of the rotary table, a drafter, or layers that an FP8 checkpoint leaves in 16 bits.
+        unplanned = max(0, gpu.held_bytes() - held - shape.weight_bytes(config.dtype) // config.split.ranks)
+        with phase("Measured the largest step"):
+            working = gpu.peak_bytes(lambda: make_runner((0,) * len(shape.cache_groups), longest).run_largest_step())
+        # Blocks that wait for the store wait on the GPU.
+        capacity = plan_pools(unplanned + working + saves * MAX_QUEUED_SAVE_BYTES // config.split.ranks)
+    if parallel:
+        blocks, *others = map(parallel.all_reduce_min, capacity.pool_sizes)
+        capacity = Capacity(blocks, min(capacity.max_len, blocks * BLOCK_SIZE), tuple(others))
+        if not parallel.all_reduce_min(not failed):
+            failed = failed or ["a kernel of another rank"]
+
+    runner, proposer = make_runner(capacity.pool_sizes, capacity.max_len), None
+    # Reference kernels read values on the host, and stages wait for each other. A graph can do neither.
+    graphs = bool(gpu) and not (config.enforce_eager or failed or config.split.pipeline > 1)
+    log.info("Warming up (slow the first time)")
+    with phase("Warmed up"):
+        runner.warm_up([1, config.max_num_seqs] if gpu else [])
+        for group in () if gpu else runner.cache.groups:  # in proportion, so that a small model still starts quickly
+            group.touch(2 * shape.weight_bytes(shape.dtype) // len(shape.cache_groups))
+        if drafter:
+            sizes = runner.limits, checkpoint.vocab_size, capacity.num_blocks, dtype
+            proposer = drafter.make_proposer(ops, device, *sizes, graphs=graphs)
+    if gpu and graphs:
+        with phase("Captured the graphs"):
+            runner.capture_graphs(gpu)
+
+    whole: list[Blocks] = [
+        *(split_blocks(runner.cache.groups, parallel, shape, dtype) if parallel else runner.cache.groups)
+    ]
+    if proposer and proposer.cache:
+        whole[0] = WithExtraLayer(whole[0], proposer.cache.groups[0])
+    return LoadedRank(runner, whole, capacity, proposer, failed)
+
+
+def _within(checkpoint: Checkpoint, longest: int) -> Checkpoint:
+    """A rotary table for a million positions would take half a gigabyte."""
+    shape = checkpoint.config
+    return (
+        replace(checkpoint, config=replace(shape, max_len=min(shape.max_len, longest)))
+        if shape.has_rope
+        else checkpoint
+    )

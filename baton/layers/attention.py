@@ -1,0 +1,74 @@
+"""Self-attention over the paged cache."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from baton.kernels.interface import Activations, AttentionOptions, Batch, LayerCache
+from baton.kernels.weight import Weight, concatenate
+from baton.layers.builder import LayerBuilder
+
+Caches = Mapping[int, LayerCache]
+"""By layer."""
+
+
+class Attention:
+    def __init__(
+        self,
+        build: LayerBuilder,
+        name: str,
+        index: int,
+        *,
+        qkv_bias: bool = False,
+        out_bias: bool = False,
+        scale: float | None = None,
+        qk_norm: bool = False,
+        v_norm: bool = False,
+        v_from: str = "v_proj",
+        gated: bool = False,
+        inputs: int | None = None,
+    ) -> None:
+        """If it is `gated`, each query is followed by the logits of a gate on that head's result."""
+        ops, config = build.ops, build.config.attention[index]
+        heads, dim = build.split.share(build.config.num_heads), config.head_dim
+        kv_heads = build.split.kv_heads(config.num_kv_heads) if config.kv_source is None else range(0)
+        self._ops, self._cached_as = ops, index if config.kv_source is None else config.kv_source
+        self.rotary = build.rotary(config)
+        self.options = AttentionOptions(len(heads), scale or dim**-0.5, config.window)
+
+        def read(part: str, count: int, own: range, width: int = dim) -> tuple[Weight, Tensor | None]:
+            rows = count * width, range(own.start * width, own.stop * width)
+            return build.column_parallel({f"{name}.{part}": rows}, bias=qkv_bias, inputs=inputs)
+
+        parts, self._gate = [read("q_proj", build.config.num_heads, heads, (1 + gated) * dim)], None
+        if gated:
+            weight, bias = parts.pop()
+            halves = torch.arange(len(weight)).view(-1, 2, dim).transpose(0, 1).flatten(1)
+            query, gate = ((weight[rows], None if bias is None else bias[rows]) for rows in halves)
+            parts, self._gate = [query], ops.linear(*gate)
+        parts += [read(part, config.num_kv_heads, kv_heads) for part in ("k_proj", v_from) if kv_heads]
+        biases = [bias for _, bias in parts if bias is not None]
+        self.qkv = ops.linear(concatenate([weight for weight, _ in parts]), torch.cat(biases) if biases else None)
+
+        norms = [build.norm_weight(f"{name}.q_norm", dim)] * len(heads) if qk_norm else []
+        if qk_norm and kv_heads:
+            norms += [build.norm_weight(f"{name}.k_norm", dim)] * len(kv_heads)
+            norms += [torch.ones(dim)] * len(kv_heads) * v_norm
+        self.head_norm = ops.head_norm(torch.stack(norms), build.config.norm_eps) if norms else None
+        out = build.row_parallel(f"{name}.o_proj", build.share(build.config.num_heads, dim), bias=out_bias)
+        self.out = build.all_reduced(ops.linear(*out))
+        self._ends = len(heads) * dim, (len(heads) + len(kv_heads)) * dim
+
+    def __call__(self, x: Activations, batch: Batch, caches: Caches) -> Activations:
+        mixed = self.attend(x, batch, caches)
+        return self.out(mixed * self._ops.sigmoid(self._gate(x)) if self._gate else mixed)
+
+    def attend(self, x: Activations, batch: Batch, caches: Caches) -> Activations:
+        """Store the batch's KV, and return each head's result."""
+        qkv, backend, cache = self.qkv(x), self._ops.attention, caches[self._cached_as]
+        qkv = self.head_norm(qkv) if self.head_norm else qkv
+        if self.rotary is not None:
+            return backend.forward_with_rope(qkv, self.rotary, cache, batch, self.options)
+        q_end, k_end = self._ends
+        return backend.forward(qkv[:, :q_end], qkv[:, q_end:k_end], qkv[:, k_end:], cache, batch, self.options)

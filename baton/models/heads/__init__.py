@@ -1,0 +1,1 @@
+"""Small models that guess tokens from a model's hidden states, for speculative decoding."""

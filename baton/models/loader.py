@@ -1,0 +1,24 @@
+"""From a checkpoint to its family's model."""
+
+from importlib import import_module
+
+from baton.checkpoint.files import Checkpoint
+from baton.checkpoint.registry import FAMILIES
+from baton.kernels.interface import Ops
+from baton.layers.builder import LayerBuilder
+from baton.layers.parallel import ALONE, Collectives
+from baton.layers.weights.linear_method import linear_method
+from baton.layers.weights.sources import DummyWeights, StoredWeights
+from baton.models.causal_lm import CausalLM
+
+
+def load_model(checkpoint: Checkpoint, ops: Ops, collectives: Collectives = ALONE, *, dummy: bool = False) -> CausalLM:
+    module, _, name = FAMILIES[checkpoint.config.architecture].model.partition(".")
+    family: type[CausalLM] = getattr(import_module(f"baton.models.{module}"), name)
+    return family(make_builder(checkpoint, ops, collectives, dummy=dummy))
+
+
+def make_builder(checkpoint: Checkpoint, ops: Ops, collectives: Collectives = ALONE, *, dummy: bool) -> LayerBuilder:
+    config = checkpoint.config
+    weights = DummyWeights(config.dtype) if dummy else StoredWeights(checkpoint.weight_files)
+    return LayerBuilder(config, linear_method(weights, config.fp8), ops, collectives)
