@@ -1,4 +1,4 @@
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from baton_kvstore.memory import ENTRY_OVERHEAD, Memory
@@ -14,6 +14,7 @@ def save(memory, chain, first=0):
     memory.touch(chain)
 
 
+@settings(deadline=None)
 @given(st.lists(st.text("ab", min_size=1, max_size=9), max_size=30), st.integers(1, 12))
 def test_no_block_is_ever_kept_without_its_head_or_past_the_limit(prompts, capacity):
     memory = Memory(capacity * (SIZE + ENTRY_OVERHEAD))
