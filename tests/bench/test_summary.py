@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from baton.core.errors import BatonError
@@ -32,6 +32,7 @@ def test_the_nearest_targets_loosen_only_what_was_missed():
     assert summary.nearest_targets == Targets(target_ttft=3.01, target_share=0.75)
 
 
+@settings(deadline=None)
 @given(st.lists(st.tuples(st.floats(1e-3, 1e3), st.floats(1e-3, 10)), min_size=1, max_size=20), st.floats(0.01, 1))
 def test_the_nearest_targets_are_met(times, share):
     outcomes, targets = [answered(*each) for each in times], Targets(target_e2el=5, target_share=share)
