@@ -159,6 +159,23 @@ class Scheduler:
         self._totals["generated_tokens"] += len(outputs) - failed
         return outputs
 
+    def repeat(self, chunk: Chunk, token_id: int, steps: int) -> Chunk:
+        """For a simulator: go on as if a stream's chunk sampled this token and was scheduled again, `steps` times.
+
+        Returns the last chunk, whose sample is still to be applied. Until then it must not end, or run out of blocks.
+        """
+        sequence, last = chunk.sequence, chunk.end + steps
+        while (start := sequence.num_computed) < last:
+            if start >= sequence.room:
+                self.kv_cache.allocate(sequence, start, start + 1)
+            end = min(last, max(sequence.room, start + 1))
+            sequence.token_ids += [token_id] * (end - start)
+            sequence.num_computed, sequence.num_tokens = end, end + 1
+            if end // self.config.block_size > (start - 1) // self.config.block_size:
+                self.kv_cache.commit(sequence)
+        self._totals["generated_tokens"] += steps
+        return Chunk(sequence, last - 1, last, samples=True)
+
     def stats(self) -> EngineStats:
         left = [each.num_tokens - each.num_computed for each in self.running + self.waiting if not each.loading]
         queued = sum(left) - left.count(1)
