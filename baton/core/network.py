@@ -7,6 +7,7 @@ import socket
 from baton.core.errors import BatonError
 
 LOOPBACK = "127.0.0.1"
+LOOPBACK_URL = re.compile(r"\w+://(localhost|127\.[\d.]+|\[::1\])(:|/|$)")
 Address = tuple[str, int]
 
 _ADDRESS = re.compile(r"(?:(\w[\w.-]*)|\[([0-9a-fA-F:.]+)\])(?::(\d{1,5}))?")

@@ -4,7 +4,8 @@ import importlib
 import sys
 from contextlib import suppress
 
-from baton_cli.client import Client, Refused, printable
+from baton.core.terminal import printable
+from baton_cli.client import Client, Refused
 
 Message = dict[str, str]
 

@@ -1,7 +1,6 @@
 """Just enough of an HTTP client to talk to a router."""
 
 import json
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from http.client import HTTPException, HTTPResponse
@@ -10,9 +9,9 @@ from urllib.error import HTTPError
 from urllib.request import ProxyHandler, Request, build_opener
 
 from baton.core.errors import BatonError
+from baton.core.network import LOOPBACK_URL
 
 _GET_SECONDS = 5
-LOOPBACK_URL = re.compile(r"\w+://(localhost|127\.[\d.]+|\[::1\])(:|/|$)")
 
 
 class Refused(BatonError):
@@ -68,8 +67,3 @@ class Client:
             cause = getattr(error, "reason", error)
             advice = "start one with `baton serve`, or give its address with --url"
             raise BatonError(f"no router answers at {self._url}; {advice} ({cause}).") from error
-
-
-def printable(text: str) -> str:
-    """Without the control characters by which a remote text could drive the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", text)

@@ -176,9 +176,9 @@ def kvstore(*, config: KVStore = KVStoreConfig(), logs: Logs = LogConfig()) -> N
 
 
 app.command(
-    "baton_bench.commands:bench", name="bench", help="Measure a server or an engine, or tune a fleet.", sort_key=8
+    "baton_cli.tools.bench:bench", name="bench", help="Measure a server or an engine, or tune a fleet.", sort_key=8
 )
-app.command("baton_planner.command:plan", name="plan", help="Find the fleet for a workload, by simulation.", sort_key=9)
+app.command("baton_cli.tools.plan:plan", name="plan", help="Find the fleet for a workload, by simulation.", sort_key=9)
 
 
 def _join_if_headless(model: ModelChoice, engine: EngineConfig, *, headless: bool) -> None:

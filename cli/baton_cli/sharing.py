@@ -50,11 +50,7 @@ def usable_gpus(device: str) -> list[str]:
     answer = subprocess.run([sys.executable, "-P", "-c", code], capture_output=True, text=True, check=False)
     count = 0 if answer.returncode else int(answer.stdout.split()[-1])
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return (
-        [name.strip() for name in visible.split(",")][:count]
-        if visible
-        else [str(gpu_info) for gpu_info in range(count)]
-    )
+    return [name.strip() for name in visible.split(",")][:count] if visible else [*map(str, range(count))]
 
 
 def _has_driver() -> bool:

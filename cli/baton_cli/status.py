@@ -9,7 +9,8 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from baton.core.errors import BatonError
-from baton_cli.client import Client, printable
+from baton.core.terminal import printable
+from baton_cli.client import Client
 
 _REFRESH_SECONDS = 0.5
 _WANTED = "The autoscaler wants {prefill} prefill and {decode} decode workers ({reason}): {detail}."

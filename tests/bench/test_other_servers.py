@@ -12,9 +12,9 @@ import pytest
 
 from baton.core.errors import BatonError
 from baton.core.network import reserve_port
+from baton_bench.client.server import locate
+from baton_bench.client.stream import Reply
 from baton_bench.config import ServerConfig
-from baton_bench.server import locate
-from baton_bench.stream import Reply
 from baton_bench.workload import Item
 from baton_cli.main import app
 

@@ -83,7 +83,7 @@ def test_tune_keeps_its_trials_when_it_is_stopped_between_two(tiny_model, tmp_pa
     def press_ctrl_c(trial):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("baton_bench.tune._row", press_ctrl_c)
+    monkeypatch.setattr("baton_bench.tune.run._row", press_ctrl_c)
     with suppress(SystemExit, KeyboardInterrupt):
         app(["bench", "tune", *map(str, [tiny_model, *SMALL, "--output-json", tmp_path / "tune.json"])])
     result = json.loads((tmp_path / "tune.json").read_text())

@@ -2,9 +2,9 @@
 
 import pytest
 
-from baton_bench.search import Limits, SearchOver, best_trial, search
 from baton_bench.summary import Outcome, Targets, summarize
-from baton_bench.tune import conclusion
+from baton_bench.tune.run import conclusion
+from baton_bench.tune.search import Limits, SearchOver, best_trial, search
 from baton_bench.workload import WorkloadConfig, load_workload
 
 START = Limits(None, 256)

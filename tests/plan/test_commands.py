@@ -15,8 +15,9 @@ import yaml
 
 from baton import BatonError
 from baton.kernels.reference import ReferenceOps
-from baton_bench import latency, roofline
-from baton_bench.latency_steps import Case, time_cases
+from baton_bench.latency import roofline
+from baton_bench.latency import run as latency
+from baton_bench.latency.steps import Case, time_cases
 from baton_cli.main import app
 from tests.cluster.support.programs import CHART, find, render
 from tests.plan.support import FROZEN_PROFILE, LLAMA_CONFIG, SMOL_CONFIG

@@ -5,8 +5,8 @@ import pytest
 
 from baton import BatonError
 from baton.checkpoint.model_config import ExpertsConfig
-from baton_bench.profile import read_profile
-from baton_bench.profile_fit import fit_cost, worst_error
+from baton_bench.latency.fit import fit_cost, worst_error
+from baton_bench.latency.profile import read_profile
 from baton_planner.config import HardwareConfig, Tuning
 from baton_planner.cost import Arithmetic, Shape, StepCost
 from baton_planner.gpus import GPUS, estimate_cost

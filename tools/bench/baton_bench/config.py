@@ -10,12 +10,12 @@ from cyclopts import Parameter
 
 from baton.config.engine import flag, require_range
 from baton.core.errors import BatonError
-from baton_cli.config import DEFAULT_URL
+from baton_router.config import RouterConfig
 
 
 @dataclass(frozen=True, kw_only=True)
 class ServerConfig:
-    url: Annotated[str, Parameter(alias="--base-url")] = DEFAULT_URL
+    url: Annotated[str, Parameter(alias="--base-url")] = f"http://{RouterConfig.host}:{RouterConfig.port}"
     """The URL of any server that speaks OpenAI's API."""
     api_key: str | None = field(default=None, repr=False)
     """The server's API key, if it has one."""

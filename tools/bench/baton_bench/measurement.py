@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from baton_bench.load import Run
-from baton_bench.server import Server
+from baton_bench.client.load import Run
+from baton_bench.client.server import Server
 from baton_bench.summary import Outcome, Summary, Targets, summarize
 from baton_bench.workload import Workload
 

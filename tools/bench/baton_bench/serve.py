@@ -6,14 +6,14 @@ from functools import cache
 import uvloop
 
 from baton.core.errors import BatonError
+from baton_bench.client.load import drive
+from baton_bench.client.probe import discover
+from baton_bench.client.server import Server
 from baton_bench.config import OutputConfig, ServerConfig
-from baton_bench.load import drive
 from baton_bench.measurement import Measurement, judge
-from baton_bench.output import check_output, save
-from baton_bench.plots import draw_measurement
-from baton_bench.probe import discover
-from baton_bench.report import describe, pace, print_measurement, say
-from baton_bench.server import Server
+from baton_bench.results.output import check_output, save
+from baton_bench.results.plots import draw_measurement
+from baton_bench.results.report import describe, pace, print_measurement, say
 from baton_bench.summary import Targets
 from baton_bench.workload import Workload, WorkloadConfig, load_workload
 

@@ -14,13 +14,13 @@ from baton.core.request import Finish, Request
 from baton.core.sampling_params import SamplingParams
 from baton.engine.engine import Engine
 from baton.engine.start import start_engine
+from baton_bench.client.load import INTERRUPTED
 from baton_bench.config import OutputConfig
-from baton_bench.load import INTERRUPTED
 from baton_bench.measurement import Measurement
-from baton_bench.output import check_output, save
-from baton_bench.plots import draw_measurement
 from baton_bench.prompts import Lexicon, Prompts, load_tokenizer
-from baton_bench.report import describe, print_measurement, say
+from baton_bench.results.output import check_output, save
+from baton_bench.results.plots import draw_measurement
+from baton_bench.results.report import describe, print_measurement, say
 from baton_bench.serve import raise_unless_measured
 from baton_bench.summary import Outcome, Targets, summarize
 from baton_bench.workload import Item, RequestsConfig, Workload, WorkloadConfig, load_workload

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from baton_bench.report import LATENCIES
+from baton_bench.results.report import LATENCIES
 from baton_bench.summary import Targets, latencies
 from baton_planner.sim.replay import Result
 from baton_router.scaling.config import ROLES

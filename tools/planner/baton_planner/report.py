@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from rich.console import Console
 from rich.table import Column, Table
 
-from baton_bench.report import failures, figure, percent, say, target_flags, verdict
+from baton_bench.results.report import failures, figure, percent, say, target_flags, verdict
 from baton_bench.summary import TARGETED, Targets
 from baton_bench.workload import Workload
 from baton_planner.deploy import store_replicas

@@ -13,10 +13,10 @@ from baton.checkpoint.parse import parse_model_config
 from baton.config.engine import ModelChoice
 from baton.core.errors import BatonError
 from baton_bench.config import OutputConfig, user_path
-from baton_bench.output import check_output, save, write_text
-from baton_bench.plots import drawable
 from baton_bench.prompts import Lexicon, load_tokenizer
-from baton_bench.report import describe, pace, percent, say, verdict
+from baton_bench.results.output import check_output, save, write_text
+from baton_bench.results.plots import drawable
+from baton_bench.results.report import describe, pace, percent, say, verdict
 from baton_bench.summary import Targets
 from baton_bench.workload import NUM_PROMPTS, WorkloadConfig, load_workload
 from baton_planner import deploy, report

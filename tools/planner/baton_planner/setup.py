@@ -10,7 +10,7 @@ from baton.core.errors import BatonError
 from baton.core.machine import GpuMemory
 from baton.engine.kv_cache.capacity import MAX_QUEUED_SAVE_BYTES, longest_request, plan_gpu_capacity
 from baton_bench.config import user_path
-from baton_bench.profile import Profile, read_profile
+from baton_bench.latency.profile import Profile, read_profile
 from baton_decode import ROLE as DECODE
 from baton_planner.config import HardwareConfig, Tuning
 from baton_planner.cost import StepCost

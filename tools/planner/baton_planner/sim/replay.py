@@ -9,8 +9,8 @@ from baton_bench.summary import Outcome, Summary, Targets, summarize
 from baton_planner.fleet import Fleet
 from baton_planner.setup import GIB, Setup
 from baton_planner.sim.clock import Clock
+from baton_planner.sim.fleet import SimFleet
 from baton_planner.sim.machine import Machine
-from baton_planner.sim.pools import Pools
 from baton_planner.sim.router import SimRouter
 from baton_planner.sim.store import Store
 from baton_planner.sim.traffic import Traffic
@@ -62,15 +62,15 @@ def replay(
     clock, prompts, size = Clock(), traffic.prompts, traffic.block_size
     store, router = Store(setup, fleet.store_gib * GIB, size), SimRouter(clock, setup.tuning, targets, size)
     machine = Machine(is_shared=setup.is_local)
-    pools = Pools(fleet, World(setup, clock, store, machine, 2 * traffic.blocks, jumps), router)
+    workers = SimFleet(fleet, World(setup, clock, store, machine, 2 * traffic.blocks, jumps), router)
     for number, prompt in enumerate(prompts):
         clock.at(prompt.arrival + machine.arrival_seconds, partial(router.arrive, number, prompt))
         clock.at(prompt.arrival, on_arrival)
     most_misses = len(prompts) * (1 - targets.target_share) + 1 if gives_up else math.inf
     clock.run(until=lambda: len(router.outcomes) == len(prompts) or router.misses > most_misses)
 
-    stats, held = [worker.stats for worker in pools.everyone], {role: pools.worker_seconds(role) for role in ROLES}
-    busy = {role: sum(each.busy_seconds for each in pools.everyone if each.view.role == role) for role in ROLES}
+    stats, held = [worker.stats for worker in workers.everyone], {role: workers.worker_seconds(role) for role in ROLES}
+    busy = {role: sum(each.busy_seconds for each in workers.everyone if each.view.role == role) for role in ROLES}
     return Result(
         fleet=fleet,
         summary=summarize(router.outcomes, targets),
@@ -85,5 +85,5 @@ def replay(
         preemptions=sum(each.preemptions for each in stats),
         store_used_gib=len(store.blocks) * store.block_bytes / GIB,
         store_peak_gbps=store.peak_bytes_per_second * 8 / 1e9,
-        history=pools.history,
+        history=workers.history,
     )

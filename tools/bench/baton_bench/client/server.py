@@ -12,10 +12,10 @@ from urllib.request import getproxies, proxy_bypass
 import aiohttp
 
 from baton.core.errors import BatonError, first_line
+from baton.core.network import LOOPBACK_URL
+from baton_bench.client.stream import Reply, error_message
 from baton_bench.config import ServerConfig
 from baton_bench.prompts import Lexicon
-from baton_bench.stream import Reply, error_message
-from baton_cli.client import LOOPBACK_URL
 
 _CONNECT_SECONDS = 30
 _ROUTE = re.compile(r"(/chat)?/completions$")

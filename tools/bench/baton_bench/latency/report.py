@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 from rich.table import Column, Table
 
-from baton_bench.plots import drawable
-from baton_bench.report import figure, say
-from baton_bench.roofline import Roofline
+from baton_bench.latency.roofline import Roofline
+from baton_bench.results.plots import drawable
+from baton_bench.results.report import figure, say
 from baton_planner.cost import Arithmetic, Shape
 
 if TYPE_CHECKING:

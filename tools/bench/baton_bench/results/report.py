@@ -8,10 +8,10 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from baton.config.engine import flag
+from baton.core.terminal import printable
 from baton_bench.measurement import Measurement
 from baton_bench.summary import Summary, Targets
 from baton_bench.workload import Workload
-from baton_cli.client import printable
 
 LATENCIES = {
     "ttft": "time to first token",

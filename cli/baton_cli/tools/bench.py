@@ -72,7 +72,7 @@ def latency(
     output: Output = OutputConfig(),
 ) -> None:
     """Time an engine's steps at each batch size against this machine's roofline, and fit a profile for `baton plan`."""
-    from baton_bench.latency import bench_latency
+    from baton_bench.latency.run import bench_latency
 
     bench_latency(model, engine, sweep, output)
 
@@ -90,6 +90,7 @@ def tune(
     output: Output = OutputConfig(),
 ) -> None:
     """Search local fleets for the batch limits and the request rate with the best goodput."""
-    from baton_bench.tune import Tuning, bench_tune
+    from baton_bench.tune.run import Tuning, bench_tune
+    from baton_cli.tools.trial_fleet import TrialFleet
 
-    bench_tune(Tuning(model, fleet, engine, load, targets.with_goodput(goodput or ()), budget), output)
+    bench_tune(Tuning(model, TrialFleet(fleet), engine, load, targets.with_goodput(goodput or ()), budget), output)

@@ -4,11 +4,11 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from baton.core.terminal import printable
 from baton_bench.measurement import Measurement
-from baton_bench.report import LATENCIES, figure
-from baton_bench.search import Trial
+from baton_bench.results.report import LATENCIES, figure
 from baton_bench.summary import Outcome, Targets, latencies
-from baton_cli.client import printable
+from baton_bench.tune.search import Trial
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

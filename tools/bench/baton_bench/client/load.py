@@ -14,9 +14,9 @@ from itertools import islice
 import uvloop
 from tqdm import tqdm
 
+from baton_bench.client.server import Server
+from baton_bench.client.stream import Reply
 from baton_bench.prompts import Prompts
-from baton_bench.server import Server
-from baton_bench.stream import Reply
 from baton_bench.workload import Workload
 
 INTERRUPTED = "cut off when the run was stopped"

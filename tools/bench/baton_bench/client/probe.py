@@ -8,10 +8,10 @@ from typing import Any
 import aiohttp
 
 from baton.core.errors import BatonError
+from baton_bench.client.server import Server, locate
+from baton_bench.client.stream import Reply, error_message
 from baton_bench.config import ServerConfig
 from baton_bench.prompts import Lexicon, Prompts, load_tokenizer
-from baton_bench.server import Server, locate
-from baton_bench.stream import Reply, error_message
 from baton_bench.workload import Item
 
 _PROBE = Item(0.0, prompt_tokens=8, output_tokens=2)

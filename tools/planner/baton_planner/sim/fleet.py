@@ -14,7 +14,7 @@ from baton_router.scaling.snapshot import Counts, Pool
 _SAMPLES_A_PERIOD = 15
 
 
-class Pools:
+class SimFleet:
     def __init__(self, fleet: Fleet, world: World, router: SimRouter) -> None:
         self.everyone: list[SimWorker] = []
         self.history: list[tuple[float, Counts]] = []

@@ -3,40 +3,53 @@
 import math
 import signal
 import time
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import asdict, dataclass, replace
+from typing import Any, Protocol
 
 import uvloop
 
 from baton.checkpoint.files import open_checkpoint
 from baton.config.engine import PREFILL_BUDGET, EngineConfig, ModelChoice
 from baton.core.errors import BatonError
-from baton_bench.config import OutputConfig, TuneConfig
-from baton_bench.load import drive
+from baton_bench.client.load import drive
+from baton_bench.client.probe import discover
+from baton_bench.client.server import Server
+from baton_bench.config import OutputConfig, ServerConfig, TuneConfig
 from baton_bench.measurement import judge
-from baton_bench.output import check_output, save
-from baton_bench.plots import draw_trials
-from baton_bench.probe import discover
 from baton_bench.prompts import Lexicon, load_tokenizer
-from baton_bench.report import describe, failures, figure, percent, say, target_flags, verdict
-from baton_bench.search import Limits, SearchOver, Trial, best_trial, search
+from baton_bench.results.output import check_output, save
+from baton_bench.results.plots import draw_trials
+from baton_bench.results.report import describe, failures, figure, percent, say, target_flags, verdict
 from baton_bench.serve import warm_up
-from baton_bench.server import Server
 from baton_bench.summary import Outcome, Summary, Targets, summarize
-from baton_bench.trial_fleet import TrialFleet
+from baton_bench.tune.search import Limits, SearchOver, Trial, best_trial, search
 from baton_bench.workload import NUM_PROMPTS, Workload, WorkloadConfig, at_rate, load_workload
-from baton_cli.config import FleetConfig
-from baton_cli.sharing import usable_gpus
 
 _WARM_UPS = 2
 _ROW = "{:>14}  {:>8}  {:>11}  {:>8}  {:>6}  {:>6}  {:>11}  {:>11}"
 _HEADER = _ROW.format("batched tokens", "seqs", "requests/s", "goodput", "met", "failed", "p90 TTFT ms", "p90 TPOT ms")
 
 
+class LocalFleet(Protocol):
+    """What runs `baton serve` for the trials."""
+
+    prefill: int
+    decode: int
+
+    def has_gpus(self, device: str) -> bool: ...
+
+    def restart(self, settings: Mapping[str, Any], while_waiting: Callable[[], None]) -> ServerConfig:
+        """It returns when every worker is ready."""
+
+    def stop(self) -> None: ...
+
+
 @dataclass(frozen=True)
 class Tuning:
     model: ModelChoice
-    fleet: FleetConfig
+    fleet: LocalFleet
     engine: EngineConfig
     load: WorkloadConfig
     targets: Targets
@@ -56,7 +69,7 @@ def bench_tune(tuning: Tuning, output: OutputConfig) -> None:
     )
     say(f"Up to {tuning.budget.max_trials} trials, in at most {tuning.budget.max_minutes:g} minutes.")
     start = Limits(engine.max_num_batched_tokens, engine.max_num_seqs)
-    default_tokens = PREFILL_BUDGET.cuda if usable_gpus(engine.device) else PREFILL_BUDGET.cpu
+    default_tokens = PREFILL_BUDGET.cuda if tuning.fleet.has_gpus(engine.device) else PREFILL_BUDGET.cpu
     interrupted = False
     with closing(_Bench(tuning, workload, tokenizer)) as bench:
         try:
@@ -107,7 +120,7 @@ class _Bench:
     def __init__(self, tuning: Tuning, workload: Workload, tokenizer: str) -> None:
         self._tuning, self._workload, self._tokenizer = tuning, workload, tokenizer
         self._deadline = time.monotonic() + 60 * tuning.budget.max_minutes
-        self._fleet = TrialFleet(tuning.fleet.prefill + tuning.fleet.decode)
+        self._fleet = tuning.fleet
         self._running: tuple[Limits, Server] | None = None
         self._on_sigterm = signal.signal(signal.SIGTERM, signal.default_int_handler)
         self.trials: list[Trial] = []
@@ -135,7 +148,7 @@ class _Bench:
     def _server(self, limits: Limits) -> Server:
         if self._running is None or self._running[0] != limits:
             self._running, tuning = None, self._tuning
-            settings = asdict(tuning.model) | asdict(tuning.fleet) | asdict(tuning.engine) | asdict(limits)
+            settings = asdict(tuning.model) | asdict(tuning.engine) | asdict(limits)
             config = replace(self._fleet.restart(settings, self._require_time), tokenizer=self._tokenizer)
             server = uvloop.run(discover(config, has_text=any(item.text for item in self._workload.items)))
             warm_up(server, self._workload, _WARM_UPS)

@@ -18,13 +18,13 @@ from baton.engine.defaults import settle_defaults
 from baton.engine.start import start_engine
 from baton.kernels.device import Device, Gpu, open_device
 from baton_bench.config import OutputConfig, SweepConfig
-from baton_bench.latency_report import draw_sweep, judge_steps, print_sweep
-from baton_bench.latency_steps import plan_sweep, time_cases
-from baton_bench.output import check_output, save, write_text
-from baton_bench.profile import FORMAT, Fit, Profile, shape_of
-from baton_bench.profile_fit import fit_cost, worst_error
-from baton_bench.report import say
-from baton_bench.roofline import measure_roofline
+from baton_bench.latency.fit import fit_cost, worst_error
+from baton_bench.latency.profile import FORMAT, Fit, Profile, shape_of
+from baton_bench.latency.report import draw_sweep, judge_steps, print_sweep
+from baton_bench.latency.roofline import measure_roofline
+from baton_bench.latency.steps import plan_sweep, time_cases
+from baton_bench.results.output import check_output, save, write_text
+from baton_bench.results.report import say
 from baton_planner.cost import Arithmetic, Shape
 
 _LARGEST_BATCH, _LONG_CONTEXT = {"cpu": 32, "cuda": 256}, {"cpu": 2048, "cuda": 16384}

@@ -5,10 +5,10 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from baton.config.engine import ModelChoice
-from baton_bench.commands import Goals, Goodput, Load, Model, Output
 from baton_bench.config import OutputConfig
 from baton_bench.summary import Targets
 from baton_bench.workload import WorkloadConfig
+from baton_cli.tools.bench import Goals, Goodput, Load, Model, Output
 from baton_planner.config import FleetChoice, HardwareConfig, Tuning
 
 

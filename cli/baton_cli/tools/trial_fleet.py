@@ -2,21 +2,28 @@
 
 import secrets
 from collections.abc import Callable, Mapping
+from dataclasses import asdict
 from typing import Any
 
 from baton.core.errors import BatonError
 from baton.core.network import LOOPBACK, join_address, reserve_port
 from baton_bench.config import ServerConfig
 from baton_cli.client import Client
+from baton_cli.config import FleetConfig
+from baton_cli.sharing import usable_gpus
 from baton_cli.supervisor import Supervisor
 
 
 class TrialFleet:
     """One `baton serve` at a time. Like any supervised service, it ends with this process, even after SIGKILL."""
 
-    def __init__(self, workers: int) -> None:
-        self._workers = workers
+    def __init__(self, config: FleetConfig) -> None:
+        self.prefill, self.decode = config.prefill, config.decode
+        self._config, self._workers = config, config.prefill + config.decode
         self._supervisor = Supervisor()
+
+    def has_gpus(self, device: str) -> bool:
+        return bool(usable_gpus(device))
 
     def restart(self, settings: Mapping[str, Any], while_waiting: Callable[[], None]) -> ServerConfig:
         self.stop()
@@ -31,7 +38,8 @@ class TrialFleet:
             except BatonError:
                 return False
 
-        self._supervisor.start("the fleet", "serve", {**settings, "port": port, "api_key": key}, {})
+        settings = {**settings, **asdict(self._config), "port": port, "api_key": key}
+        self._supervisor.start("the fleet", "serve", settings, {})
         self._supervisor.wait_until(is_ready)
         return ServerConfig(url=url, api_key=key)
 

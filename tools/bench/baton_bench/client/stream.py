@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
+from baton.core.terminal import printable
 from baton_bench.summary import Outcome
 from baton_bench.workload import CountTokens, Item
-from baton_cli.client import printable
 
 _MESSAGE_LENGTH = 200
 

@@ -1,0 +1,1 @@
+"""The commands of the benchmarks and the planner, which load only when they are asked for."""

@@ -1,0 +1,1 @@
+"""The client that sends a workload to any OpenAI-compatible server."""
