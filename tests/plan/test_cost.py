@@ -5,10 +5,11 @@ import pytest
 
 from baton import BatonError
 from baton.checkpoint.model_config import ExpertsConfig
+from baton.core.step_cost import Shape, StepCost
+from baton_bench.latency.arithmetic import Arithmetic
 from baton_bench.latency.fit import fit_cost, worst_error
 from baton_bench.latency.profile import read_profile
 from baton_planner.config import HardwareConfig, Tuning
-from baton_planner.cost import Arithmetic, Shape, StepCost
 from baton_planner.gpus import GPUS, estimate_cost
 from baton_planner.setup import make_setup
 from tests.plan.support import FROZEN_PROFILE, LLAMA, SMOL, on_gpu
@@ -30,20 +31,20 @@ def test_the_arithmetic_of_a_dense_model_and_of_experts():
     assert sparse.weight_bytes(8192) == model.weight_bytes("bfloat16") - 2 * table
 
 
-@pytest.mark.parametrize("gpu_info", GPUS.values(), ids=GPUS)
-def test_an_estimate_stays_within_the_data_sheet_and_a_split_gains_less_than_its_gpus(gpu_info):
+@pytest.mark.parametrize("gpu", GPUS.values(), ids=GPUS)
+def test_an_estimate_stays_within_the_data_sheet_and_a_split_gains_less_than_its_gpus(gpu):
     work, one, two = (
         Arithmetic(LLAMA, "bfloat16", "bfloat16"),
-        estimate_cost(gpu_info, LLAMA, 1),
-        estimate_cost(gpu_info, LLAMA, 2),
+        estimate_cost(gpu, LLAMA, 1),
+        estimate_cost(gpu, LLAMA, 2),
     )
-    assert 0.4 < work.bytes_read(STREAM) / one(STREAM) / (gpu_info.bandwidth * 1e9) < 0.8
-    assert 0.4 < work.flops(PROMPT) / one(PROMPT) / (gpu_info.tflops * 1e12) < 0.65
+    assert 0.4 < work.bytes_read(STREAM) / one(STREAM) / (gpu.bandwidth * 1e9) < 0.8
+    assert 0.4 < work.flops(PROMPT) / one(PROMPT) / (gpu.tflops * 1e12) < 0.65
     assert all(one(shape) / 2 < two(shape) < one(shape) for shape in (STREAM, PROMPT))
 
 
 def test_only_splits_that_fit_are_offered_and_a_prefill_step_fits_the_stores_queue():
-    large = replace(LLAMA, hidden_size=8192, intermediate_size=28672, num_layers=80, num_heads=64)
+    large = replace(LLAMA, hidden_size=8192, intermediate_size=28672, layers=LLAMA.layers[:1] * 80, num_heads=64)
     setup = make_setup(large, HardwareConfig(gpu="H100"), Tuning())
     assert [*setup.kinds][-2:] == [4, 8]
     assert 1 not in setup.kinds

@@ -3,11 +3,11 @@ from dataclasses import replace
 
 import pytest
 
+from baton.core.step_cost import Shape
 from baton_bench.summary import Targets
 from baton_bench.workload import Item, Workload
 from baton_planner.choice import choose_fleets
 from baton_planner.config import FleetChoice
-from baton_planner.cost import Shape
 from baton_planner.fleet import Fleet
 from baton_planner.sim.router import REFUSED, TOO_LONG
 from benchmarks.plan_placement import pooled_hit_rate

@@ -34,6 +34,11 @@ class Fleet:
     def gpus(self) -> int:
         return self.prefill * self.prefill_gpus + self.decode * self.decode_gpus
 
+    @property
+    def splits(self) -> set[int]:
+        """The tensor parallel sizes of the pools that have workers."""
+        return {self.sizes[role] for role, count in self.counts.items() if count}
+
     def resized(self, role: str, count: int) -> "Fleet":
         return replace(self, prefill=count) if role == "prefill" else replace(self, decode=count)
 

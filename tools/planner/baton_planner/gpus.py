@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 from baton.checkpoint.model_config import ModelConfig
 from baton.core.errors import BatonError
-from baton.core.parallel import Split
+from baton.core.step_cost import StepCost
+from baton_bench.latency.arithmetic import Arithmetic
 from baton_planner.config import HardwareConfig
-from baton_planner.cost import Arithmetic, StepCost
 
 # Assumptions, which docs/plan.md lists: the shares of the data sheet that kernels reach, and their fixed costs.
 _BANDWIDTH_SHARE, _PRODUCT_SHARE, _ATTENTION_SHARE, _LINK_SHARE = 0.8, 0.65, 0.4, 0.7
@@ -39,22 +39,22 @@ GPUS = {
 
 def choose_gpu(config: HardwareConfig) -> DataSheet:
     given = {"memory_gib": config.gpu_memory_gib, "tflops": config.gpu_tflops, "bandwidth": config.gpu_bandwidth}
-    gpu_info = GPUS.get((config.gpu or "").lower())
-    if not (gpu_info or all(given.values())):
+    sheet = GPUS.get((config.gpu or "").lower())
+    if not (sheet or all(given.values())):
         fault = f"the GPU {config.gpu!r:.40} is not known" if config.gpu else "the hardware is not given"
         raise BatonError(
             f"{fault}; pass --gpu with one of {', '.join(GPUS)}, or all of --gpu-memory-gib, --gpu-tflops and "
             f"--gpu-bandwidth, or a --profile from `baton bench latency`."
         )
     figures = {name: value for name, value in (given | {"link": config.gpu_link}).items() if value}
-    return replace(gpu_info or DataSheet(config.gpu or "GPU", 0, 0, 0, _PCIE_4), **figures)  # type: ignore[arg-type]
+    return replace(sheet or DataSheet(config.gpu or "GPU", 0, 0, 0, _PCIE_4), **figures)  # type: ignore[arg-type]
 
 
-def estimate_cost(gpu_info: DataSheet, model: ModelConfig, gpus: int) -> StepCost:
-    work = Arithmetic(model, "bfloat16", "bfloat16")
-    bandwidth, flops = gpus * gpu_info.bandwidth * 1e9 * _BANDWIDTH_SHARE, gpus * gpu_info.tflops * 1e12
+def estimate_cost(sheet: DataSheet, model: ModelConfig, gpus: int) -> StepCost:
+    work = Arithmetic(model, "bfloat16", "bfloat16", gpus)
+    bandwidth, flops = gpus * sheet.bandwidth * 1e9 * _BANDWIDTH_SHARE, gpus * sheet.tflops * 1e12
     # In a ring, each GPU sends its activations nearly twice over.
-    ring_seconds = 2 * (gpus - 1) / gpus * 2 * model.hidden_size / (gpu_info.link * 1e9 * _LINK_SHARE)
+    ring_seconds = 2 * (gpus - 1) / gpus * 2 * model.hidden_size / (sheet.link * 1e9 * _LINK_SHARE)
 
     def seconds(tokens: int) -> float:
         products = max(work.weight_bytes(tokens) / bandwidth, tokens * work.token_flops / (flops * _PRODUCT_SHARE))
@@ -62,11 +62,11 @@ def estimate_cost(gpu_info: DataSheet, model: ModelConfig, gpus: int) -> StepCos
         return products + model.num_layers * (_LAYER_SECONDS + 2 * all_reduce)
 
     knots = tuple(2**power for power in range(15))
-    copies = gpus * len(Split(gpus).kv_heads(model.num_kv_heads)) / model.num_kv_heads
     return StepCost(
         tokens=knots,
         seconds=tuple(map(seconds, knots)),
         per_row=_ROW_SECONDS + work.row_flops / (flops * _PRODUCT_SHARE),
-        per_context_token=copies * work.kv_bytes / bandwidth,
+        per_context_token=work.kv_bytes / bandwidth,
         per_pair=work.pair_flops / (flops * _ATTENTION_SHARE),
+        per_sequence=work.sequence_bytes / bandwidth,
     )

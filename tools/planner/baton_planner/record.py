@@ -3,6 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
+from baton.core.cache_spec import AttentionSpec, RecurrentSpec, SlidingWindowSpec
 from baton_planner.deploy import store_replicas
 from baton_planner.fleet import Fleet
 from baton_planner.setup import Setup
@@ -10,13 +11,16 @@ from baton_planner.sim.replay import Result
 
 _FLEET_KEYS = "prefill", "decode", "prefill_gpus", "decode_gpus", "gpus", "store_gib"
 _RESULT_KEYS = "gpu_hours", "busy_share", "hit_rate", "handoffs", "recomputed_tokens", "preemptions"
+_KINDS = {AttentionSpec: "full_attention", SlidingWindowSpec: "sliding_window", RecurrentSpec: "recurrent"}
 
 
 def result_record(setup: Setup, result: Result) -> dict[str, Any]:
-    has_replicas = result.fleet.store_gib and not setup.is_local
+    fleet = result.fleet
+    has_replicas = fleet.store_gib and not setup.is_local
     return {
-        "fleet": _fleet_record(result.fleet),
+        "fleet": _fleet_record(fleet),
         "store_replicas": store_replicas(setup, result)[0] if has_replicas else 0,
+        "kv_pools": {role: _pools_record(setup, fleet.sizes[role]) for role, count in fleet.counts.items() if count},
         "summary": asdict(result.summary),
         **{key: getattr(result, key) for key in _RESULT_KEYS},
         "history": [{"time": time, **counts} for time, counts in result.history],
@@ -25,6 +29,13 @@ def result_record(setup: Setup, result: Result) -> dict[str, Any]:
 
 def trial_record(result: Result) -> dict[str, Any]:
     return {"fleet": _fleet_record(result.fleet), "share_met": result.summary.share_met if result.is_whole else None}
+
+
+def _pools_record(setup: Setup, gpus: int) -> list[dict[str, Any]]:
+    return [
+        {"kind": _KINDS[type(pool.spec)], "blocks": pool.num_blocks, "block_bytes": size}
+        for pool, size in zip(setup.kinds[gpus].pools, setup.block_bytes(), strict=True)
+    ]
 
 
 def _fleet_record(fleet: Fleet) -> dict[str, Any]:

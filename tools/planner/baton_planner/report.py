@@ -1,14 +1,17 @@
 """A plan as text."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from rich.console import Console
 from rich.table import Column, Table
 
+from baton.core.cache_spec import BLOCK_SIZE, RecurrentSpec, SlidingWindowSpec
+from baton.engine.kv_cache.groups import PoolConfig
 from baton_bench.results.report import failures, figure, percent, say, target_flags, verdict
 from baton_bench.summary import TARGETED, Targets
 from baton_bench.workload import Workload
 from baton_planner.deploy import store_replicas
+from baton_planner.fleet import Fleet
 from baton_planner.search import Plan
 from baton_planner.setup import Setup
 from baton_planner.sim.replay import Result
@@ -22,6 +25,20 @@ def describe_hardware(setup: Setup) -> str:
     cores = f", {setup.threads} cores {'shared by all workers' if setup.is_local else 'a worker'}"
     network = f"{setup.network_bytes_per_second * 8 / 1e9:g} Gbit/s to the store"
     return f"{setup.hardware}{cores * (setup.device == 'cpu')} ({source}), {network}"
+
+
+def describe_pools(setup: Setup, fleets: Iterable[Fleet]) -> list[str]:
+    def holding(pool: PoolConfig) -> str:
+        if isinstance(pool.spec, RecurrentSpec):
+            return f"{pool.num_blocks:,} recurrent states"
+        if isinstance(pool.spec, SlidingWindowSpec):
+            return f"{pool.num_blocks:,} blocks of {BLOCK_SIZE} tokens for windows of {pool.spec.window:,}"
+        return f"{pool.num_blocks * BLOCK_SIZE:,} tokens of full attention"
+
+    return [
+        f"A worker{f' (TP {size})' * (size > 1)} holds {' and '.join(map(holding, setup.kinds[size].pools))}."
+        for size in sorted({size for fleet in fleets for size in fleet.splits})
+    ]
 
 
 def describe_trial(result: Result) -> str:

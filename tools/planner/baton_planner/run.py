@@ -56,7 +56,7 @@ def run_plan(question: Question, output: OutputConfig, values_path: str | None) 
     workload = load_workload(question.workload, _token_counter(checkpoint), _usual_count(question.workload))
     heading = f"{model.name} on {report.describe_hardware(setup)}", f"{describe(workload)}, {pace(workload)}"
     say(*heading)
-    traffic = make_traffic(workload)
+    traffic = make_traffic(workload, window=setup.shortest_window)
 
     record: dict[str, Any] = {name: asdict(value) for name, value in vars(question).items()}
     record |= {"model": model.name, "is_estimate": setup.is_estimate, "block_size": traffic.block_size}
@@ -78,7 +78,7 @@ def run_plan(question: Question, output: OutputConfig, values_path: str | None) 
     as_text = deploy.as_yaml(values, is_local=user_path(model.model).exists()) if values else ""
     try:
         report.print_fleets(setup, results)
-        say("", *lines, *notes)
+        say("", *report.describe_pools(setup, [each.fleet for each in results.values()]), "", *lines, *notes)
         if values:
             caveat = "" if best.meets_targets else ", for a fleet that misses the targets"
             say("", f"Helm values{caveat}:", *(f"  {line}" for line in as_text.splitlines()))

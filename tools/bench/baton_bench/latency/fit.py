@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from baton_planner.cost import Shape, StepCost
+from baton.core.step_cost import Shape, StepCost
 
 _SHORTEST_SECONDS = 1e-6
 

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 from rich.table import Column, Table
 
+from baton.core.step_cost import Shape
+from baton_bench.latency.arithmetic import Arithmetic
 from baton_bench.latency.roofline import Roofline
 from baton_bench.results.plots import drawable
 from baton_bench.results.report import figure, say
-from baton_planner.cost import Arithmetic, Shape
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -14,10 +14,12 @@ from baton.config.engine import PREFILL_BUDGET, EngineConfig, ModelChoice
 from baton.core.cache_spec import BLOCK_SIZE
 from baton.core.errors import BatonError
 from baton.core.machine import usable_cores
+from baton.core.step_cost import Shape
 from baton.engine.defaults import settle_defaults
 from baton.engine.start import start_engine
 from baton.kernels.device import Device, Gpu, open_device
 from baton_bench.config import OutputConfig, SweepConfig
+from baton_bench.latency.arithmetic import Arithmetic
 from baton_bench.latency.fit import fit_cost, worst_error
 from baton_bench.latency.profile import FORMAT, Fit, Profile, shape_of
 from baton_bench.latency.report import draw_sweep, judge_steps, print_sweep
@@ -25,7 +27,6 @@ from baton_bench.latency.roofline import measure_roofline
 from baton_bench.latency.steps import plan_sweep, time_cases
 from baton_bench.results.output import check_output, save, write_text
 from baton_bench.results.report import say
-from baton_planner.cost import Arithmetic, Shape
 
 _LARGEST_BATCH, _LONG_CONTEXT = {"cpu": 32, "cuda": 256}, {"cpu": 2048, "cuda": 16384}
 _POOR_FIT = 0.25
@@ -53,8 +54,8 @@ def bench_latency(model: ModelChoice, config: EngineConfig, sweep: SweepConfig, 
     say(title)
 
     roofline = measure_roofline(device, threads, gpus if gpu_info else 1)  # before the engine takes a GPU's memory
-    timings = _time(checkpoint, replace(config, threads=threads), device, sweep)
-    work = Arithmetic(checkpoint.config, config.dtype if gpu_info else checkpoint.config.dtype, config.kv_dtype)
+    work = Arithmetic(checkpoint.config, config.dtype if gpu_info else checkpoint.config.dtype, config.kv_dtype, gpus)
+    timings = _time(checkpoint, replace(config, threads=threads), device, sweep, work)
     roofline, rows = judge_steps({shape: timings.seconds[shape] for shape in timings.shown}, work, roofline)
     print_sweep(roofline, rows)
     peaks = {name: peak._asdict() for name, peak in vars(roofline).items()}
@@ -95,12 +96,14 @@ def _batch_sizes(sweep: SweepConfig, config: EngineConfig) -> tuple[int, ...]:
     return tuple(sizes)
 
 
-def _time(checkpoint: Checkpoint, config: EngineConfig, device: Device, sweep: SweepConfig) -> _Timings:
+def _time(
+    checkpoint: Checkpoint, config: EngineConfig, device: Device, sweep: SweepConfig, work: Arithmetic
+) -> _Timings:
     engine = start_engine(checkpoint, config, device=device)
     if engine.failed_kernels:
         say(f"Slow kernels stand in for these, which failed their check: {', '.join(engine.failed_kernels)}.")
     budget, long_context = config.max_num_batched_tokens or 0, _LONG_CONTEXT[config.device]
-    plan = plan_sweep(engine, sweep.batch_sizes, sweep.input_len, budget, long_context)
+    plan = plan_sweep(engine, sweep.batch_sizes, sweep.input_len, budget, long_context).with_windows(work.windows)
     cases = plan.shown if sweep.save_profile is None else plan.shown + plan.others
     with tqdm(total=len(cases) * sweep.num_iters, unit="case", disable=None, leave=False) as bar:
         seconds = time_cases(engine, cases, sweep.num_iters, bar.update)

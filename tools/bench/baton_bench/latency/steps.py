@@ -4,15 +4,15 @@ import itertools
 import random
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median
 
 from baton.core.cache_spec import BLOCK_SIZE
 from baton.core.errors import BatonError
 from baton.core.request import Finish, Request
 from baton.core.sampling_params import SamplingParams
+from baton.core.step_cost import Shape, Window
 from baton.engine.engine import Engine
-from baton_planner.cost import Shape
 
 _DECODE_STEPS = 4
 
@@ -23,12 +23,14 @@ class Case:
     """The cached tokens of each sequence, in whole blocks."""
     tokens: int = 1
     """What each computes in a step."""
+    windows: tuple[Window, ...] = ()
 
     @property
     def shape(self) -> Shape:
         # A stream's first step is not timed, and it grows during the others.
         grown = 1 + _DECODE_STEPS // 2 if self.tokens == 1 else 0
-        return Shape.of([(each + grown, each + grown + self.tokens) for each in self.contexts], len(self.contexts))
+        spans = [(each + grown, each + grown + self.tokens) for each in self.contexts]
+        return Shape.of(spans, len(spans), self.windows)
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,9 @@ class Sweep:
     shown: list[Case]
     others: list[Case]
     """They only tell a fit's costs apart."""
+
+    def with_windows(self, windows: tuple[Window, ...]) -> "Sweep":
+        return Sweep(*([replace(case, windows=windows) for case in cases] for cases in (self.shown, self.others)))
 
 
 def plan_sweep(engine: Engine, batches: Sequence[int], context: int, budget: int, long_context: int) -> Sweep:
@@ -77,10 +82,11 @@ class _Driver:
         self._engine, self._ids, self._random = engine, itertools.count(), random.Random(0)
         lengths = map(max, itertools.zip_longest((0,), *(case.contexts for case in cases), fillvalue=0))
         self._contexts = [self._tokens(length) for length in lengths]
-        self._run([[*context, 0] for context in self._contexts], 1)
 
     def time(self, case: Case) -> float:
         cached = [context[:length] for context, length in zip(self._contexts, case.contexts, strict=False)]
+        # A window or a state is hit only where a prompt has ended, and only until other blocks push it out.
+        self._run([[*context, 0] for context in cached if context], 1)
         prompts = [context + self._tokens(case.tokens) for context in cached]
         if case.tokens > 1:
             return self._run(prompts, 1)[-1]

@@ -4,7 +4,8 @@ from functools import partial
 
 from baton_planner.fleet import Fleet
 from baton_planner.sim.router import SimRouter
-from baton_planner.sim.worker import SimWorker, World
+from baton_planner.sim.worker import SimWorker
+from baton_planner.sim.world import World
 from baton_router.scaling.config import ROLES, ScalingConfig
 from baton_router.scaling.memory import Memory, observe
 from baton_router.scaling.meter import Meter

@@ -4,7 +4,7 @@ from collections import deque
 from dataclasses import replace
 from typing import Protocol
 
-from baton_planner.cost import StepCost
+from baton.core.step_cost import StepCost
 
 # What the wire, the router and a client take from the same cores. A profile holds the engine's time alone.
 _STEP_SECONDS, _TOKEN_SECONDS, _REQUEST_SECONDS = 2e-3, 1e-4, 0.01

@@ -12,9 +12,9 @@ from baton_planner.sim.clock import Clock
 from baton_planner.sim.fleet import SimFleet
 from baton_planner.sim.machine import Machine
 from baton_planner.sim.router import SimRouter
-from baton_planner.sim.store import Store
+from baton_planner.sim.store import SimStore
 from baton_planner.sim.traffic import Traffic
-from baton_planner.sim.worker import World
+from baton_planner.sim.world import World
 from baton_router.scaling.config import ROLES
 from baton_router.scaling.snapshot import Counts
 
@@ -60,9 +60,9 @@ def replay(
 ) -> Result:
     """With `gives_up`, it stops once too many requests have missed the targets."""
     clock, prompts, size = Clock(), traffic.prompts, traffic.block_size
-    store, router = Store(setup, fleet.store_gib * GIB, size), SimRouter(clock, setup.tuning, targets, size)
+    store, router = SimStore(fleet.store_gib * GIB), SimRouter(clock, setup.tuning, targets, size)
     machine = Machine(is_shared=setup.is_local)
-    workers = SimFleet(fleet, World(setup, clock, store, machine, 2 * traffic.blocks, jumps), router)
+    workers = SimFleet(fleet, World(setup, clock, store, machine, size, 2 * traffic.blocks, jumps), router)
     for number, prompt in enumerate(prompts):
         clock.at(prompt.arrival + machine.arrival_seconds, partial(router.arrive, number, prompt))
         clock.at(prompt.arrival, on_arrival)
@@ -83,7 +83,7 @@ def replay(
         loaded_tokens=sum(each.prompt_tokens_loaded for each in stats),
         recomputed_tokens=sum(each.recomputed_as_missing + each.recomputed_after_failed_load for each in stats),
         preemptions=sum(each.preemptions for each in stats),
-        store_used_gib=len(store.blocks) * store.block_bytes / GIB,
+        store_used_gib=store.used_bytes / GIB,
         store_peak_gbps=store.peak_bytes_per_second * 8 / 1e9,
         history=workers.history,
     )

@@ -1,11 +1,14 @@
-"""The real scheduler, with two shortcuts: prompts come hashed, and steps that only repeat the last are jumped over."""
+"""Steps that only repeat the last, which the simulator jumps over."""
 
 from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from baton.core.request import Request
-from baton.engine.scheduler import Connector, Scheduler, SchedulerConfig
-from baton.engine.sequence import Chunk, Sequence
+from baton.core.cache_spec import AttentionSpec, SlidingWindowSpec
+from baton.core.step_cost import Window
+from baton.engine.connector.meta import Transfer
+from baton.engine.scheduler import Scheduler
+from baton.engine.sequence import Chunk
 
 
 def token_of(request_id: int) -> int:
@@ -13,62 +16,39 @@ def token_of(request_id: int) -> int:
     return request_id + 1
 
 
-class JumpingScheduler(Scheduler):
-    def __init__(self, config: SchedulerConfig, connector: Connector) -> None:
-        super().__init__(config, connector)
-        self._given_hashes: list[bytes] = []
-        self._preempted = False
-
-    def add_hashed(self, request: Request, hashes: list[bytes]) -> None:
-        self._given_hashes = hashes
-        self.add(request)
-
-    def schedule(self) -> list[Chunk]:
-        before = self._totals["preemptions"]
-        chunks = super().schedule()
-        self._preempted = self._totals["preemptions"] > before
-        return chunks
-
-    def steady_steps(self, chunks: list[Chunk]) -> int:
-        """How many steps, this one included, have the same streams. No request starts in them, and none is preempted.
-
-        Whoever waits now goes on waiting, since max_num_seqs and blocks come free only when a request ends.
-        """
-        if self._preempted:
+def steady_steps(scheduler: Scheduler, chunks: list[Chunk], windows: Sequence[Window]) -> int:
+    """How many steps, this one included, have the same streams. No request starts in them, and none is preempted."""
+    config, kv_cache = scheduler.config, scheduler.kv_cache
+    steps, size = config.max_len, config.block_size
+    for chunk in chunks:
+        sequence, end = chunk.sequence, chunk.end
+        if end - chunk.start > 1 or end <= len(sequence.request.token_ids):
             return 1
-        steps = self.config.max_len
-        for chunk in chunks:
-            sequence, end = chunk.sequence, chunk.end
-            if end - chunk.start > 1 or end <= len(sequence.request.token_ids):
-                return 1
-            if sequence.final_length - end < steps:
-                steps = sequence.final_length - end
-        size, free = self.config.block_size, self.pool.num_blocks - self.pool.num_used
-        if len(chunks) * (steps // size + 1) <= free:
-            return steps
+        if sequence.final_length - end < steps:
+            steps = sequence.final_length - end
+    for window in windows:  # steps grow more slowly once it is full
+        steps = min([steps, *(window.size - each.end + 1 for each in chunks if each.end < window.size)])
+    # Whoever waits now goes on waiting, unless blocks come free before a request ends.
+    may_admit = scheduler.waiting and len(scheduler.running) < config.max_num_seqs
+    for index, group in enumerate(kv_cache.groups):
+        slides = isinstance(group.spec, SlidingWindowSpec)
+        if not isinstance(group.spec, AttentionSpec) or (slides and may_admit):  # so its tables stay as they are
+            rooms = (group.room(each.sequence, each.sequence.tables[index]) - each.end + 1 for each in chunks)
+            steps = min(steps, *rooms)
+        elif len(chunks) * (steps // size + 1) > group.pool.num_free:
+            steps = _steps_that_fit(chunks, index, size, group.pool.num_free, steps)
+        if isinstance(group.spec, SlidingWindowSpec):  # its blocks are saved after the jump, and must still be there
+            steps = min(steps, group.spec.window - size)
+    return max(1, steps)
 
-        def overflows(later_steps: int) -> bool:
-            return sum(-(-(each.end + later_steps) // size) - len(each.sequence.block_ids) for each in chunks) > free
 
-        return bisect_left(range(steps), True, key=overflows)
+def _steps_that_fit(chunks: list[Chunk], group: int, block_size: int, free: int, most: int) -> int:
+    held = sum(len(each.sequence.tables[group].ids) for each in chunks)
 
-    def jump(self, chunks: list[Chunk], steps: int) -> None:
-        """Apply the step and schedule the next, that many times."""
-        size = self.config.block_size
-        for chunk in chunks:
-            sequence = chunk.sequence
-            sequence.token_ids += [token_of(sequence.request.id)] * steps
-            sequence.num_tokens += steps
-            sequence.num_computed += steps
-            if sequence.num_computed // size > (chunk.end - 1) // size:
-                self.reserve(chunk, steps)
-                self._record_blocks(sequence)
-        self._totals["generated_tokens"] += steps * len(chunks)
+    def overflows(later_steps: int) -> bool:
+        return sum(-(-(each.end + later_steps) // block_size) for each in chunks) - held > free
 
-    def _record_blocks(self, sequence: Sequence) -> None:
-        if self._given_hashes:
-            sequence.block_hashes, self._given_hashes = self._given_hashes[:], []
-        super()._record_blocks(sequence)
+    return bisect_left(range(most), True, key=overflows)
 
 
 @dataclass(eq=False, slots=True)
@@ -76,6 +56,7 @@ class Run:
     """Steps of the same sequences, each longer than the last by the time that its new KV takes to read."""
 
     chunks: list[Chunk]
+    saves: list[Transfer]
     tokens: int
     start: float
     first_seconds: float

@@ -1,102 +1,156 @@
-"""One worker's connection to the store: the scheduler's connector, over a network."""
+"""How long one worker's link to the store takes over what the scheduler's connector asks of it."""
 
-import itertools
+import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from baton.engine.compute_rate import ComputeRate
+from baton.engine.connector.breaker import Breaker
+from baton.engine.connector.io_thread import BASE_SECONDS, Job
+from baton.engine.connector.meta import ConnectorMeta, Load, Transfer
 from baton.engine.kv_cache.capacity import MAX_QUEUED_SAVE_BYTES
-from baton.engine.sequence import Chunk, Sequence
-from baton_planner.setup import Setup
-from baton_planner.sim.clock import Clock
-from baton_planner.sim.machine import Machine
-from baton_planner.sim.store import Store
+from baton_planner.sim.world import World
 
-# As in a real connector: the least time that a transfer is given, the rest after late ones, and how long a rate holds.
-_LEAST_PATIENCE, _REST_SECONDS, _LOAD_RATE_SECONDS = 1.5, 16, 30
+# For how long a worker reports the speed of its last loads.
+_LOAD_RATE_SECONDS = 30
+
+
+class ImmediateIo:
+    """Lookups take no time."""
+
+    is_open = True
+
+    def submit(self, call: Callable[[], Any]) -> Job[Any]:
+        return Job(None, result=call())
+
+    def is_settled(self, job: Job[Any]) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class _Moved:
+    num_bytes: int
+    seconds: float
+    ends_at: float
+
+
+class _Direction:
+    """Transfers go one after another, and each is cut off at its deadline."""
+
+    def __init__(self, name: str, world: World) -> None:
+        self.done_at = 0.0
+        """When all that was begun so far will have ended."""
+        self._name, self._world, self._clock = name, world, world.clock
+        self._breaker, self._queued_worth = Breaker(), 0.0
+
+    @property
+    def is_open(self) -> bool:
+        return not self._breaker.is_resting(self._clock.now)
+
+    def move(self, num_bytes: int, worth: float) -> _Moved:
+        """`worth` is how long it is worth waiting for. The worth of those ahead of it is added."""
+        setup, now = self._world.setup, self._clock.now
+        if not self.is_open:
+            return _Moved(0, 0, now)
+        self._queued_worth += worth
+        start, seconds = max(self.done_at, now), setup.network_latency + num_bytes / setup.network_bytes_per_second
+        allowed = min(now + max(BASE_SECONDS, self._queued_worth) - start, max(BASE_SECONDS, worth))
+        if is_late := seconds > allowed:
+            seconds = max(0, allowed)
+            num_bytes = max(0, int((seconds - setup.network_latency) * setup.network_bytes_per_second))
+        self.done_at = start + seconds
+        self._world.machine.copy(self._name, num_bytes, now)
+        self._world.store.count(self._name, num_bytes, self.done_at)
+        self._clock.at(self.done_at, partial(self._end, worth, is_late=is_late))
+        return _Moved(num_bytes, seconds, self.done_at)
+
+    def _end(self, worth: float, *, is_late: bool) -> None:
+        self._queued_worth -= worth
+        self._breaker.record(not is_late, self._clock.now)
 
 
 class StoreLink:
-    """Saves go one after another, and so do loads. Neither holds up the other, nor a step on cores of its own."""
+    """Saves and loads hold up neither each other, nor a step on cores of its own."""
 
-    def __init__(
-        self,
-        store: Store,
-        setup: Setup,
-        clock: Clock,
-        machine: Machine,
-        rate: ComputeRate,
-        post: Callable[[Callable[[], None]], None],
-    ) -> None:
-        self.on_loaded: Callable[[int, int], None] = lambda request_id, tokens: None
-        self.done_at = {"save": 0.0, "load": 0.0}
-        """When all that was begun so far will have ended."""
-        self._store, self._clock, self._machine, self._rate, self._post = store, clock, machine, rate, post
-        self._latency, self._block_seconds = setup.network_latency, store.block_bytes / setup.network_bytes_per_second
-        self._load_rate = self._load_rate_expires = self._rests_until = 0.0
-        self._loads: dict[Sequence, object] = {}
-        self._considered: dict[Sequence, int] = {}
-        self._queued: set[bytes] = set()
+    def __init__(self, world: World, rate: ComputeRate, on_load_end: Callable[[], None]) -> None:
+        self._store, self._clock, self._size = world.store, world.clock, world.block_size
+        self._block_bytes, self._rate, self._on_load_end = world.block_bytes, rate, on_load_end
+        self._loader, self._saver = _Direction("load", world), _Direction("save", world)
+        self._load_rate, self._load_rate_expires = ComputeRate(), 0.0
+        self._loads: dict[int, Load] = {}
+        self._finished: dict[int, tuple[float, int]] = {}
+        """When each load ended, and the tokens that it brought."""
+        self._queued_bytes = 0
 
     @property
     def seconds_per_loaded_token(self) -> float:
-        return self._load_rate if self._clock.now < self._load_rate_expires else 0.0
+        return self._load_rate.seconds_for(1) if self._clock.now < self._load_rate_expires else 0.0
 
     @property
     def is_failing(self) -> bool:
-        return self._clock.now < self._rests_until
+        return not (self._loader.is_open and self._saver.is_open)
 
-    def get_num_new_matched_tokens(self, sequence: Sequence, num_local: int) -> int:
-        size = self._store.block_size
-        wanted = sequence.block_hashes[num_local // size : (len(sequence.token_ids) - 1) // size]
-        return 0 if self.is_failing else size * len([*itertools.takewhile(self._store.blocks.__contains__, wanted)])
+    @property
+    def saved_at(self) -> float:
+        return self._saver.done_at
 
-    def update_state_after_alloc(self, sequence: Sequence, num_external: int) -> None:
-        if not self._store.capacity:
-            return
-        self._considered[sequence], size = 0, self._store.block_size
-        self._store.put([], sequence.block_hashes)
-        if num_external:
-            blocks = self._move("load", num_external // size)
-            self._load_rate = (self._latency + num_external // size * self._block_seconds) / num_external
-            self._load_rate_expires, self._loads[sequence] = self.done_at["load"] + _LOAD_RATE_SECONDS, object()
-            finish = partial(self._finish_load, sequence, self._loads[sequence], blocks * size)
-            self._clock.at(self.done_at["load"], partial(self._post, finish))
+    def start_loads(self, meta: ConnectorMeta) -> None:
+        for request_id in meta.cancelled_loads:
+            self._loads.pop(request_id, None)
+            self._finished.pop(request_id, None)
+        for load in meta.loads:
+            self._loads[load.request_id] = load
+            found = [len([*self._store.load(each.chain, each.indices)]) for each in load.transfers]
+            moved = self._move(self._loader, self._fit(load.transfers, found, math.inf)[1])
+            tokens = load.tokens_from(self._fit(load.transfers, found, moved.num_bytes)[0], self._size)
+            self._clock.at(moved.ends_at, partial(self._end_load, load, tokens, moved.seconds))
 
-    def request_finished(self, sequence: Sequence) -> None:
-        self._loads.pop(sequence, None)
-        self._considered.pop(sequence, None)
+    def take_finished(self, until: float) -> list[tuple[int, int]]:
+        """Each request whose load had ended by then, with the number of tokens that arrived."""
+        ended = [request_id for request_id, (time, _) in self._finished.items() if time <= until]
+        return [(request_id, self._finished.pop(request_id)[1]) for request_id in ended]
 
-    def save(self, chunks: list[Chunk]) -> None:
-        """Every whole block that the store lacks, as far as the queue has room."""
-        store, considered = self._store, self._considered
-        for chunk in chunks if considered else ():
-            sequence = chunk.sequence
-            if (end := sequence.num_computed // store.block_size) > (first := considered[sequence]):
-                considered[sequence], chain = end, sequence.block_hashes[:end]
-                room = max(1, MAX_QUEUED_SAVE_BYTES // store.block_bytes) - len(self._queued)
-                new = [each for each in chain[first:] if each not in store.blocks and each not in self._queued][:room]
-                if new and not self.is_failing:
-                    self._queued.update(new := new[: self._move("save", len(new))])
-                    self._clock.at(self.done_at["save"], partial(self._finish_save, new, chain))
+    def start_saves(self, saves: list[Transfer]) -> None:
+        """One transfer for each group, as far as the queue has room. An empty queue takes even the largest block."""
+        for group, size in enumerate(self._block_bytes):
+            own = [each for each in saves if each.group == group]
+            room = (
+                MAX_QUEUED_SAVE_BYTES - self._queued_bytes if self._queued_bytes else max(size, MAX_QUEUED_SAVE_BYTES)
+            )
+            counts, num_bytes = self._fit(own, [len(each.indices) for each in own], room)
+            if num_bytes:
+                self._queued_bytes += num_bytes
+                moved = self._move(self._saver, num_bytes)
+                counts = self._fit(own, counts, moved.num_bytes)[0]
+                self._clock.at(moved.ends_at, partial(self._end_save, own, counts, num_bytes))
 
-    def _move(self, direction: str, blocks: int) -> int:
-        """How many get there. Moving them is worth as much time as computing them."""
-        seconds = self._latency + blocks * self._block_seconds
-        patience = max(_LEAST_PATIENCE, self._rate.seconds_for(blocks * self._store.block_size))
-        if seconds > patience:
-            seconds, blocks = patience, max(0, int((patience - self._latency) / self._block_seconds))
-            self._rests_until = self._clock.now + patience + _REST_SECONDS
-        self.done_at[direction] = max(self.done_at[direction], self._clock.now) + seconds
-        self._machine.copy(direction, blocks * self._store.block_bytes, self._clock.now)
-        self._store.count(direction, blocks, self.done_at[direction])
-        return blocks
+    def _fit(self, transfers: list[Transfer], counts: list[int], room: float) -> tuple[list[int], int]:
+        """How many of those blocks of each transfer, in order, are within that many bytes; and their bytes."""
+        fitted, total = [], 0
+        for transfer, count in zip(transfers, counts, strict=True):
+            size = self._block_bytes[transfer.group]
+            fitted.append(int(min(count, (room - total) / size)))
+            total += fitted[-1] * size
+        return fitted, total
 
-    def _finish_save(self, hashes: list[bytes], chain: list[bytes]) -> None:
-        self._queued.difference_update(hashes)
-        self._store.put(hashes, chain)
+    def _move(self, direction: _Direction, num_bytes: int) -> _Moved:
+        """Moving blocks is worth as much time as computing that much of the first group's KV."""
+        return direction.move(num_bytes, self._rate.seconds_for(self._size * num_bytes // self._block_bytes[0]))
 
-    def _finish_load(self, sequence: Sequence, ticket: object, tokens: int) -> None:
-        if self._loads.get(sequence) is ticket:  # or else it was preempted meanwhile
-            del self._loads[sequence]
-            self.on_loaded(sequence.request.id, tokens)
+    def _end_load(self, load: Load, tokens: int, seconds: float) -> None:
+        now = self._clock.now
+        if tokens:
+            self._load_rate = self._load_rate if now < self._load_rate_expires else ComputeRate()
+            self._load_rate.record(tokens, seconds)
+            self._load_rate_expires = now + _LOAD_RATE_SECONDS
+        if self._loads.get(load.request_id) is load:  # or else it was preempted meanwhile
+            del self._loads[load.request_id]
+            self._finished[load.request_id] = now, tokens
+            self._on_load_end()
+
+    def _end_save(self, transfers: list[Transfer], counts: list[int], num_bytes: int) -> None:
+        self._queued_bytes -= num_bytes
+        for transfer, count in zip(transfers, counts, strict=True):
+            self._store.save(transfer.chain, transfer.indices[:count])

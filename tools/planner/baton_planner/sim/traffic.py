@@ -1,5 +1,6 @@
 """A workload as a router and a scheduler see it: prompts that are chains of block hashes."""
 
+import math
 from dataclasses import dataclass, replace
 
 from xxhash import xxh3_64_digest
@@ -10,6 +11,7 @@ from baton.core.sampling_params import SamplingParams
 from baton_bench.workload import Item, Workload
 
 _LARGEST_BLOCK, _FEWEST_BLOCKS_A_REQUEST, _QUICK_BLOCKS = 512, 16, 100_000
+_FEWEST_BLOCKS_A_WINDOW = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,8 +41,9 @@ class Traffic:
         return replace(self, prompts=[replace(each, answer_length=1, params=first_token) for each in self.prompts])
 
 
-def make_traffic(workload: Workload, block_size: int | None = None) -> Traffic:
-    size, prompts = block_size or _choose_block_size(workload), []
+def make_traffic(workload: Workload, block_size: int | None = None, window: float = math.inf) -> Traffic:
+    """`window` is the model's shortest."""
+    size, prompts = block_size or _choose_block_size(workload, window), []
     prefixes: dict[tuple[int, int], int] = {}
     for number, item in enumerate(workload.items):
         owners = [-1]
@@ -62,10 +65,12 @@ def _hashes(item: Item, number: int, owners: list[int], prefix_block: int, size:
     return hashes
 
 
-def _choose_block_size(workload: Workload) -> int:
+def _choose_block_size(workload: Workload, window: float) -> int:
     """The real one, unless there would be many. A larger one is quicker, and rounds hits and the pool's use."""
     tokens, size = sum(item.prompt_tokens + item.output_tokens for item in workload.items), BLOCK_SIZE
-    largest = min(_LARGEST_BLOCK, tokens / len(workload.items) / _FEWEST_BLOCKS_A_REQUEST)
+    largest = min(
+        _LARGEST_BLOCK, tokens / len(workload.items) / _FEWEST_BLOCKS_A_REQUEST, window / _FEWEST_BLOCKS_A_WINDOW
+    )
     while tokens / size > _QUICK_BLOCKS and 2 * size <= largest:
         size *= 2
     return size

@@ -2,23 +2,22 @@
 
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
 from baton.core.cache_spec import BLOCK_SIZE
 from baton.core.hashing import short_key
 from baton.core.request import EngineStats, Finish, Output, Request
+from baton.core.step_cost import Shape
 from baton.engine.compute_rate import ComputeRate
-from baton.engine.scheduler import SchedulerConfig
+from baton.engine.connector.scheduler_side import SchedulerConnector
+from baton.engine.scheduler import Scheduler, SchedulerConfig
 from baton.engine.sequence import Chunk, Samples
-from baton_planner.cost import Shape
-from baton_planner.setup import Setup
-from baton_planner.sim.clock import Clock
-from baton_planner.sim.machine import Machine
-from baton_planner.sim.stepping import JumpingScheduler, Run, token_of
-from baton_planner.sim.store import Store
-from baton_planner.sim.store_link import StoreLink
+from baton.stores.interface import NO_STORE
+from baton_planner.sim.stepping import Run, steady_steps, token_of
+from baton_planner.sim.store_link import ImmediateIo, StoreLink
+from baton_planner.sim.world import World
 from baton_router.placement.snapshot import Worker
 
 # What a worker says of its store changes with time alone.
@@ -32,35 +31,25 @@ class Listener(Protocol):
         """`generated` counts the whole answer so far."""
 
 
-@dataclass(frozen=True)
-class World:
-    setup: Setup
-    clock: Clock
-    store: Store
-    machine: Machine
-    most_blocks: int
-    """A larger pool would never fill, and would only take memory here."""
-    jumps: bool
-
-
 class SimWorker:
     def __init__(self, name: str, role: str, gpus: int, budget: int, world: World, listener: Listener) -> None:
-        setup, self._size = world.setup, world.store.block_size
+        setup, kind, pools = world.setup, world.setup.kinds[gpus], world.pools(gpus)
         self._world, self._clock, self._machine, self._listener = world, world.clock, world.machine, listener
-        self._cost = world.machine.when_serving(setup.kinds[gpus].cost)
-        blocks = max(1, min(setup.kinds[gpus].kv_tokens // self._size, world.most_blocks))
-        max_len, max_num_seqs = min(setup.max_len, blocks * self._size), min(setup.tuning.max_num_seqs, budget)
-        namespace = "store" if world.store.capacity else ""
+        self._size, self._cost, self._windows = world.block_size, world.machine.when_serving(kind.cost), kind.windows
+        max_len = min(setup.max_len, pools[0].num_blocks * self._size)
+        max_num_seqs = min(setup.tuning.max_num_seqs, budget)
+        store, namespace = (world.store, "store") if world.store.size_bytes else (NO_STORE, "")
         self.view = Worker(address=name, role=role, namespace=namespace, max_len=max_len, max_num_seqs=max_num_seqs)
         self.view.shares_cores = world.machine.is_shared
         self.connected, self.gpus, self.busy_seconds = True, gpus, 0.0
-        self._awake, self._prompt_rate = False, ComputeRate()
-        self._link = StoreLink(world.store, setup, world.clock, world.machine, self._prompt_rate, self._post)
+        self._awake, self._rate, self._prompt_rate = False, ComputeRate(), ComputeRate()
         config = SchedulerConfig(
-            num_blocks=blocks, max_len=max_len, token_budget=budget, max_num_seqs=max_num_seqs, block_size=self._size
+            pools=pools, max_len=max_len, token_budget=budget, max_num_seqs=max_num_seqs, block_size=self._size
         )
-        self._scheduler = JumpingScheduler(config, self._link)
-        self._link.on_loaded = self._scheduler.finish_load
+        kv_cache = config.make_cache_manager()
+        self._connector = SchedulerConnector(store, "", kv_cache, world.block_bytes, ImmediateIo())
+        self._scheduler = Scheduler(config, kv_cache, self._connector)
+        self._link = StoreLink(world, self._rate, self._on_load_end)
         # A GPU's next step is scheduled while this one runs, so news must wait for the one after.
         self._overlaps = setup.device == "cuda"
         self._inbox: deque[tuple[float, Callable[[], None]]] = deque()
@@ -91,7 +80,7 @@ class SimWorker:
                 store_failing=self._link.is_failing,
             )
             self.view.recount(self._report, len(self._legs), sum(self._queued.values()), self._size)
-            if changes := self._scheduler.pool.take_changes().items():
+            if changes := self._scheduler.kv_cache.take_changes().items():
                 stored = [short_key(each) for each, cached in changes if cached]
                 self.view.blocks.update(stored, [short_key(each) for each, cached in changes if not cached])
         return self._report
@@ -101,7 +90,7 @@ class SimWorker:
         self._legs.add(request.id)
         self._queued[request.id] = uncached
         self.view.count_leg(uncached, loaded, self._size)
-        self._post(partial(self._scheduler.add_hashed, request, hashes))
+        self._post(partial(self._scheduler.add, request, block_hashes=hashes))
 
     def drain(self) -> None:
         """At the end of this step it hands back its requests, each when the store has its blocks."""
@@ -123,20 +112,32 @@ class SimWorker:
         if not self._awake:
             self.wake()
 
+    def _on_load_end(self) -> None:
+        self._post(partial(self._finish_loads, self._clock.now))
+
+    def _finish_loads(self, until: float) -> None:
+        for request_id, tokens in self._link.take_finished(until):
+            self._scheduler.finish_load(request_id, tokens)
+
     def _begin(self, scheduled_at: float) -> None:
         if not self._machine.take_turn(self):
             return None
         while self._inbox and self._inbox[0][0] <= scheduled_at:
             self._inbox.popleft()[1]()
+        waiting = len(self._scheduler.waiting)
         chunks, self._report, now = self._scheduler.schedule(), None, self._clock.now
+        meta = self._connector.build_connector_meta(chunks)
+        self._link.start_loads(meta)
         if not chunks:
             self._awake = bool(self._inbox)
             return self._begin(now) if self._awake else self._machine.end_turn()
-        shape, cost = self._shape(chunks), self._cost
-        is_left_alone = not (self._inbox or self._machine.is_shared)
-        steps = self._scheduler.steady_steps(chunks) if self._world.jumps and is_left_alone else 1
-        start = max(now, self._machine.copies_until)
-        run = self._run = Run(chunks, shape.tokens, start, cost(shape), cost.per_context_token * len(chunks), steps)
+        # After a preemption, the next step may admit what this one did not.
+        is_left_alone = not (self._inbox or self._machine.is_shared or len(self._scheduler.waiting) > waiting)
+        steps = steady_steps(self._scheduler, chunks, self._windows) if self._world.jumps and is_left_alone else 1
+        shape, start = self._shape(chunks), max(now, self._machine.copies_until)
+        full = sum(window.bytes_share for window in self._windows for each in chunks if each.end >= window.size)
+        growth = self._cost.per_context_token * (len(chunks) - full)
+        run = self._run = Run(chunks, meta.saves, shape.tokens, start, self._cost(shape), growth, steps)
         return self._clock.at(run.end_of(steps), partial(self._end, run))
 
     def _shape(self, chunks: list[Chunk]) -> Shape:
@@ -146,18 +147,23 @@ class SimWorker:
             if end - start > 1 and end - start <= self._size and chunk.sequence.num_generated:
                 start = max(start, (end - 1) // BLOCK_SIZE * BLOCK_SIZE)  # with real blocks, it would have loaded more
             spans.append((start, end))
-        return Shape.of(spans, sum([chunk.samples for chunk in chunks]))
+        return Shape.of(spans, sum([chunk.samples for chunk in chunks]), self._windows)
 
     def _end(self, run: Run) -> None:
         if run is not self._run:  # it was cut short, and has ended already
             return
         self._run, self._report, now, chunks = None, None, self._clock.now, run.chunks
         self.busy_seconds += now - run.start
+        self._rate.record(run.steps * run.tokens, now - run.start)
         if run.steps > 1:
-            self._scheduler.jump(chunks, run.steps - 1)
+            chunks = [
+                self._scheduler.repeat(each, token_of(each.sequence.request.id), run.steps - 1) for each in chunks
+            ]
+            run.saves += self._connector.build_connector_meta(chunks).saves
         elif run.tokens >= BLOCK_SIZE * len(chunks):
             self._prompt_rate.record(run.tokens, now - run.start)
-        self._link.save(chunks)
+        if run.saves:
+            self._link.start_saves(run.saves)
         sampled = [chunk.sequence for chunk in chunks if chunk.samples]
         outputs = self._scheduler.apply(Samples(sampled, [token_of(each.request.id) for each in sampled]))
         for sequence, output in zip(sampled, outputs, strict=True):
@@ -180,4 +186,4 @@ class SimWorker:
             self._report = None
             self._listener.on_leg_end(request_id, generated)
 
-        self._clock.at(max(self._clock.now, waits * self._link.done_at["save"]), tell)
+        self._clock.at(max(self._clock.now, waits * self._link.saved_at), tell)

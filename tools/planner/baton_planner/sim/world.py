@@ -1,0 +1,38 @@
+"""What the workers of one replay share."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from baton.core.cache_spec import BLOCK_SIZE, AttentionSpec
+from baton.engine.kv_cache.groups import PoolConfig
+from baton_planner.setup import Setup
+from baton_planner.sim.clock import Clock
+from baton_planner.sim.machine import Machine
+from baton_planner.sim.store import SimStore
+
+
+@dataclass(frozen=True)
+class World:
+    setup: Setup
+    clock: Clock
+    store: SimStore
+    machine: Machine
+    block_size: int
+    most_blocks: int
+    """A larger pool would never fill, and would only take memory here."""
+    jumps: bool
+
+    @cached_property
+    def block_bytes(self) -> list[int]:
+        return self.setup.block_bytes(self.block_size)
+
+    def pools(self, gpus: int) -> tuple[PoolConfig, ...]:
+        """A real worker's, in this replay's blocks."""
+
+        def resized(pool: PoolConfig) -> PoolConfig:
+            if not isinstance(pool.spec, AttentionSpec):
+                return pool
+            blocks = pool.num_blocks * BLOCK_SIZE // self.block_size
+            return replace(pool, num_blocks=max(1, min(blocks, self.most_blocks)))
+
+        return tuple(map(resized, self.setup.kinds[gpus].pools))
