@@ -7,9 +7,10 @@ from baton.core.cache_spec import BLOCK_SIZE
 from baton.core.errors import BatonError
 from baton.core.machine import GpuMemory
 from baton.core.step_cost import StepCost, Window
-from baton.engine.kv_cache.capacity import MAX_QUEUED_SAVE_BYTES, plan_capacity, plan_gpu_capacity, pool_configs
+from baton.engine.kv_cache.capacity import MAX_QUEUED_SAVE_BYTES, plan_gpu_capacity, pool_configs
 from baton.engine.kv_cache.groups import PoolConfig
 from baton_bench.latency.arithmetic import Arithmetic
+from baton_bench.latency.pools import pools_with
 from baton_bench.latency.profile import Profile
 from baton_planner.config import Tuning
 from baton_planner.gpus import DataSheet, estimate_cost
@@ -17,8 +18,6 @@ from baton_planner.gpus import DataSheet, estimate_cost
 _SPLITS = (1, 2, 4, 8)
 # A guess at the largest step's activations, which a real worker measures.
 _WORKING_BYTES = 2**30
-# A profile does not record its machine's memory, so any pool is taken to fit.
-_AMPLE_BYTES = 2**60
 
 
 @dataclass(frozen=True)
@@ -72,11 +71,7 @@ def estimated_kinds(
 def _measured_kind(profile: Profile, model: ModelConfig, tuning: Tuning) -> WorkerKind:
     size, dtype = profile.tensor_parallel_size, profile.kv_dtype
     blocks = tuning.num_gpu_blocks_override or profile.kv_tokens // BLOCK_SIZE
-    engine = replace(tuning.engine(), dtype=dtype, tensor_parallel_size=size, num_gpu_blocks_override=blocks)
+    engine = replace(tuning.engine(), device=profile.device, dtype=dtype, tensor_parallel_size=size)
     model.check_split(engine.split)
-    if profile.device == "cuda":
-        capacity = plan_gpu_capacity(engine, model, GpuMemory(_AMPLE_BYTES, _AMPLE_BYTES))
-    else:
-        capacity = plan_capacity(engine, model, _AMPLE_BYTES)
     windows = Arithmetic(model, dtype, dtype, size).windows if profile.heeds_windows else ()
-    return WorkerKind(profile.cost, windows, pool_configs(model, capacity, dtype))
+    return WorkerKind(profile.cost, windows, pools_with(blocks, engine, model))

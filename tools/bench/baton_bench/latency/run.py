@@ -21,6 +21,7 @@ from baton.kernels.device import Device, Gpu, open_device
 from baton_bench.config import OutputConfig, SweepConfig
 from baton_bench.latency.arithmetic import Arithmetic
 from baton_bench.latency.fit import fit_cost, worst_error
+from baton_bench.latency.pools import pools_with
 from baton_bench.latency.profile import FORMAT, Fit, Profile, shape_of
 from baton_bench.latency.report import draw_sweep, judge_steps, print_sweep
 from baton_bench.latency.roofline import measure_roofline
@@ -103,11 +104,17 @@ def _time(
     if engine.failed_kernels:
         say(f"Slow kernels stand in for these, which failed their check: {', '.join(engine.failed_kernels)}.")
     budget, long_context = config.max_num_batched_tokens or 0, _LONG_CONTEXT[config.device]
-    plan = plan_sweep(engine, sweep.batch_sizes, sweep.input_len, budget, long_context).with_windows(work.windows)
+    blocks, model = engine.stats().kv_blocks_total, checkpoint.config
+    whole = plan_sweep(engine, sweep.batch_sizes, sweep.input_len, budget, long_context).with_windows(work.windows)
+    plan = whole.within(pools_with(blocks, config, model))
+    if not any(case.tokens == 1 for case in plan.shown):
+        raise BatonError("the pools of windows or states hold none of these batches; lower --batch-sizes.")
+    if left_out := len(whole.shown) - len(plan.shown):
+        say(f"The pools of windows or states are too small for {left_out} of the largest steps, which are left out.")
     cases = plan.shown if sweep.save_profile is None else plan.shown + plan.others
     with tqdm(total=len(cases) * sweep.num_iters, unit="case", disable=None, leave=False) as bar:
-        seconds = time_cases(engine, cases, sweep.num_iters, bar.update)
-    return _Timings(seconds, [case.shape for case in plan.shown], engine.stats().kv_blocks_total * BLOCK_SIZE)
+        seconds = time_cases(engine, cases, sweep.num_iters, bar.update, is_recurrent=model.is_recurrent)
+    return _Timings(seconds, [case.shape for case in plan.shown], blocks * BLOCK_SIZE)
 
 
 def _processor() -> str:
