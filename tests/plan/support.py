@@ -43,3 +43,43 @@ def made_up(count, prompt, answer, rate=None, spread=0.5, **more):
 
 def run(setup, fleet, workload, targets=None, block_size=None, **options):
     return replay(setup, fleet, make_traffic(workload, block_size), targets or Targets(), **options)
+
+
+def _layer_types(other, period, count):
+    return ["full_attention" if index % period == period - 1 else other for index in range(count)]
+
+
+# The sizes of the published Gemma 4 31B and Qwen3.5-27B.
+GEMMA_CONFIG = {
+    "model_type": "gemma4_text",
+    "dtype": "bfloat16",
+    "vocab_size": 262144,
+    "hidden_size": 5376,
+    "intermediate_size": 21504,
+    "num_hidden_layers": 60,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 16,
+    "head_dim": 256,
+    "num_global_key_value_heads": 4,
+    "global_head_dim": 512,
+    "attention_k_eq_v": True,
+    "hidden_size_per_layer_input": 0,
+    "sliding_window": 1024,
+    "layer_types": _layer_types("sliding_attention", 6, 60),
+}
+QWEN_CONFIG = {
+    "model_type": "qwen3_5_text",
+    "dtype": "bfloat16",
+    "vocab_size": 248320,
+    "hidden_size": 5120,
+    "intermediate_size": 17408,
+    "num_hidden_layers": 64,
+    "num_attention_heads": 24,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 48,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "layer_types": _layer_types("linear_attention", 4, 64),
+}
