@@ -84,8 +84,13 @@ class Checkpoint:
         """Every id that ends an answer. Each of the three files may name some that the others lack."""
         token = self._optional_json("tokenizer_config.json").get("eos_token")
         found: list[Any] = [self.vocab.get(str(token.get("content") if isinstance(token, dict) else token or ""))]
-        for name in ("config.json", "generation_config.json"):
-            ids = self._optional_json(name).get("eos_token_id")
+        text = self.raw_config.get("text_config")
+        for fields in (
+            self.raw_config,
+            text if isinstance(text, dict) else {},
+            self._optional_json("generation_config.json"),
+        ):
+            ids = fields.get("eos_token_id")
             found += ids if isinstance(ids, list) else [ids]
         return frozenset(token for token in found if isinstance(token, int) and 0 <= token < self.vocab_size)
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from baton import BatonError
+from baton.checkpoint.files import open_checkpoint
 from baton.config.engine import PREFILL_BUDGET, EngineConfig
 from baton.engine.defaults import settle_defaults
 from baton.engine.runner import graph_sizes
@@ -16,7 +17,7 @@ from baton.stores import open_store
 from tests.support.engines import make_engine, make_request, run
 from tests.support.gpus import GIB, H100, MetaGpu
 from tests.support.heads import HEADS, METHODS, save_random_head
-from tests.support.tiny import random_tokens
+from tests.support.tiny import GEMMA4_SMALL, random_tokens, save_tiny_model
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux only")
 
@@ -27,12 +28,12 @@ EVERYTHING |= {"repetition_penalty": 1.1, "frequency_penalty": 1, "min_tokens": 
 
 @pytest.fixture
 def start(tiny_checkpoint):
-    def start(gpu, **settings):
+    def start(gpu, checkpoint=tiny_checkpoint, **settings):
         from baton.kernels.cuda import TritonOps
 
         with gpu.watch(strict=False):
             settings = {"dtype": "bfloat16", "max_num_seqs": 8, "max_num_batched_tokens": 32} | settings
-            engine = make_engine(tiny_checkpoint, ops=TritonOps(gpu, torch.bfloat16), on=gpu, **settings)
+            engine = make_engine(checkpoint, ops=TritonOps(gpu, torch.bfloat16), on=gpu, **settings)
         gpu.timeline.clear()
         return engine
 
@@ -50,6 +51,18 @@ def test_no_step_mixes_devices_or_waits_for_a_copy(start, eager):
         assert run(engine, *requests) == [[2] * 40] * 4  # all that this GPU ever sends back
     assert engine.stats().preemptions
     assert (gpu.replays == 0) == eager
+
+
+@pytest.mark.parametrize(("architecture", "sizes"), [("Gemma4ForCausalLM", GEMMA4_SMALL), ("Qwen3NextForCausalLM", {})])
+def test_nor_does_one_with_windows_or_recurrent_state(start, tmp_path, architecture, sizes):
+    gpu = MetaGpu()
+    checkpoint = open_checkpoint(str(save_tiny_model(tmp_path / "model", architecture, **sizes)), weights=True)
+    engine = start(gpu, checkpoint)
+    with gpu.watch():
+        assert run(engine, *(make_request(random_tokens(n, 0), max_tokens=20) for n in (70, 33))) == [[2] * 20] * 2
+        for blocks in engine._executor.blocks:
+            blocks.copy_in()(1, *blocks.copy_out([0])())
+    assert gpu.replays
 
 
 @pytest.mark.parametrize("method", METHODS)

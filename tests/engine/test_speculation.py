@@ -84,7 +84,7 @@ def test_a_model_that_drafts_for_itself_is_always_right_since_it_has_the_same_no
     assert llm._engine.stats().accepted_draft_tokens == llm._engine.stats().draft_tokens > 300
 
 
-@pytest.mark.parametrize("method", HEADS)
+@pytest.mark.parametrize("method", [pytest.param(m, marks=() if m == "eagle3" else pytest.mark.full) for m in HEADS])
 def test_through_the_fleet_heads_predict_as_well_as_alone(heads, plain, method):
     llm, config = start(heads, method), json.dumps(speculating(heads, method))
     answers(llm, temperature=0)
@@ -102,6 +102,7 @@ def test_through_the_fleet_heads_predict_as_well_as_alone(heads, plain, method):
     assert served == pytest.approx(alone, rel=0.1)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("method", METHODS[:2])
 def test_through_the_fleet_the_other_proposers_change_no_answer(heads, plain, method):
     with serve(
@@ -164,6 +165,7 @@ def test_eagle_gives_the_logits_of_the_head_as_it_was_trained(heads, method, pau
     assert all((logits[0, len(prompt) :] - row[known]).abs().amax(dim=1).min() < 1e-3 for row in seen)
 
 
+@pytest.mark.full
 def test_other_published_layouts_give_the_same_drafts(heads, tmp_path):
     def accepted(folder):
         llm = LLM(heads / "target", speculative_config={"model": str(folder), "adaptive": False})

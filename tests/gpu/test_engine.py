@@ -45,6 +45,7 @@ def test_graphs_and_eager_steps_give_the_tokens_of_transformers_and_of_the_cpu(s
         assert generate(engine, **sampled) == expected
 
 
+@pytest.mark.full
 def test_a_graph_that_reads_a_stale_buffer_would_be_noticed(start, gpu, oracle):
     runner = (engine := start())._executor.runner
     stale, runner._inputs = runner._inputs, Inputs(gpu, runner.limits, runner.cache.table_specs)
@@ -53,6 +54,7 @@ def test_a_graph_that_reads_a_stale_buffer_would_be_noticed(start, gpu, oracle):
     del stale  # kept until now, so that the graphs read old values and not freed memory
 
 
+@pytest.mark.full
 def test_a_graph_that_reads_a_moved_pool_would_be_noticed(start, oracle):
     engine = start()
     slab = engine._executor.blocks[0].pool
@@ -62,6 +64,7 @@ def test_a_graph_that_reads_a_moved_pool_would_be_noticed(start, oracle):
     assert old_pool.any(), "the graphs wrote to it"
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 0.05), ("bfloat16", 0.6)])
 def test_16_bit_logprobs_stay_close(start, oracle, dtype, tolerance):
     engine, tokens, logprobs = start(dtype=dtype, max_num_seqs=1), [], []
@@ -74,6 +77,7 @@ def test_16_bit_logprobs_stay_close(start, oracle, dtype, tolerance):
     assert logprobs == pytest.approx(expected.tolist(), abs=tolerance)
 
 
+@pytest.mark.full
 def test_handoffs_between_gpu_engines_and_to_a_cpu(start, checkpoint, oracle, tmp_path):
     store, prompt = open_store(tmp_path.as_uri()), random_tokens(50, seed=0)
     prefill = start(store, max_num_seqs=1)

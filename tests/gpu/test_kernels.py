@@ -19,7 +19,13 @@ from tests.support.kernels import (
     random_weight,
 )
 
-DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+DTYPES = [torch.bfloat16, *(pytest.param(dtype, marks=pytest.mark.full) for dtype in (torch.float32, torch.float16))]
+
+
+def first(count, cases):
+    """The others are for the full run."""
+    rest = (case if isinstance(case, tuple) else (case,) for case in cases[count:])
+    return [*cases[:count], *(pytest.param(*case, marks=pytest.mark.full) for case in rest)]
 
 
 def both(gpu, dtype):
@@ -55,7 +61,7 @@ def test_head_norm(gpu, dtype):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "group"), [(torch.bfloat16, 128), (torch.float16, 200), (torch.float32, 24)], ids=str
+    ("dtype", "group"), first(1, [(torch.bfloat16, 128), (torch.float16, 200), (torch.float32, 24)]), ids=str
 )
 def test_fp8_products_in_both_shapes_of_tile(gpu, dtype, group):
     ours, reference = both(gpu, dtype)
@@ -83,15 +89,19 @@ def test_experts(gpu, dtype, storage, normalize, token_counts):
 
 @pytest.mark.parametrize(
     ("dtype", "heads", "kv_heads", "head_dim", "window"),
-    [
-        (torch.bfloat16, 8, 2, 128, WHOLE_CONTEXT),
-        (torch.bfloat16, 2, 1, 256, 20),
-        (torch.float16, 9, 3, 64, WHOLE_CONTEXT),
-        (torch.float16, 7, 1, 96, 70),
-        (torch.float32, 2, 2, 64, 16),
-        (torch.float32, 20, 1, 80, WHOLE_CONTEXT),
-        (torch.float32, 1, 1, 256, 1),
-    ],
+    first(
+        2,
+        [
+            (torch.bfloat16, 2, 1, 256, 20),
+            (torch.float32, 20, 1, 80, WHOLE_CONTEXT),
+            (torch.bfloat16, 8, 2, 128, WHOLE_CONTEXT),
+            (torch.bfloat16, 8, 1, 512, WHOLE_CONTEXT),
+            (torch.float16, 9, 3, 64, WHOLE_CONTEXT),
+            (torch.float16, 7, 1, 96, 70),
+            (torch.float32, 2, 2, 64, 16),
+            (torch.float32, 1, 1, 256, 1),
+        ],
+    ),
     ids=str,
 )
 def test_attention_on_ragged_batches_in_shuffled_dirty_blocks(gpu, dtype, heads, kv_heads, head_dim, window):
@@ -107,6 +117,7 @@ def test_attention_with_partial_rope_a_soft_cap_and_sinks(gpu):
     check_attention(*both(gpu, torch.float32), torch.float32, 6, AttentionSpec(2, 24), 20, steps, 5e-5, **more)
 
 
+@pytest.mark.full
 def test_a_batch_of_more_sequences_than_one_search_covers(gpu):
     steps = [{row: (0, 1 + (row % 50 == 0)) for row in range(260)}]
     check_attention(*both(gpu, torch.float16), torch.float16, 1, AttentionSpec(1, 64), WHOLE_CONTEXT, steps, 5e-3)
@@ -130,7 +141,7 @@ def test_blocks_past_2_to_the_31_elements(gpu):
         assert_close(actual, expected)
 
 
-@pytest.mark.parametrize("options", SAMPLING_CASES, ids=str)
+@pytest.mark.parametrize("options", first(2, SAMPLING_CASES[::-1]), ids=str)
 def test_sampling_draws_the_tokens_that_a_cpu_draws(gpu, options):
     rows = 200 if torch.cuda.is_available() else 6
     logits, sampling = 2 * torch.randn(rows, 9001), make_sampling(rows, **options)

@@ -9,6 +9,7 @@ from tests.support.tiny import random_tokens
 METHODS = ["ngram", "draft_model", "eagle", "eagle3", "medusa"] if torch.cuda.is_available() else ["eagle3"]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("method", METHODS)
 def test_drafts_change_no_token(gpu, checkpoint, oracle, tmp_path, method):
     model = checkpoint.folder if method == "draft_model" else save_random_head(tmp_path, method, checkpoint.config)

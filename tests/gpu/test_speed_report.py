@@ -8,10 +8,11 @@ import pytest
 from benchmarks import gpu_speed
 
 
+@pytest.mark.full
 def test_it_reports_every_figure(gpu, checkpoint, capsys, monkeypatch):
     small = {"num_gpu_blocks_override": 32, "max_num_batched_tokens": 16}
     monkeypatch.setattr(gpu_speed, "EngineConfig", partial(gpu_speed.EngineConfig, **small))
-    model = replace(checkpoint.config, num_layers=1, dtype="float16")
+    model = replace(checkpoint.config, layers=checkpoint.config.layers[:1], dtype="float16")
     gpu_speed.report(gpu, gpu_speed.Workload(model, (2,), context=4, steps=2, long_context=16, matrix=32, repeats=2))
     topics = [line.partition(":")[0] for line in capsys.readouterr().out.splitlines()]
     assert topics == [gpu.info.name, "decode attention, 2 x 16 tokens", "decode, batch 2", "prefill, 16 tokens"]

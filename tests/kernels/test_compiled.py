@@ -21,7 +21,7 @@ GPUS = {
 KERNELS = {"_add_norm", "_activate_and_multiply", "_rotate_and_store", "_attend", "_merge", "_sample", "_copy_blocks"}
 # Heads, KV heads and head size. The second is Llama-3.1-8B's.
 SHAPES = [(9, 3, 64), (32, 8, 128), (8, 4, 256), (28, 4, 96), (32, 1, 128)]
-EVERY_DAY = [("float32", SHAPES[0]), ("bfloat16", SHAPES[1]), ("float16", SHAPES[2])]
+EVERY_DAY = [("A100", "float32", SHAPES[0]), ("H100", "bfloat16", SHAPES[1])]
 # Llama-3.1-8B's heads again, so that attention is not compiled anew.
 EXPERTS = {"architectures": ["Qwen3MoeForCausalLM"], "num_attention_heads": 32, "num_key_value_heads": 8}
 EXPERTS |= {"head_dim": 128, "hidden_size": 512, "moe_intermediate_size": 256, "num_experts": 32, "vocab_size": 128256}
@@ -36,7 +36,7 @@ def cases():
     for gpu_info in GPUS:
         for dtype in ("bfloat16", "float16", "float32"):
             for shape in SHAPES:
-                marks = () if gpu_info.name != "L4" and (dtype, shape) in EVERY_DAY else pytest.mark.full
+                marks = () if (gpu_info.name, dtype, shape) in EVERY_DAY else pytest.mark.full
                 yield pytest.param(gpu_info, dtype, shape, marks=marks, id=f"{gpu_info.name}-{dtype}-{shape}")
 
 
@@ -58,7 +58,7 @@ def expert_cases():
     for gpu_info in GPUS:
         for dtype in ("bfloat16", "float16", "float32"):
             for storage in STORAGES:
-                marks = () if gpu_info.name != "L4" and (dtype, storage) == ("bfloat16", "blocks") else pytest.mark.full
+                marks = () if (gpu_info.name, dtype, storage) == ("H100", "bfloat16", "blocks") else pytest.mark.full
                 yield pytest.param(gpu_info, dtype, storage, marks=marks, id=f"{gpu_info.name}-{dtype}-{storage}")
 
 
@@ -69,6 +69,29 @@ def test_so_do_those_for_experts_and_fp8_with_no_wait_for_the_gpu(gpu_info, dtyp
     assert {kernel.name for kernel in compiled} == KERNELS | {"_head_norm", "_route", "_list_pairs", "_multiply"}
     takes_bytes = {"!tt.ptr<i8>" in kernel.asm["ttir"] for kernel in compiled if kernel.name == "_multiply"}
     assert takes_bytes == {storage != "plain"}
+
+
+# The heads of Gemma-4-31B and of Qwen3.5-27B.
+GEMMA = {"architectures": ["Gemma4ForCausalLM"], "layer_types": ["sliding_attention", "full_attention"]}
+GEMMA |= {
+    "num_attention_heads": 32,
+    "num_key_value_heads": 16,
+    "num_global_key_value_heads": 4,
+    "attention_k_eq_v": True,
+}
+GEMMA |= {"hidden_size": 5376, "hidden_size_per_layer_input": 0, "final_logit_softcapping": 30.0, "vocab_size": 1024}
+QWEN = {"architectures": ["Qwen3_5ForCausalLM"], "layer_types": ["linear_attention", "full_attention"]}
+QWEN |= {"num_attention_heads": 24, "num_key_value_heads": 4, "linear_num_value_heads": 48, "vocab_size": 1024}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("gpu_info", GPUS, ids=lambda each: each.name)
+@pytest.mark.parametrize("sizes", [GEMMA, QWEN], ids=["gemma", "qwen"])
+def test_so_do_those_for_windows_and_recurrent_state(gpu_info, sizes, tmp_path, monkeypatch):
+    checkpoint = shape_only_checkpoint(tmp_path, **sizes, num_hidden_layers=2)
+    names = {kernel.name for kernel in compile_and_check(checkpoint, gpu_info, "bfloat16", monkeypatch)}
+    assert names >= KERNELS | {"_head_norm"}
+    assert ("delta_scan" in names) == (sizes is QWEN)
 
 
 def compile_and_check(checkpoint, gpu_info, dtype, monkeypatch):

@@ -17,13 +17,8 @@ def python(*args, **env):
     return result
 
 
-@pytest.mark.parametrize(
-    "file",
-    [
-        "test_cpu.py",
-        *(pytest.param(f"test_cpu_{part}.py", marks=pytest.mark.full) for part in ("families", "fast_paths")),
-    ],
-)
+@pytest.mark.full
+@pytest.mark.parametrize("file", ["test_cpu.py", "test_cpu_families.py", "test_cpu_fast_paths.py"])
 def test_with_narrow_vectors_and_without_openmp(file):
     """AVX2 where this is an x86, and the workqueue threads that are all that numba has on macOS."""
     env = {"NUMBA_THREADING_LAYER": "workqueue"}
