@@ -11,6 +11,7 @@ from typing import Any
 
 import xxhash
 
+from baton.checkpoint.fields import get
 from baton.checkpoint.model_config import ModelConfig
 from baton.checkpoint.parse import parse_model_config
 from baton.config.engine import ModelChoice
@@ -84,12 +85,8 @@ class Checkpoint:
         """Every id that ends an answer. Each of the three files may name some that the others lack."""
         token = self._optional_json("tokenizer_config.json").get("eos_token")
         found: list[Any] = [self.vocab.get(str(token.get("content") if isinstance(token, dict) else token or ""))]
-        text = self.raw_config.get("text_config")
-        for fields in (
-            self.raw_config,
-            text if isinstance(text, dict) else {},
-            self._optional_json("generation_config.json"),
-        ):
+        config, generation = map(self._optional_json, ("config.json", "generation_config.json"))
+        for fields in (config, get(config, "text_config", dict, {}), generation):
             ids = fields.get("eos_token_id")
             found += ids if isinstance(ids, list) else [ids]
         return frozenset(token for token in found if isinstance(token, int) and 0 <= token < self.vocab_size)

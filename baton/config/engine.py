@@ -72,7 +72,7 @@ class EngineConfig:
     """The most requests that one engine runs at a time."""
     num_gpu_blocks_override: int | None = None
     """The size of the KV pool in 16-token blocks. By default, what is left of a GPU's memory; on a CPU, 512 MiB or one
-    longest request if that is more."""
+    longest request if that is more. Pools for sliding windows and recurrent state follow from it."""
     gpu_memory_utilization: float = 0.9
     """The share of a GPU's memory that an engine may use. `baton serve` divides it among the workers on one GPU."""
     enable_prefix_caching: bool = True

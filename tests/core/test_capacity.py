@@ -50,3 +50,22 @@ def test_too_little_memory_names_a_pool_that_does_fit():
         plan_capacity(EngineConfig(num_gpu_blocks_override=blocks + 1), MODEL, 1500 * MIB, engines=2)
     with pytest.raises(BatonError, match="smaller model"):
         plan_capacity(EngineConfig(), MODEL, 100 * MIB)
+
+
+# Qwen3.5-27B's layers: 1 MiB of KV a block, and 149.6 MiB a state.
+HYBRID = {"architectures": ["Qwen3_5ForCausalLM"], "num_hidden_layers": 64, "linear_num_value_heads": 48}
+HYBRID = parse_model_config(HYBRID | {"max_position_embeddings": 262144})
+
+
+@pytest.mark.parametrize(
+    ("settings", "sizes"),
+    [
+        ({"num_gpu_blocks_override": 15000}, (15000, 100)),
+        ({"num_gpu_blocks_override": 15000, "max_model_len": 1600}, (15000, 300)),
+        ({"num_gpu_blocks_override": 3}, (3, 4)),
+        ({}, (16384, 4)),
+    ],
+    ids=["as much memory", "two for each longest request", "enough for one", "within 512 MiB"],
+)
+def test_the_pool_of_states_follows_the_first(settings, sizes):
+    assert plan_capacity(EngineConfig(**settings), HYBRID, PLENTY).pool_sizes == sizes

@@ -14,6 +14,7 @@ from baton.core.cache_spec import BLOCK_SIZE
 from baton.engine.compute_rate import ComputeRate
 from baton.engine.connector.io_thread import IoThread, Job
 from baton.engine.connector.meta import ConnectorMeta, Load, Transfer
+from baton.engine.connector.pacing import LoadRate, worth
 from baton.engine.kv_cache.capacity import MAX_QUEUED_SAVE_BYTES
 from baton.engine.kv_cache.tensors import Block, Blocks
 from baton.stores.interface import Store
@@ -21,10 +22,7 @@ from baton.stores.value import CorruptValue, decode_value, encode_value
 
 log = logging.getLogger(__name__)
 
-# It sets deadlines until the first step has shown how fast this engine computes.
-_ASSUMED_BYTES_PER_SECOND = 50e6
 _CORRUPTION_LOG_SECONDS = 60
-_LOAD_RATE_SECONDS = 30
 
 
 class _Load:
@@ -75,7 +73,7 @@ class _Save:
 class WorkerConnector:
     def __init__(self, store: Store, groups: Sequence[Blocks], rate: ComputeRate, wakeup: threading.Event) -> None:
         self.load_failures = self.save_failures = self.bytes_loaded = self.bytes_saved = 0
-        self._load_rate, self._load_rate_expires = ComputeRate(), 0.0
+        self._load_rate = LoadRate()
         self._store, self._groups, self._rate = store, groups, rate
         self._loader, self._saver = IoThread("load", wakeup), IoThread("save", wakeup)
         self._loads: dict[int, tuple[_Load, Job[None]]] = {}
@@ -95,8 +93,7 @@ class WorkerConnector:
 
     @property
     def seconds_per_loaded_token(self) -> float:
-        """0 with no recent load, so that a store that was avoided for being slow is tried again."""
-        return self._load_rate.seconds_for(1) if time.monotonic() < self._load_rate_expires else 0.0
+        return self._load_rate.seconds_per_token(time.monotonic())
 
     def start_load_kv(self, meta: ConnectorMeta) -> None:
         """Call it before every forward pass: a cancelled load's blocks may belong to someone else in this one."""
@@ -105,8 +102,8 @@ class WorkerConnector:
                 self._loads.pop(request_id)[0].stop()
         for planned in meta.loads:
             load = _Load(planned, [blocks.copy_in() for blocks in self._groups])
-            worth = self._worth(self._bytes([len(transfer.indices) for transfer in planned.transfers]))
-            self._loads[planned.request_id] = load, self._loader.submit(partial(self._load, load), worth)
+            seconds = self._worth(self._bytes([len(transfer.indices) for transfer in planned.transfers]))
+            self._loads[planned.request_id] = load, self._loader.submit(partial(self._load, load), seconds)
 
     def wait_for_save(self, meta: ConnectorMeta) -> None:
         """Copy blocks out of the pool, which is then free to reuse them. The store gets them in the background."""
@@ -151,19 +148,14 @@ class WorkerConnector:
         return sum(count * blocks.block_bytes for count, blocks in zip(counts, self._groups, strict=True))
 
     def _worth(self, num_bytes: int) -> float:
-        """Moving blocks is worth as much time as it would take to compute that much of the first group's KV."""
-        tokens = BLOCK_SIZE * num_bytes // self._groups[0].block_bytes
-        return self._rate.seconds_for(tokens) or num_bytes / _ASSUMED_BYTES_PER_SECOND
+        return worth(num_bytes, self._groups[0].block_bytes / BLOCK_SIZE, self._rate)
 
     def _load(self, load: _Load) -> None:
         started = time.monotonic()
         load.run(self._store, self._report_corruption)
         now, arrived = time.monotonic(), load.stop()
         self.bytes_loaded += self._bytes(arrived)
-        if tokens := load.load.tokens_from(arrived, BLOCK_SIZE):
-            self._load_rate = self._load_rate if now < self._load_rate_expires else ComputeRate()
-            self._load_rate.record(tokens, now - started)
-            self._load_rate_expires = now + _LOAD_RATE_SECONDS
+        self._load_rate.record(load.load.tokens_from(arrived, BLOCK_SIZE), now - started, now)
 
     def _save(self, transfers: list[Transfer], copied: Callable[[], list[Block]]) -> bool:
         blocks = iter(copied())

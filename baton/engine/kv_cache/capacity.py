@@ -41,7 +41,8 @@ class _Pools:
     """The pools that go with a number of blocks in the first.
 
     The others together get as much memory as it does. Long requests need more of the first and short ones more of the
-    others, and with this no load gets under half of what the best division would give it.
+    others, and with this no load gets under half of what the best division would give it. But if even the longest
+    request needs more of another pool, that pool gets its proportion.
     """
 
     def __init__(
@@ -56,9 +57,11 @@ class _Pools:
         self.max_len = longest_request(config, model)
 
     def capacity(self, num_blocks: int) -> Capacity:
-        share = min(num_blocks * self._block_bytes[0], self._most_for_others) / max(1, len(self._groups) - 1)
-        others = zip(self._groups[1:], self._block_bytes[1:], strict=True)
-        sizes = (max(_fewest_blocks(group, num_blocks), min(num_blocks, int(share // size))) for group, size in others)
+        longest, sizes = math.ceil(self.max_len / BLOCK_SIZE), []
+        for group, size in zip(self._groups[1:], self._block_bytes[1:], strict=True):
+            fewest, others = _fewest_blocks(group, num_blocks), len(self._groups) - 1
+            share = max(num_blocks * self._block_bytes[0] / others, num_blocks * fewest * size / 2 / longest)
+            sizes.append(max(fewest, min(num_blocks, int(min(share, self._most_for_others / others) // size))))
         return Capacity(num_blocks, min(self.max_len, num_blocks * BLOCK_SIZE), tuple(sizes))
 
     def bytes(self, num_blocks: int) -> int:
@@ -75,21 +78,22 @@ def plan_capacity(
 ) -> Capacity:
     """For engines on the CPU. Those that are not split hold one copy of the weights between them."""
     default_bytes = DEFAULT_POOL_BYTES // config.split.ranks
-    pools = _Pools(config, model, draft, default_bytes)
+    scaled = _Pools(config, model, draft, math.inf)
+    pools = scaled if config.num_gpu_blocks_override else _Pools(config, model, draft, default_bytes)
     weight_bytes = model.weight_bytes(model.dtype) // config.split.ranks
     weight_bytes += draft.weight_bytes(draft.dtype) if draft else 0
     engines *= config.ranks_per_host
     all_weights = weight_bytes * (engines if config.split.ranks > 1 else 1)
-    default_blocks = max(pools.most_in(default_bytes), math.ceil(pools.max_len / BLOCK_SIZE))
+    default_blocks = max(default_bytes // pools.first_block_bytes, math.ceil(pools.max_len / BLOCK_SIZE))
     num_blocks = config.num_gpu_blocks_override or default_blocks
 
-    blocks_that_fit = pools.most_in((free_bytes - all_weights) // engines - RUNTIME_BYTES)
-    if num_blocks > blocks_that_fit:
+    room = (free_bytes - all_weights) // engines - RUNTIME_BYTES
+    if pools.bytes(num_blocks) > room:
         need = all_weights + engines * (RUNTIME_BYTES + pools.bytes(num_blocks))
         raise BatonError(
             f"too little memory: {need // MIB} MiB is needed for {all_weights // MIB} MiB of weights and "
             f"{engines} x ({pools.bytes(num_blocks) // MIB} of KV and {RUNTIME_BYTES // MIB} of runtime), and "
-            f"{free_bytes // MIB} MiB is free; {_smaller_pool(blocks_that_fit) or 'choose a smaller model'}"
+            f"{free_bytes // MIB} MiB is free; {_smaller_pool(scaled.most_in(room)) or 'choose a smaller model'}"
             f"{', or run fewer workers' if engines > 1 else ''}."
         )
     return pools.capacity(num_blocks)

@@ -10,11 +10,9 @@ from baton.engine.compute_rate import ComputeRate
 from baton.engine.connector.breaker import Breaker
 from baton.engine.connector.io_thread import BASE_SECONDS, Job
 from baton.engine.connector.meta import ConnectorMeta, Load, Transfer
+from baton.engine.connector.pacing import LoadRate, worth
 from baton.engine.kv_cache.capacity import MAX_QUEUED_SAVE_BYTES
 from baton_planner.sim.world import World
-
-# For how long a worker reports the speed of its last loads.
-_LOAD_RATE_SECONDS = 30
 
 
 class ImmediateIo:
@@ -78,7 +76,7 @@ class StoreLink:
         self._store, self._clock, self._size = world.store, world.clock, world.block_size
         self._block_bytes, self._rate, self._on_load_end = world.block_bytes, rate, on_load_end
         self._loader, self._saver = _Direction("load", world), _Direction("save", world)
-        self._load_rate, self._load_rate_expires = ComputeRate(), 0.0
+        self._load_rate = LoadRate()
         self._loads: dict[int, Load] = {}
         self._finished: dict[int, tuple[float, int]] = {}
         """When each load ended, and the tokens that it brought."""
@@ -86,7 +84,7 @@ class StoreLink:
 
     @property
     def seconds_per_loaded_token(self) -> float:
-        return self._load_rate.seconds_for(1) if self._clock.now < self._load_rate_expires else 0.0
+        return self._load_rate.seconds_per_token(self._clock.now)
 
     @property
     def is_failing(self) -> bool:
@@ -136,15 +134,11 @@ class StoreLink:
         return fitted, total
 
     def _move(self, direction: _Direction, num_bytes: int) -> _Moved:
-        """Moving blocks is worth as much time as computing that much of the first group's KV."""
-        return direction.move(num_bytes, self._rate.seconds_for(self._size * num_bytes // self._block_bytes[0]))
+        return direction.move(num_bytes, worth(num_bytes, self._block_bytes[0] / self._size, self._rate))
 
     def _end_load(self, load: Load, tokens: int, seconds: float) -> None:
         now = self._clock.now
-        if tokens:
-            self._load_rate = self._load_rate if now < self._load_rate_expires else ComputeRate()
-            self._load_rate.record(tokens, seconds)
-            self._load_rate_expires = now + _LOAD_RATE_SECONDS
+        self._load_rate.record(tokens, seconds, now)
         if self._loads.get(load.request_id) is load:  # or else it was preempted meanwhile
             del self._loads[load.request_id]
             self._finished[load.request_id] = now, tokens
