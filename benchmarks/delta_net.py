@@ -19,7 +19,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from baton.checkpoint.files import Checkpoint
 from baton.checkpoint.parse import parse_model_config
 from baton.config.engine import EngineConfig
-from baton.core.machine import usable_cores
+from baton.core.host.machine import usable_cores
 from baton.core.request import Request
 from baton.core.sampling_params import SamplingParams
 from baton.core.step_cost import Shape

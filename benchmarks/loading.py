@@ -14,7 +14,7 @@ import torch
 from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
 
 from baton.checkpoint.files import open_checkpoint
-from baton.core.machine import usable_cores
+from baton.core.host.machine import usable_cores
 from baton.kernels.backends import create_cpu_ops
 from baton.models.loader import load_model
 from tests.support.fp8 import quantize

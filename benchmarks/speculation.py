@@ -67,7 +67,7 @@ def save_random_draft(folder: Path) -> Path:
 
 
 def main(parts: list[str]) -> None:
-    print("| Case | Plain, tokens/s | Speculative | Ratio | Drafts that stood |\n|---|---|---|---|---|")
+    print("| Case | Plain, tokens/s | Speculative | Ratio | Drafts accepted |\n|---|---|---|---|---|")
     plain, ngram = LLM(), {"method": "ngram", "num_speculative_tokens": 8}
     if "copy" in parts:
         compare("`ngram`, renaming a variable in a function", plain, SMALL, ngram, EDIT)

@@ -32,7 +32,7 @@ CONFIG = {
     "eos_token_id": 256,
 }
 HEAD_CONFIG = LlamaConfig(**CONFIG, num_hidden_layers=1, attn_implementation="sdpa", architectures=["LlamaForCausalLM"])
-LAYERS, TAPS = 4, (1, 2, 2)  # EAGLE-3 reads the inputs of the layers 2, LAYERS // 2 and LAYERS - 3, in order
+LAYERS, AUX_LAYERS = 4, (1, 2, 2)  # EAGLE-3 reads the inputs of the layers 2, LAYERS // 2 and LAYERS - 3, in order
 
 
 def rotary(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -121,7 +121,7 @@ def main(folder: Path) -> None:
     target.requires_grad_(False).save_pretrained(folder / "target")
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="</s>").save_pretrained(folder / "target")
     hidden = target(windows, output_hidden_states=True).hidden_states
-    vectors, final, features = hidden[0], hidden[-1], torch.cat([hidden[tap] for tap in TAPS], dim=-1)
+    vectors, final, features = hidden[0], hidden[-1], torch.cat([hidden[layer] for layer in AUX_LAYERS], dim=-1)
 
     known = text.unique()
     eagle1, eagle3 = Eagle1(), Eagle3(known)

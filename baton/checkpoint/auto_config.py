@@ -13,13 +13,14 @@ from typing import Any
 
 from baton.checkpoint.fields import Fields, get
 from baton.core.errors import BatonError
-from baton.core.machine import cache_folder
+from baton.core.host.machine import cache_folder
 
 # Transformers' models read these wherever they are given, though not every config class declares them.
 _UNDECLARED = ("head_dim", "is_causal")
 # Baton reads these itself, or they do not touch the logits. Transformers' checks of them would only refuse more.
 _LEFT_OUT = {"model_type", "architectures", "dtype", "torch_dtype", "quantization_config", "auto_map", "num_labels"}
 _LEFT_OUT |= {"vision_config", "audio_config", "bos_token_id", "eos_token_id", "pad_token_id", "id2label", "label2id"}
+_LEFT_OUT |= {"use_cache", "pretraining_tp", "initializer_range", "attention_dropout", "generator", "decoder"}
 
 
 def block_torch() -> None:
@@ -46,15 +47,24 @@ def read_settings(model_type: str, raw: Fields) -> Fields:
 def _ask_transformers(model_type: str, raw: Fields) -> Fields:
     from transformers import CONFIG_MAPPING, AutoConfig
 
-    if model_type == "mistral" and raw.get("layer_types"):  # as AutoConfig does when it reads a file
+    if model_type == "mistral" and (
+        raw.get("layer_types") or raw.get("model_type") == "ministral"
+    ):  # as AutoConfig does
         model_type = "ministral"
     elif (named := get(raw, "model_type", str, model_type)) != model_type and named in CONFIG_MAPPING:
         raise BatonError(f"the model type {named!r} is not supported, though its architecture has a supported name.")
     if text := get(raw, "text_config", dict, {}):
         raw["text_config"] = _accepted(text, type(AutoConfig.for_model(model_type).get_text_config()))
+        if raw.get("rope_scaling") or raw.get("rope_parameters"):
+            raise BatonError("config.json: a multimodal model's rope settings belong in its text_config.")
+    hidden_size, heads = raw.get("hidden_size", 0), raw.get("num_attention_heads", 1)
+    if is_uneven := model_type == "llama" and hidden_size % heads:
+        raw["hidden_size"] = hidden_size // heads * heads  # Transformers refuses it, though nothing needs it even
     try:
         whole = AutoConfig.for_model(model_type, **_accepted(raw, CONFIG_MAPPING[model_type]))
         config = whole.get_text_config()
+        if hasattr(config, "rope_parameters"):  # as building a model does, which takes in rope fields that lie outside
+            config.standardize_rope_params()
         given = config.to_dict()
         # Some families name the same size otherwise, and say so in `attribute_map`.
         names = [*(field.name for field in dataclasses.fields(config)), *config.attribute_map, *_UNDECLARED]
@@ -62,6 +72,8 @@ def _ask_transformers(model_type: str, raw: Fields) -> Fields:
         overrides = {int(layer): fields for layer, fields in given.get("per_layer_config", {}).items()}
     except Exception as error:  # each config class raises what it likes
         raise BatonError(f"Transformers refuses config.json: {' '.join(str(error).split()):.300}") from error
+    if is_uneven:
+        settings["hidden_size"] = hidden_size
     return settings | {
         "tie_word_embeddings": config.tie_word_embeddings or whole.tie_word_embeddings,
         "per_layer_config": overrides,
@@ -76,5 +88,5 @@ def _accepted(raw: Fields, config_class: Any) -> Fields:
         if field.name in fields and fields[field.name] is None and "None" not in str(field.type):
             del fields[field.name]
         elif type(fields.get(field.name)) is int and field.type in (float, "float"):
-            fields[field.name] = float(fields[field.name])
+            fields[field.name] = get(fields, field.name, float) if fields[field.name] else 0.0
     return fields

@@ -14,6 +14,8 @@ def get(raw: Fields, key: str, kind: type, default: Any = None) -> Any:
     value: Any = default if raw.get(key) is None else raw[key]
     if value is None:
         raise BatonError(f"config.json has no {key}; download the model again.")
+    if type(value) is int and abs(value) >= 2**63:
+        raise BatonError(f"config.json: {key} is too large.")
     if kind is float and type(value) is int:
         value = float(value)
     is_number, has_kind = kind in (int, float), type(value) is kind

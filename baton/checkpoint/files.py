@@ -16,13 +16,14 @@ from baton.checkpoint.model_config import ModelConfig
 from baton.checkpoint.parse import parse_model_config
 from baton.config.engine import ModelChoice
 from baton.core.errors import BatonError, first_line
-from baton.core.phases import phase
+from baton.core.host.phases import phase
 
 _HUB_NAME = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?")
 # An index must not lead out of its folder, or fetch a pickle or a pattern of files.
 _SHARD_NAME = re.compile(r"(\w[\w.-]*/)*\w[\w .+-]*\.safetensors")
 _WEIGHTS = "model.safetensors"
 _MODELOPT_CONFIG = "hf_quant_config.json"
+_ADAPTER_CONFIG = "adapter_config.json"
 _MEDUSA_WEIGHTS = "medusa_lm_head.safetensors"
 _WEIGHT_INDEX = "model.safetensors.index.json"
 # A multimodal checkpoint may keep its chat template only here, where a tokenizer does not look.
@@ -137,7 +138,7 @@ def open_checkpoint(
     if on_hub and (os.path.lexists(local) or not _HUB_NAME.fullmatch(model)):
         raise BatonError(f"the model {model!r} is not a folder or a hub name; give one like {ModelChoice.model}.")
     folder = (
-        _download(model, [*_TEXT_FILES, _WEIGHT_INDEX, _MODELOPT_CONFIG], revision or None)
+        _download(model, [*_TEXT_FILES, _WEIGHT_INDEX, _MODELOPT_CONFIG, _ADAPTER_CONFIG], revision or None)
         if on_hub
         else local.absolute()
     )
@@ -146,8 +147,8 @@ def open_checkpoint(
         raise BatonError("the quantization 'modelopt' is not supported; choose a model with fp8 or compressed-tensors.")
     if checkpoint.raw_config.get("transformers_weights") not in (None, _WEIGHTS, _WEIGHT_INDEX):
         raise BatonError(f"config.json: transformers_weights is not supported; name the weights {_WEIGHTS}.")
-    if (folder / "adapter_config.json").exists() and any(folder.glob("adapter_model.*")):
-        raise BatonError(f"{folder} holds an adapter, which Baton would not apply; merge it, or move it out.")
+    if (folder / _ADAPTER_CONFIG).exists() and (on_hub or any(folder.glob("adapter_model.*"))):
+        raise BatonError(f"{model} holds an adapter, which Baton would not apply; merge it, or move it out.")
     if on_hub and weights and not all((folder / name).exists() for name in checkpoint.weight_names):
         with phase("Downloaded the weights"):
             _download(model, checkpoint.weight_names, folder.name, progress=True)

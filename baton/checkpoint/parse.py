@@ -5,7 +5,7 @@ from baton.checkpoint.fields import Fields, get, get_list, get_optional, require
 from baton.checkpoint.model_config import WHOLE_CONTEXT, AttentionConfig, ExpertsConfig, ModelConfig
 from baton.checkpoint.quantization import parse_quantization
 from baton.checkpoint.registry import FAMILIES, Family, find_architecture
-from baton.checkpoint.rope_config import ROPE_TYPES, keep_rope_base, parse_rope
+from baton.checkpoint.rope_config import parse_rope, tidy_rope
 from baton.core.cache_spec import RecurrentSpec
 from baton.core.errors import BatonError
 
@@ -25,7 +25,7 @@ def parse_model_config(raw: Fields) -> ModelConfig:
     architecture, text = find_architecture(raw), get(raw, "text_config", dict, raw)
     family, fp8 = FAMILIES[architecture], parse_quantization(raw) or parse_quantization(text)
     _check_first(text)
-    settings = read_settings(family.model_type, keep_rope_base(raw))
+    settings = read_settings(family.model_type, tidy_rope(raw))
     for key, usual in _USUAL.items():
         require_supported(f"setting {key} of", usual[0] if settings.get(key) is None else settings[key], usual)
     activation = _first(settings, "hidden_act", "hidden_activation", "activation_function")
@@ -72,8 +72,6 @@ def _check_first(text: Fields) -> None:
         raise BatonError(f"config.json: a model may have up to {MAX_LAYERS} layers.")
     if sizes.get("n_embd", 0) % sizes.get("n_head", 1):
         raise BatonError("config.json: n_head must divide n_embd.")
-    rope = get(text, "rope_scaling", dict, {}) or get(text, "rope_parameters", dict, {})
-    require_supported("rope type", rope.get("rope_type") or rope.get("type") or "default", ROPE_TYPES)
     get_list(text, "mlp_only_layers", int)
     if (kinds := get_list(text, "layer_types", str)) and len(kinds) != sizes.get("num_hidden_layers", len(kinds)):
         raise BatonError(f"config.json: layer_types has {len(kinds)} entries for {sizes['num_hidden_layers']} layers.")

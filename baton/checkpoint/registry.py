@@ -17,6 +17,8 @@ class Family:
     partial_rotary: bool = False
     """Rope may cover only the first part of a head."""
     gated_attention: bool = False
+    fits_float16: bool = True
+    """Its activations stay within that type's range."""
 
 
 FAMILIES = {
@@ -30,8 +32,8 @@ FAMILIES = {
     "Qwen3_5ForConditionalGeneration": Family("qwen3_5", "qwen3_5.Qwen3_5", SILU, True, True),
     "Qwen3_5MoeForCausalLM": Family("qwen3_5_moe_text", "qwen3_5.Qwen3_5", SILU, True, True),
     "Qwen3_5MoeForConditionalGeneration": Family("qwen3_5_moe", "qwen3_5.Qwen3_5", SILU, True, True),
-    "Gemma3ForCausalLM": Family("gemma3_text", "gemma3.Gemma3", GELU),
-    "Gemma3ForConditionalGeneration": Family("gemma3", "gemma3.Gemma3", GELU),
+    "Gemma3ForCausalLM": Family("gemma3_text", "gemma3.Gemma3", GELU, fits_float16=False),
+    "Gemma3ForConditionalGeneration": Family("gemma3", "gemma3.Gemma3", GELU, fits_float16=False),
     "Gemma4ForCausalLM": Family("gemma4_text", "gemma4.Gemma4", GELU),
     "Gemma4ForConditionalGeneration": Family("gemma4", "gemma4.Gemma4", GELU),
     "Gemma4UnifiedForCausalLM": Family("gemma4_unified_text", "gemma4.Gemma4", GELU),

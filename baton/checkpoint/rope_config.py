@@ -7,6 +7,8 @@ from baton.checkpoint.fields import Fields, get, get_optional, require_supported
 from baton.core.errors import BatonError
 
 ROPE_TYPES = ("default", "linear", "llama3", "yarn", "proportional")
+# Transformers wants these keys spelled out.
+_DEFAULTS: dict[str, Fields] = {"yarn": {"factor": None}, "llama3": {"low_freq_factor": 1.0, "high_freq_factor": 4.0}}
 
 
 @dataclass(frozen=True)
@@ -31,16 +33,29 @@ class RopeConfig:
         return head_dim if self.rope_type == "proportional" else int(head_dim * self.partial_rotary_factor)
 
 
-def keep_rope_base(raw: Fields) -> Fields:
-    """A model card's `rope_scaling` may have been pasted beside the `rope_parameters` that hold the base."""
-    scaling, theta = get(raw, "rope_scaling", dict, {}), get(raw, "rope_parameters", dict, {}).get("rope_theta")
-    return raw | {"rope_scaling": {"rope_theta": theta} | scaling} if scaling and theta else raw
+def tidy_rope(raw: Fields) -> Fields:
+    """Rope settings as people edit them, in the form that Transformers takes. A null is as if it were left out."""
+    given = {key: get(raw, key, dict, {}) for key in ("rope_scaling", "rope_parameters")}
+    scaling, parameters = ({key: value for key, value in each.items() if value is not None} for each in given.values())
+    rope, key = (scaling, "rope_scaling") if scaling else (parameters, "rope_parameters")
+    rope_type = rope.get("rope_type", rope.get("type", "default"))
+    require_supported("rope type", rope_type, ROPE_TYPES)
+    # A model card's `rope_scaling` may have been pasted beside the `rope_parameters` that hold the base.
+    defaults = {name: parameters[name] for name in ("rope_theta", "partial_rotary_factor") if name in parameters}
+    defaults |= _DEFAULTS.get(rope_type, {})
+    if text := get(raw, "text_config", dict, {}):
+        raw = raw | {"text_config": tidy_rope(text)}
+    return raw | {name: None for name in given if name in raw} | ({key: defaults | rope} if rope else {})
 
 
 def parse_rope(settings: Fields, layer_type: str, *, partial: bool) -> RopeConfig:
     """`partial` says whether the family can turn only a part of a head."""
     rope, max_len = get(settings, "rope_parameters", dict), get(settings, "max_position_embeddings", int)
     if "hidden_activation" in settings:  # Gemma has a rope for each kind of layer
+        if layer_type not in rope:
+            raise BatonError(
+                f"config.json: this model needs rope_parameters for {layer_type}, and takes no rope_scaling."
+            )
         rope = get(rope, layer_type, dict)
     if any(isinstance(value, dict) for value in rope.values()):
         raise BatonError("rope settings for each kind of layer are not supported; choose a model with one set.")

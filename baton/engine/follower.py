@@ -20,7 +20,7 @@ import torch
 from baton.checkpoint.files import open_checkpoint
 from baton.config.engine import EngineConfig, ModelChoice
 from baton.core.errors import BatonError
-from baton.core.network import join_address
+from baton.core.host.network import join_address
 from baton.engine.defaults import count_gpus
 from baton.engine.executor.parallel_groups import Command, ParallelGroups
 from baton.engine.executor.processes import HEARTBEAT_SECONDS, SILENCE_SECONDS, heartbeat, identity

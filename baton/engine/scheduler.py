@@ -236,7 +236,7 @@ class Scheduler:
             if external is None:
                 continue
             external *= bool(most) and not sequence.load_failed  # it still has to ask, to learn what needs saving
-            if not self.kv_cache.admit(sequence, hit, hit + external):
+            if not self.kv_cache.admit(sequence, hit + external):
                 break
             self.waiting.remove(sequence)
             insort(self.running, sequence, key=_SORT_KEY)

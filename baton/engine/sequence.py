@@ -47,6 +47,7 @@ class BlockTable:
     first: int = 0
     """The entries before it have left the window, and are no longer its own."""
     num_cached: int = 0
+    """The entries before it are in the pool's cache, or have been."""
     position: int = 0
     """For recurrent state: where the sequence was when `ids` were set."""
 

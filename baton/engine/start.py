@@ -11,12 +11,13 @@ import torch
 
 from baton.checkpoint.files import Checkpoint
 from baton.checkpoint.grammar import GrammarCompiler
+from baton.checkpoint.registry import FAMILIES
 from baton.checkpoint.speculative import Speculation, open_speculation
 from baton.config.engine import PREFILL_BUDGET, EngineConfig, TokenBudget
 from baton.core.cache_spec import BLOCK_SIZE, AttentionSpec
 from baton.core.errors import BatonError
-from baton.core.machine import free_memory, usable_cores
-from baton.core.phases import phase
+from baton.core.host.machine import free_memory, usable_cores
+from baton.core.host.phases import phase
 from baton.engine.defaults import count_gpus, settle_defaults
 from baton.engine.engine import Engine
 from baton.engine.executor.interface import Executor
@@ -77,6 +78,8 @@ def start_engine(
         raise BatonError("only the host with --node-rank 0 takes requests; give the others --headless.")
     model, device, saves = checkpoint.config, device or open_device(config.device), store is not NO_STORE
     config = settle_defaults(config, model.dtype, device.info if isinstance(device, Gpu) else None, default_budget)
+    if config.device == "cuda" and config.dtype == "float16" and not FAMILIES[model.architecture].fits_float16:
+        raise BatonError(f"{model.architecture} overflows in float16; pass --dtype bfloat16 or float32.")
     model.check_split(config.split)
     speculation = open_speculation(config, checkpoint)
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from baton.core.errors import BatonError
-from baton.core.machine import GpuMemory
+from baton.core.host.machine import GpuMemory
 
 
 @dataclass(frozen=True)

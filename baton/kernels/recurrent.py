@@ -1,5 +1,6 @@
 """What every backend's gated delta net takes: a layer's weights, and the pool of recurrent states."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from baton.core.cache_spec import RecurrentSpec
 
 L2_NORM_EPS = 1e-6
+_LINE_FLOATS = 16
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ class StatePool:
 def _zeros(shape: tuple[int, ...], device: torch.device) -> Tensor:
     if device.type != "cpu":
         return torch.zeros(shape, dtype=torch.float32, device=device)
-    from baton.kernels.cpu.arrays import aligned_zeros  # its package loads numba, which a GPU does without
-
-    return torch.from_numpy(aligned_zeros(shape, np.float32))
+    # Numpy's pages cost nothing until they are written. A kernel's vectors want the start on a cache line.
+    raw = np.zeros(math.prod(shape) + _LINE_FLOATS, np.float32)
+    start = -raw.ctypes.data // raw.itemsize % _LINE_FLOATS
+    return torch.from_numpy(raw[start : start + math.prod(shape)].reshape(shape))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from baton.checkpoint.model_config import AttentionConfig, ModelConfig
-from baton.core.heap import trim_heap
+from baton.core.host.heap import trim_heap
 from baton.core.parallel import Split
 from baton.kernels.interface import Activations, AddNorm, Embedding, Linear, Ops
 from baton.kernels.weight import Weight, concatenate, dequantize

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from baton.core.machine import private_folder
+from baton.core.host.machine import private_folder
 from baton.stores.interface import Chain
 
 # Eviction lists the whole folder, so it frees this share of the limit at once.

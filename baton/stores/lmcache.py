@@ -1,8 +1,8 @@
 """`lmcache://`: each block is one opaque chunk on an LMCache server, by way of LMCache's own client.
 
 LMCache names a chunk by its tokens. Each block's hash stands in for those, so the name covers `cache_salt`, and the
-server may have any chunk size. It finds a chunk only with all those before it, so each block of a chain with a window
-is saved as a chain by itself.
+server may have any chunk size. It finds a chunk only with all those before it, so a window's block or a state
+that follows a gap is saved as a chain by itself.
 """
 
 import os
@@ -25,14 +25,14 @@ from lmcache.v1.multiprocess.custom_types import IPCCacheServerKey, RegisterEngi
 from lmcache.v1.multiprocess.transfer_context.tensor_wire import decode_tensors, encode_tensors
 from lmcache.v1.multiprocess.transport.factory import RequestClientFactory
 
-from baton.core.network import Address, join_address
+from baton.core.host.network import Address, join_address
 from baton.stores.interface import TIMEOUT_SECONDS, Chain
 from baton.stores.pool import ConnectionPool
 
 # Chunks all have one size, so each holds its value's length, the value and padding.
 _LENGTH = struct.Struct("<Q")
 _TOKEN_BYTES = 4
-# Each block by itself takes a lookup of its own, so only this many before the last window are looked for.
+# Each block by itself takes a lookup of its own, so a window's end is sought only among the last this many.
 _SEARCHED_BLOCKS = 32
 
 
@@ -49,10 +49,13 @@ class LMCacheStore:
         with self._session(chain) as session:
             prefix = session.count()
             found = [index < prefix for index in range(len(chain.hashes))]
-            if chain.window is not None:
-                for index in range(max(prefix, len(found) - chain.window - _SEARCHED_BLOCKS), len(found)):
-                    with session.only(index) as single:
-                        found[index] = bool(single.count())
+            run = 0
+            for index in reversed(range(prefix, len(found))) if chain.window and len(found) > chain.window else ():
+                with session.only(index) as single:
+                    found[index] = bool(single.count())
+                run = run + 1 if found[index] else 0
+                if run == chain.window or (not run and index < len(found) - _SEARCHED_BLOCKS):
+                    break
         return found
 
     def load(self, chain: Chain, indices: Sequence[int]) -> Iterator[bytearray]:
@@ -60,10 +63,8 @@ class LMCacheStore:
             start, end = indices[batch][0], indices[batch][-1] + 1
             # A session for each batch, so that no lock is held while the caller has the turn.
             with self._session(chain) as session:
-                values = [] if chain.window is None else session.retrieve_singles(start, end)
-                if (first := start + len(values)) < end:  # an engine that frees no window saves whole chains
-                    values += session.retrieve(first, session.lock(first, end))
-                if chain.window is not None:
+                values = session.retrieve(start, session.lock(start, end))
+                if chain.window:
                     values += session.retrieve_singles(start + len(values), end)
             yield from values
             if len(values) < end - start:
@@ -71,14 +72,14 @@ class LMCacheStore:
 
     def save(self, chain: Chain, indices: Sequence[int], values: Sequence[bytes]) -> None:
         with self._session(chain) as session:
-            if chain.window is not None:
-                for index, value in zip(indices, values, strict=True):
-                    with session.only(index) as single:
-                        single.store(0, [value])
-                return
             for _, consecutive in groupby(range(len(indices)), lambda position: indices[position] - position):
                 run = list(consecutive)
-                session.store(indices[run[0]], [values[position] for position in run])
+                if not chain.window or session.count() >= indices[run[0]]:
+                    session.store(indices[run[0]], [values[position] for position in run])
+                    continue
+                for position in run:
+                    with session.only(indices[position]) as single:
+                        single.store(0, [values[position]])
 
     def delete(self, chain: Chain, indices: Sequence[int]) -> None:
         """LMCache's client can neither delete a chunk nor replace it. A bad one stays until it is evicted."""

@@ -8,7 +8,7 @@ from typing import ClassVar
 from urllib.parse import parse_qsl, unquote
 
 from baton.core.errors import BatonError
-from baton.core.network import Address, split_address
+from baton.core.host.network import Address, split_address
 
 KVSTORE_PORT = 9400
 SIZE_UNITS = "bytes, KiB, MiB, GiB or TiB"

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from baton.config.engine import TokenBudget, require_range
 from baton.core.errors import BatonError
-from baton.core.network import LOOPBACK
+from baton.core.host.network import LOOPBACK
 from baton.stores.url import parse_store_url
 
 # Private variables, with which `baton serve` names the folders through which its workers share the machine.

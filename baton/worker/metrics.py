@@ -6,8 +6,8 @@ from prometheus_client import CollectorRegistry, Histogram, Metric, start_http_s
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from baton.core.host.network import listen
 from baton.core.metrics import LATENCY_BUCKETS
-from baton.core.network import listen
 from baton.worker.step_loop import StepLoop
 
 _COUNTERS = {

@@ -14,7 +14,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from baton.checkpoint.files import open_checkpoint
 from baton.config.engine import EngineConfig, ModelChoice
-from baton.core.network import join_address, listen
+from baton.core.host.network import join_address, listen
 from baton.core.request import Output
 from baton.engine.engine import Engine, EngineEvents
 from baton.engine.start import start_engine

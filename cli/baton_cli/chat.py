@@ -4,7 +4,7 @@ import importlib
 import sys
 from contextlib import suppress
 
-from baton.core.terminal import printable
+from baton.core.host.terminal import printable
 from baton_cli.client import Client, Refused
 
 Message = dict[str, str]

@@ -9,7 +9,7 @@ from urllib.error import HTTPError
 from urllib.request import ProxyHandler, Request, build_opener
 
 from baton.core.errors import BatonError
-from baton.core.network import LOOPBACK_URL
+from baton.core.host.network import LOOPBACK_URL
 
 _GET_SECONDS = 5
 

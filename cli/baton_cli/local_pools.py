@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from baton.core.errors import BatonError
-from baton.core.network import LOOPBACK, join_address, reserve_port
+from baton.core.host.network import LOOPBACK, join_address, reserve_port
 from baton.worker.config import WorkerConfig
 from baton_cli.client import Client
 from baton_cli.sharing import Share

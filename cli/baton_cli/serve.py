@@ -16,8 +16,8 @@ from baton.checkpoint.speculative import open_speculation
 from baton.config.engine import PREFILL_BUDGET, EngineConfig, ModelChoice
 from baton.config.logs import LogConfig
 from baton.core.errors import BatonError
-from baton.core.machine import free_memory, usable_cores
-from baton.core.network import LOOPBACK, join_address, reserve_port
+from baton.core.host.machine import free_memory, usable_cores
+from baton.core.host.network import LOOPBACK, join_address, reserve_port
 from baton.engine.kv_cache.capacity import plan_capacity
 from baton.text.chat import load_template
 from baton.worker.config import WorkerConfig

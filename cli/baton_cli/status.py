@@ -9,7 +9,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from baton.core.errors import BatonError
-from baton.core.terminal import printable
+from baton.core.host.terminal import printable
 from baton_cli.client import Client
 
 _REFRESH_SECONDS = 0.5

@@ -11,7 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from baton.core.errors import BatonError
-from baton.core.network import reserve_port
+from baton.core.host.network import reserve_port
 from baton_bench.client.server import locate
 from baton_bench.client.stream import Reply
 from baton_bench.config import ServerConfig

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from baton.core.network import reserve_port
+from baton.core.host.network import reserve_port
 from tests.support.fleet import BATON
 from tests.support.tiny import edit_json
 

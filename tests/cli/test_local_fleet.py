@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from baton.config.engine import EngineConfig
-from baton.core.terminal import printable
+from baton.core.host.terminal import printable
 from baton.worker.config import SHARED_CORES, SHARED_WEIGHTS
 from baton_cli import sharing
 from baton_cli.fleet_folder import fleet_folder, remove_dead_fleets

@@ -11,7 +11,7 @@ from collections import Counter
 import pytest
 
 from baton import SamplingParams
-from baton.core.machine import cache_folder
+from baton.core.host.machine import cache_folder
 from tests.cluster.support.container import USER_ID, send_signal
 from tests.cluster.support.kubelet import Kubelet
 from tests.cluster.support.programs import CHART, PATH, find, render

@@ -48,6 +48,32 @@ def test_a_window_that_is_left_out_is_not_one_that_is_null():
     assert parse_model_config(MISTRAL | {"sliding_window": None}).layers[0].window == WHOLE_CONTEXT
 
 
+LLAMA = MOE | {"architectures": ["LlamaForCausalLM"], "max_position_embeddings": 4096}
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({"rope_scaling": {"rope_type": None, "type": "linear", "factor": 2}}, ("linear", 1e4, 2)),
+        ({"rope_parameters": {"rope_theta": None}, "rope_theta": 5e5}, ("default", 5e5, 1)),
+        ({"rope_scaling": {"type": "yarn", "original_max_position_embeddings": 1024}}, ("yarn", 1e4, 4)),
+        ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, ("llama3", 1e4, 8)),
+        ({"hidden_size": 2880, "use_cache": 1, "hidden_act": None, "rms_norm_eps": 1}, ("default", 1e4, 1)),
+    ],
+    ids=str,
+)
+def test_configs_that_people_have_edited(changes, expected):
+    config = parse_model_config(raw := LLAMA | changes)
+    rope = config.layers[0].rope
+    assert (rope.rope_type, rope.theta, rope.factor, config.hidden_size) == (*expected, raw["hidden_size"])
+
+
+def test_yarn_pasted_into_a_text_config_keeps_the_base():
+    text = {"rope_parameters": {"rope_theta": 1e7}, "rope_scaling": {"rope_type": "yarn", "factor": 4.0}}
+    rope = parse_model_config({"model_type": "qwen3_5", "text_config": text}).layers[3].rope
+    assert (rope.rope_type, rope.theta, rope.partial_rotary_factor) == ("yarn", 1e7, 0.25)
+
+
 def test_yarn_lengthens_the_context():
     yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
     assert parse_model_config(MOE | {"max_position_embeddings": 40960, "rope_scaling": yarn}).max_len == 131072

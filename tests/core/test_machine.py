@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from baton.core.machine import cache_folder, free_memory, usable_cores
+from baton.core.host.machine import cache_folder, free_memory, usable_cores
 
 GIB = 2**30
 

@@ -1,4 +1,4 @@
-from baton.core.network import LOOPBACK, listen, reserve_port
+from baton.core.host.network import LOOPBACK, listen, reserve_port
 
 
 def test_a_reserved_port_goes_only_to_whoever_names_it():

@@ -1,13 +1,14 @@
 """Engines with sliding windows and recurrent state: what they hold, what they hit, and what they hand off."""
 
 import random
+import threading
 from dataclasses import replace
 
 import pytest
 
 from baton import LLM, BatonError, SamplingParams
 from baton.checkpoint.files import open_checkpoint
-from baton.engine.connector import io_thread
+from baton.engine.connector import io_thread, worker_side
 from baton.stores import open_store
 from tests.engine.test_connector import FaultyStore
 from tests.support.engines import hand_off, make_engine, make_request, run
@@ -218,14 +219,44 @@ def test_a_window_or_state_that_goes_bad_after_the_lookup_is_recomputed_and_repa
     assert fresh.stats().prompt_tokens_loaded == 96
 
 
+@pytest.mark.parametrize("kind", NEW)
+def test_a_decode_worker_loads_a_shared_prefix_once(models, store, kind):
+    prefill, decode = (make_engine(models[kind], store) for _ in range(2))
+    for seed in (1, 2):
+        prompt, before = random_tokens(320, 0) + random_tokens(70, seed), decode.stats().kv_bytes_loaded
+        assert hand_off(prefill, decode, prompt) == alone(models[kind], prompt)
+    full, other = [blocks.block_bytes for blocks in decode._executor.blocks]
+    assert decode.stats().kv_bytes_loaded - before == 4 * full + {"gemma": 3, "qwen": 1}[kind] * other
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_handoffs_wait_for_room_in_a_small_queue_of_saves(models, store, monkeypatch, kind):
+    prefill, decode = (make_engine(models[kind], store) for _ in range(2))
+    monkeypatch.setattr(worker_side, "MAX_QUEUED_SAVE_BYTES", 2 * max(b.block_bytes for b in decode._executor.blocks))
+    prompts = [random_tokens(100, seed) for seed in range(2)]
+    firsts = run(prefill, *(make_request(prompt, hand_off=True) for prompt in prompts))
+    run(decode, *map(make_request, prompts, firsts))
+    assert (prefill.stats().kv_save_failures, decode.stats().prompt_tokens_loaded) == (0, 2 * 96)
+
+
+def test_but_not_for_a_store_that_has_frozen(models, store, monkeypatch):
+    prefill, prompt, gate = make_engine(models["qwen"], store), random_tokens(100, 0), threading.Event()
+    monkeypatch.setattr(worker_side, "MAX_QUEUED_SAVE_BYTES", prefill._executor.blocks[1].block_bytes)
+    monkeypatch.setattr(io_thread, "BASE_SECONDS", 0.2)
+    store.before["save"] = lambda *_: gate.wait()
+    assert run(prefill, make_request(prompt, hand_off=True)) == [alone(models["qwen"], prompt, max_tokens=1)]
+    assert prefill.stats().kv_save_failures
+    gate.set()
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_handoffs_through_every_store(models, request, backend):
     with start_backend(request, BACKENDS[backend]) as server:
         for checkpoint in models.values():
             prefill, decode = (make_engine(checkpoint, server.open(), max_num_batched_tokens=64) for _ in range(2))
-            prompt = random_tokens(200, 0)
-            assert hand_off(prefill, decode, prompt) == alone(checkpoint, prompt)
-            assert decode.stats().prompt_tokens_loaded == 192
+            for prompt in (random_tokens(length, length) for length in (40, 70, 200)):  # around the first window
+                assert hand_off(prefill, decode, prompt) == alone(checkpoint, prompt)
+            assert decode.stats().prompt_tokens_loaded == 32 + 64 + 192
 
 
 @pytest.mark.parametrize("backend", ["file", "lmcache"])

@@ -166,6 +166,12 @@ def test_what_the_gpu_cannot_do_is_one_line_with_numbers_and_a_flag(start, memor
         start(MetaGpu(**memory), **{"num_gpu_blocks_override": None} | settings)
 
 
+def test_gemma_3_is_refused_in_float16(start, tmp_path):
+    checkpoint = open_checkpoint(str(save_tiny_model(tmp_path, "Gemma3ForCausalLM")), weights=True)
+    with pytest.raises(BatonError, match="overflows in float16; pass --dtype bfloat16"):
+        start(MetaGpu(), checkpoint, dtype="float16")
+
+
 def test_running_out_of_memory_at_start_is_one_line(start, monkeypatch):
     def overflow(self, work):
         raise torch.OutOfMemoryError

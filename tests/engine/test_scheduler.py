@@ -1,6 +1,6 @@
 import pytest
 
-from baton.core.cache_spec import AttentionSpec
+from baton.core.cache_spec import AttentionSpec, SlidingWindowSpec
 from baton.engine.kv_cache.block_pool import BlockPool
 from baton.engine.kv_cache.groups import PoolConfig
 from baton.engine.scheduler import Scheduler, SchedulerConfig
@@ -112,3 +112,10 @@ def test_blocks_that_a_resumed_request_finds_nowhere_are_counted():
     assert scheduler.stats().queued_tokens == 61
     step(scheduler)
     assert (scheduler.stats().recomputed_as_missing, scheduler.stats().queued_tokens) == (32, 0)
+
+
+def test_a_long_prompt_waits_for_room_for_its_window_and_a_chunk():
+    pools = PoolConfig(AttentionSpec(1, 2), 100), PoolConfig(SlidingWindowSpec(1, 2, 113), 10)
+    stream, long = make_request([5], max_tokens=3), make_request(random_tokens(400, 0))
+    scheduler = make_scheduler(stream, long, pools=pools)
+    assert [[request for request, *_ in step(scheduler)] for _ in range(4)] == [[stream]] * 3 + [[long]]

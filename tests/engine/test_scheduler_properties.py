@@ -160,7 +160,7 @@ class World:
         """The blocks past those that arrived hold rubbish."""
         size, hit = self.config.block_size, sequence.num_computed
         for group, manager in self.groups:
-            for index, block in manager.to_load(sequence.tables[group], hit // size, (hit + promised) // size).items():
+            for index, block in manager.to_load(sequence.tables[group], (hit + promised) // size).items():
                 for place in range(size) if group in self.paged else [size - 1]:
                     own = content(sequence, sequence.token_ids, position := index * size + place)
                     self.slots[group, block, place] = own if position < hit + arrived else None
@@ -185,7 +185,8 @@ class World:
             users = Counter(block for table in tables.values() for block in set(table.ids[table.first :]))
             assert manager.pool.num_used == len(users)
             for sequence, table in tables.items() if group in self.paged else ():
-                unfilled = table.ids[max(table.first, sequence.num_computed // self.config.block_size) :]
+                filled = table.num_cached if sequence.loading else sequence.num_computed // self.config.block_size
+                unfilled = table.ids[max(table.first, filled) :]
                 assert all(users[block] == 1 for block in unfilled)
 
     def alone(self, request):

@@ -159,7 +159,7 @@ def test_eagle_gives_the_logits_of_the_head_as_it_was_trained(heads, method, pau
         known, logits = slice(None), target.lm_head(head(hidden[-1][:, before], hidden[0]))
     else:
         (head := train_heads.Eagle3(known := weights["t2d"].nonzero()[:, 0])).load_state_dict(weights)
-        states = head.fc(torch.cat([hidden[tap] for tap in train_heads.TAPS], dim=-1))
+        states = head.fc(torch.cat([hidden[layer] for layer in train_heads.AUX_LAYERS], dim=-1))
         logits = head.lm_head(head.norm(head(states[:, before], hidden[0])))
     assert len(seen) > 4
     assert all((logits[0, len(prompt) :] - row[known]).abs().amax(dim=1).min() < 1e-3 for row in seen)

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from baton import LLM, SamplingParams
-from baton.core.network import reserve_port
+from baton.core.host.network import reserve_port
 from tests.support.fleet import WORKER_SECRET, Process, eventually, serve, start_router
 from tests.support.tiny import TINY_FAMILIES, random_tokens, save_tiny_model
 

@@ -10,7 +10,7 @@ import openai
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from baton.core.network import reserve_port
+from baton.core.host.network import reserve_port
 from baton.rpc import CHANNEL_OPTIONS, SECRET_HEADER, convert, worker_pb2, worker_pb2_grpc
 from tests.support.engines import make_request
 from tests.support.fleet import WORKER_SECRET, Process, eventually, start_router

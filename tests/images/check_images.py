@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 import psutil
 import pytest
 
-from baton.core.network import reserve_port
+from baton.core.host.network import reserve_port
 from tests.support.fleet import Process, Router, eventually
 from tests.support.tiny import random_tokens
 

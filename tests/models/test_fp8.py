@@ -1,4 +1,4 @@
-"""FP8 checkpoints against Transformers on the same weights widened."""
+"""FP8 checkpoints against Transformers on the same weights dequantized."""
 
 import pytest
 import torch

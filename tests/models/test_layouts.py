@@ -10,10 +10,14 @@ from transformers import AutoModelForCausalLM
 
 from baton import LLM, BatonError, SamplingParams
 from baton.checkpoint.files import open_checkpoint
+from baton.checkpoint.quantization import Fp8Config
 from baton.checkpoint.speculative import open_speculation
 from baton.config.engine import EngineConfig
 from baton.kernels.reference import ReferenceOps
+from baton.kernels.weight import FP8, dequantize
+from baton.layers.weights.linear_method import linear_method
 from baton.layers.weights.shards import StoredTensor
+from baton.layers.weights.sources import StoredWeights
 from baton.models.loader import load_model
 from tests.support.fp8 import quantize
 from tests.support.heads import save_random_head
@@ -21,6 +25,8 @@ from tests.support.logits import check_logits
 from tests.support.tiny import edit_json, save_tiny_model
 
 OPS = ReferenceOps()
+YARN = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 500.0}
+NO_BASES = {"sliding_attention": {"rope_type": "default"}, "full_attention": {"rope_type": "proportional"}}
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
@@ -88,6 +94,14 @@ def test_fp8_experts_that_are_stored_as_one_tensor(tmp_path):
     check_logits(rewrite(tmp_path / "model", fuse), OPS, oracle_folder=wide)
 
 
+def test_a_block_of_fused_fp8_scales_may_reach_from_the_gate_into_the_up_projection(tmp_path):
+    values, scales, name = torch.randn(2, 48, 32).to(FP8), torch.rand(2, 3, 1), "model.layers.0.experts.gate_up_proj"
+    save_file({name: values, f"{name}_scale_inv": scales}, tmp_path / "model.safetensors")
+    method = linear_method(StoredWeights([tmp_path / "model.safetensors"]), Fp8Config((16, 32)))
+    halves = [method.read(f"model.layers.0.experts.1.{part}_proj.weight", (24, 32)) for part in ("gate", "up")]
+    assert torch.equal(torch.cat([*map(dequantize, halves)]), values[1].float() * scales[1].repeat_interleave(16, 0))
+
+
 def test_one_file_of_weights_goes_before_an_index_that_was_left_beside_it(tmp_path):
     folder = save_tiny_model(tmp_path / "model", shard_size="100KB")
     shutil.copy(save_tiny_model(tmp_path / "other", seed=1) / "model.safetensors", folder)
@@ -101,6 +115,8 @@ def test_one_file_of_weights_goes_before_an_index_that_was_left_beside_it(tmp_pa
         ("MistralForCausalLM", {"architectures": ..., "attention_bias": True, "mlp_bias": True}),
         ("MistralForCausalLM", {"layer_types": ["full_attention", "sliding_attention"]}),
         ("LlamaForCausalLM", {"sliding_window": 5, "hidden_act": "swish", "num_experts": 4}),
+        ("Qwen2ForCausalLM", {"rope_parameters": YARN, "original_max_position_embeddings": 64}),
+        ("Gemma4ForCausalLM", {"rope_parameters": NO_BASES, "rope_theta": 1e6}),
         ("Gemma3ForCausalLM", {"rope_parameters": ..., "rope_theta": 500, "rope_local_base_freq": 50}),
         ("Gemma3ForCausalLM", {"layer_types": ..., "sliding_window_pattern": 2, "attn_logit_softcapping": 1.0}),
         ("Qwen3NextForCausalLM", {"layer_types": ..., "full_attention_interval": 2, "rope_parameters": ...}),
@@ -121,6 +137,9 @@ def test_a_config_means_what_it_means_to_transformers(tmp_path, architecture, ch
         ("LlamaForCausalLM", {"transformers_weights": "other.safetensors"}, "transformers_weights"),
         ("LlamaForCausalLM", {"rms_norm_eps": "small"}, "rms_norm_eps"),
         ("LlamaForCausalLM", {"num_hidden_layers": 10**12}, "up to 4096 layers"),
+        ("LlamaForCausalLM", {"rms_norm_eps": 10**400}, "rms_norm_eps is too large"),
+        ("Qwen3_5ForConditionalGeneration", {"rope_scaling": YARN}, "belong in its text_config"),
+        ("Gemma4ForCausalLM", {"partial_rotary_factor": 0.25}, "partial_rotary_factor"),
         ("Gemma3ForCausalLM", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("Gemma3ForCausalLM", {"hidden_activation": "gelu"}, "'gelu' is not supported"),
         ("Gemma4ForCausalLM", {"use_bidirectional_attention": "all"}, "is_causal|use_bidirectional_attention"),

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 from baton import SamplingParams
 from baton.core.request import Finish, Output, TokenLogprobs
 from baton.text.answer import Answer
-from baton_router.api.chat import ChatWriter
 from baton_router.api.choices import StreamOptions
-from baton_router.api.completions import CompletionBody, CompletionWriter
+from baton_router.api.routes.chat import ChatWriter
+from baton_router.api.routes.completions import CompletionBody, CompletionWriter
 
 
 def test_minus_infinity_is_valid_json(tiny_tokenizer):

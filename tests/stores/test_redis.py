@@ -3,7 +3,7 @@ import traceback
 
 import pytest
 
-from baton.core.network import reserve_port
+from baton.core.host.network import reserve_port
 from baton.stores import open_store
 from tests.support.stores import (
     SECRET,

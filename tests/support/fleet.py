@@ -18,7 +18,7 @@ import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from baton.core.network import reserve_port
+from baton.core.host.network import reserve_port
 
 BATON = [str(Path(sys.executable).with_name("baton"))]
 PATIENCE_SECONDS = 180

@@ -30,7 +30,7 @@ LAYOUTS = {
 
 
 def quantize(folder, layout, chosen=lambda name: name.endswith(PROJECTIONS)):
-    """In place. Returns a folder beside it with the same weights widened, for Transformers."""
+    """In place. Returns a folder beside it with the same weights dequantized, for Transformers."""
     wide_folder = shutil.copytree(folder, folder.with_name(folder.name + "-wide"))
     tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
     wide = dict(tensors)

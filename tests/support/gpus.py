@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from baton.core.machine import GpuMemory
+from baton.core.host.machine import GpuMemory
 from baton.kernels.device import Device, Gpu, GpuInfo
 
 GIB = 2**30

@@ -16,7 +16,7 @@ import psutil
 import redis
 from prometheus_client.parser import text_string_to_metric_families
 
-from baton.core.network import reserve_port
+from baton.core.host.network import reserve_port
 from baton.stores import open_store
 from baton.stores.interface import Chain
 from tests.support.fleet import Process, eventually

@@ -19,9 +19,9 @@ from baton.text.message import Kind
 from baton.text.reasoning import THOUGHT_CHANNEL, Thinking
 from baton.text.tools.interface import Tool
 from baton.text.turn import Turn, TurnReader
-from baton_router.api.chat import ChatBody
-from baton_router.api.messages import MessagesBody
-from baton_router.api.responses import ResponsesBody
+from baton_router.api.routes.chat import ChatBody
+from baton_router.api.routes.messages import MessagesBody
+from baton_router.api.routes.responses import ResponsesBody
 from baton_router.config import RouterConfig
 from baton_router.model import ServedModel
 from tests.support.tiny import edit_json

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from baton.stores.interface import Chain
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Transfer:
     request_id: int
     group: int

@@ -89,7 +89,7 @@ class SchedulerConnector:
         else:  # its blocks are all in the pool, and were offered to the store when they came there
             self._progress[sequence] = _Progress([b"\1" * first] * len(groups), next(self._ticks), start)
         if num_external:
-            blocks = [group.to_load(table, first, end) for group, table in zip(groups, sequence.tables, strict=True)]
+            blocks = [group.to_load(table, end) for group, table in zip(groups, sequence.tables, strict=True)]
             transfers = [self._transfer(sequence, group, own, end) for group, own in enumerate(blocks)]
             self._meta.loads.append(Load(sequence.request.id, num_external, transfers))
 

@@ -6,7 +6,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 
@@ -23,6 +23,7 @@ from baton.stores.value import CorruptValue, decode_value, encode_value
 log = logging.getLogger(__name__)
 
 _CORRUPTION_LOG_SECONDS = 60
+_ROOM_POLL_SECONDS = 0.002
 
 
 class _Load:
@@ -109,16 +110,19 @@ class WorkerConnector:
         """Copy blocks out of the pool, which is then free to reuse them. The store gets them in the background."""
         if not meta.saves:
             return
-        for group, blocks in enumerate(self._groups):
-            transfers = [transfer for transfer in meta.saves if transfer.group == group]
-            wanted = [block for transfer in transfers for block in transfer.block_ids]
-            room = (MAX_QUEUED_SAVE_BYTES - self._queued_bytes) // blocks.block_bytes
-            block_ids = wanted[:room] if self._saver.is_open else []
-            self.save_failures += len(block_ids) < len(wanted)
-            if size := len(block_ids) * blocks.block_bytes:
-                call = partial(self._save, transfers, blocks.copy_out(block_ids))
-                self._saves.append(_Save(size, self._saver.submit(call, self._worth(size))))
-                self._queued_bytes += size
+        # With a window or a state, a part of a handoff is of no use. So it goes first, and waits for room.
+        whole = [each for each in meta.saves if each.hand_off and (len(self._groups) > 1 or each.chain.window)]
+        for transfer in whole:
+            size = self._groups[transfer.group].block_bytes
+            count = max(1, MAX_QUEUED_SAVE_BYTES // 2 // size)
+            for start in range(0, len(transfer.indices), count):
+                own = slice(start, start + count)
+                piece = replace(transfer, indices=transfer.indices[own], block_ids=transfer.block_ids[own])
+                self._wait_for_room(len(piece.indices) * size)
+                self._queue(transfer.group, [piece])
+        others = [each for each in meta.saves if each not in whole]
+        for group in range(len(self._groups)):
+            self._queue(group, [transfer for transfer in others if transfer.group == group])
         for transfer in meta.saves:
             if transfer.hand_off and self._saves:
                 self._last_saves[transfer.request_id] = self._saves[-1]
@@ -143,6 +147,23 @@ class WorkerConnector:
             self.bytes_saved += save.num_bytes if save.job.result else 0
             self._last_saves = {request: last for request, last in self._last_saves.items() if last is not save}
         return set(self._last_saves)
+
+    def _queue(self, group: int, transfers: list[Transfer]) -> None:
+        """As many of their blocks as the queue has room for."""
+        blocks, wanted = self._groups[group], [block for transfer in transfers for block in transfer.block_ids]
+        room = (MAX_QUEUED_SAVE_BYTES - self._queued_bytes) // blocks.block_bytes
+        block_ids = wanted[:room] if self._saver.is_open else []
+        self.save_failures += len(block_ids) < len(wanted)
+        if size := len(block_ids) * blocks.block_bytes:
+            call = partial(self._save, transfers, blocks.copy_out(block_ids))
+            self._saves.append(_Save(size, self._saver.submit(call, self._worth(size))))
+            self._queued_bytes += size
+
+    def _wait_for_room(self, num_bytes: int) -> None:
+        """It ends by the queued saves' deadlines, however the store behaves."""
+        while self._saves and self._queued_bytes + num_bytes > MAX_QUEUED_SAVE_BYTES:
+            time.sleep(_ROOM_POLL_SECONDS)
+            self.saving()
 
     def _bytes(self, counts: list[int]) -> int:
         return sum(count * blocks.block_bytes for count, blocks in zip(counts, self._groups, strict=True))

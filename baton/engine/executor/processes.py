@@ -17,7 +17,7 @@ import torch
 from baton.checkpoint.files import Checkpoint
 from baton.config.engine import EngineConfig
 from baton.core.errors import BatonError, first_line
-from baton.core.network import join_address
+from baton.core.host.network import join_address
 from baton.engine.executor.parallel_groups import ParallelGroups
 from baton.engine.executor.rendezvous import PATIENCE, local_ranks, open_rendezvous, own_address, start_ranks
 from baton.engine.kv_cache.namespace import kv_namespace

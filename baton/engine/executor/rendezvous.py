@@ -15,7 +15,7 @@ from torch import distributed
 
 from baton.config.engine import EngineConfig
 from baton.core.errors import BatonError, first_line
-from baton.core.network import LOOPBACK, join_address, listen
+from baton.core.host.network import LOOPBACK, join_address, listen
 
 # Another host may still be downloading the model.
 PATIENCE = timedelta(minutes=30)

@@ -8,7 +8,7 @@ from baton.checkpoint.model_config import ModelConfig
 from baton.config.engine import EngineConfig
 from baton.core.cache_spec import BLOCK_SIZE, CacheGroup, RecurrentSpec, SlidingWindowSpec
 from baton.core.errors import BatonError
-from baton.core.machine import GpuMemory
+from baton.core.host.machine import GpuMemory
 from baton.engine.kv_cache.groups import PoolConfig, window_blocks
 
 MIB = 2**20

@@ -1,9 +1,11 @@
-"""How each kind of cache group gives blocks to a sequence. Positions are in tokens, and `hit` and `start` in blocks."""
+"""How each kind of cache group gives blocks to a sequence. Positions are in tokens, and `first_new` is a block."""
 
 from abc import ABC, abstractmethod
+from array import array
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 
 from baton.core.cache_spec import CacheSpec, RecurrentSpec, SlidingWindowSpec
 from baton.engine.kv_cache.block_pool import BlockPool
@@ -27,12 +29,12 @@ class GroupManager(ABC):
         self._interval = max(1, config.checkpoint_interval // block_size) * block_size if caching else NO_LIMIT
 
     @abstractmethod
-    def needs(self, sequence: Sequence, hit: int, start: int) -> tuple[int, list[int]]:
-        """How many fresh blocks, and which cached ones, it takes to go on from `start` with `hit` in the pool."""
+    def needs(self, sequence: Sequence, first_new: int) -> tuple[int, list[int]]:
+        """How many fresh blocks, and which cached ones, it takes to compute from `first_new` on."""
 
     @abstractmethod
-    def open(self, blocks: list[int], start: int) -> BlockTable:
-        """The table for those blocks, the cached ones first."""
+    def open(self, blocks: list[int], cached: int, first_new: int) -> BlockTable:
+        """The table for those blocks, of which the first `cached` came from the cache."""
 
     @abstractmethod
     def allocate(self, sequence: Sequence, table: BlockTable, start: int, end: int) -> int:
@@ -54,7 +56,7 @@ class GroupManager(ABC):
         """Whether a load that got only this far is of use."""
 
     @abstractmethod
-    def to_load(self, table: BlockTable, hit: int, start: int) -> dict[int, int]:
+    def to_load(self, table: BlockTable, first_new: int) -> dict[int, int]:
         """The pool's block for each index of the chain that must come from the store."""
 
     @abstractmethod
@@ -73,16 +75,18 @@ class AttentionManager(GroupManager):
         super().__init__(config, block_size, caching=caching)
         self._window = config.spec.window if isinstance(config.spec, SlidingWindowSpec) else NO_LIMIT
 
-    def needs(self, sequence: Sequence, hit: int, start: int) -> tuple[int, list[int]]:
-        # Room for all that it must hold at once, so that two long prompts cannot each take half and stall.
-        first = self.spec.first_needed(start * self._size, self._size)
-        end = min(-(-sequence.num_tokens // self._size), first + window_blocks(self._window, self._size))
-        return end - max(first, hit), [self.pool.block_by_hash[each] for each in sequence.block_hashes[first:hit]]
+    def needs(self, sequence: Sequence, first_new: int) -> tuple[int, list[int]]:
+        first, by_hash = self.spec.first_needed(first_new * self._size, self._size), self.pool.block_by_hash
+        cached = [by_hash[each] for each in takewhile(by_hash.__contains__, sequence.block_hashes[first:first_new])]
+        # Room for all that it must hold at once, so that two long prompts cannot each take half and stall. Beside
+        # others it also waits for half a window more, or its chunks could shrink to a block.
+        most = window_blocks(self._window, self._size)
+        most += most // 2 if self.pool.num_used else 0
+        return min(-(-sequence.num_tokens // self._size) - first, most) - len(cached), cached
 
-    def open(self, blocks: list[int], start: int) -> BlockTable:
-        table = BlockTable(first=self.spec.first_needed(start * self._size, self._size))
-        table.ids.extend([0] * table.first + blocks)
-        return table
+    def open(self, blocks: list[int], cached: int, first_new: int) -> BlockTable:
+        first = self.spec.first_needed(first_new * self._size, self._size)
+        return BlockTable(array("i", [0] * first + blocks), first, num_cached=first + cached)
 
     def allocate(self, sequence: Sequence, table: BlockTable, start: int, end: int) -> int:
         ids, size = table.ids, self._size
@@ -108,10 +112,10 @@ class AttentionManager(GroupManager):
         self.pool.release(table.ids[table.first :])
 
     def can_resume(self, table: BlockTable, position: int) -> bool:
-        return table.first <= self.spec.first_needed(position, self._size)
+        return table.first <= self.spec.first_needed(position, self._size) and table.num_cached * self._size <= position
 
-    def to_load(self, table: BlockTable, hit: int, start: int) -> dict[int, int]:
-        return {index: table.ids[index] for index in range(max(table.first, hit), start)}
+    def to_load(self, table: BlockTable, first_new: int) -> dict[int, int]:
+        return {index: table.ids[index] for index in range(table.num_cached, first_new)}
 
     def to_save(self, sequence: Sequence, table: BlockTable, first: int, end: int) -> dict[int, int]:
         """None that will have left the window by the end of the tokens that the request came with."""
@@ -127,15 +131,14 @@ class StateManager(GroupManager):
     So nothing is copied. A checkpoint is published in a later step than its own, whose sequences run side by side.
     """
 
-    def needs(self, sequence: Sequence, hit: int, start: int) -> tuple[int, list[int]]:
-        if start > hit:
-            return 2, []
-        return 1, [self.pool.block_by_hash[sequence.block_hashes[hit - 1]]] if hit else []
+    def needs(self, sequence: Sequence, first_new: int) -> tuple[int, list[int]]:
+        if not first_new:
+            return 1, []
+        checkpoint = self.pool.block_by_hash.get(sequence.block_hashes[first_new - 1])
+        return (2, []) if checkpoint is None else (1, [checkpoint])
 
-    def open(self, blocks: list[int], start: int) -> BlockTable:
-        table = BlockTable(position=start * self._size)
-        table.ids.extend([blocks[0], blocks[-1]])
-        return table
+    def open(self, blocks: list[int], cached: int, first_new: int) -> BlockTable:
+        return BlockTable(array("i", [blocks[0], blocks[-1]]), num_cached=cached, position=first_new * self._size)
 
     def allocate(self, sequence: Sequence, table: BlockTable, start: int, end: int) -> int:
         if start > table.position:
@@ -161,8 +164,8 @@ class StateManager(GroupManager):
     def can_resume(self, table: BlockTable, position: int) -> bool:
         return position == table.position
 
-    def to_load(self, table: BlockTable, hit: int, start: int) -> dict[int, int]:
-        return {start - 1: table.ids[0]}
+    def to_load(self, table: BlockTable, first_new: int) -> dict[int, int]:
+        return {} if table.num_cached else {first_new - 1: table.ids[0]}
 
     def to_save(self, sequence: Sequence, table: BlockTable, first: int, end: int) -> dict[int, int]:
         states = {position // self._size - 1: block for position, block in self._checkpoints(sequence, table)}

@@ -66,23 +66,24 @@ class KVCacheManager:
         def shares(other: Sequence, end: int) -> bool:
             return hit < end <= most and other.block_hashes[end // size - 1 : end // size] == [hashes[end // size - 1]]
 
+        next_end = self._first_groups_hit(sequence, most) + size if len(self.groups) > 1 else hit + size
         for other in running:
-            if other.loading and shares(other, hit + size):
+            if other.loading and shares(other, next_end):
                 return True
             for state in self._states if self._caching else ():
                 if any(end > other.tables[state].position and shares(other, end) for end in other.checkpoints):
                     return True
         return False
 
-    def admit(self, sequence: Sequence, hit: int, start: int) -> bool:
-        """Give it the blocks to go on from `start`, if they are free. Those past `hit` are still to be loaded."""
+    def admit(self, sequence: Sequence, start: int) -> bool:
+        """Give it the blocks to go on from `start`, if they are free. What a pool lacks before there must be loaded."""
         size = self.block_size
-        needs = [group.needs(sequence, hit // size, start // size) for group in self.groups]
+        needs = [group.needs(sequence, start // size) for group in self.groups]
         if not all(group.pool.has_room(*need) for group, need in zip(self.groups, needs, strict=True)):
             return False
         sequence.checkpoints = self._plan_checkpoints(sequence, start) if self._has_checkpoints else []
-        for group, need in zip(self.groups, needs, strict=True):
-            sequence.tables.append(group.open(group.pool.allocate(*need), start // size))
+        for group, (fresh, cached) in zip(self.groups, needs, strict=True):
+            sequence.tables.append(group.open(group.pool.allocate(fresh, cached), len(cached), start // size))
         self._note_room(sequence)
         return True
 
@@ -111,6 +112,10 @@ class KVCacheManager:
         """Whether a load that got only this far is of use."""
         return all(group.can_resume(table, position) for group, table in zip(self.groups, sequence.tables, strict=True))
 
+    def _first_groups_hit(self, sequence: Sequence, most: int) -> int:
+        held = self.groups[0].pool.holds(sequence.block_hashes[: most // self.block_size])
+        return self.block_size * longest_hit(self.specs[:1], [held], 0, len(held), self.block_size)
+
     def _note_room(self, sequence: Sequence) -> None:
         tables = zip(self.groups, sequence.tables, strict=True)
         sequence.room = min([group.room(sequence, table) for group, table in tables])
@@ -124,8 +129,7 @@ class KVCacheManager:
             # Another chat has the same system prompt, and the next turn the same messages.
             turns = [index + 1 for index in range(request.prompt_len) if tokens[index] in self._turn_ends]
             # The prompt that left this much attention cached parted from this one here, and others may too.
-            held = self.groups[0].pool.holds(sequence.block_hashes[: (sequence.num_tokens - 1) // size])
-            shared = [*turns[:1], size * longest_hit(self.specs[:1], [held], 0, len(held), size)]
+            shared = [*turns[:1], self._first_groups_hit(sequence, sequence.num_tokens - 1)]
             ends |= {*turns[-1:], *(end for end in shared if end >= start + _SHORTEST_SHARED_BLOCKS * size)}
         elif not request.hand_off:
             ends.clear()

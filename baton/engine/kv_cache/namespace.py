@@ -12,8 +12,8 @@ from baton.checkpoint.model_config import WHOLE_CONTEXT
 from baton.checkpoint.rope_config import RopeConfig
 from baton.config.engine import EngineConfig
 from baton.core.cache_spec import BLOCK_SIZE
-from baton.core.machine import cache_folder
-from baton.core.phases import phase
+from baton.core.host.machine import cache_folder
+from baton.core.host.phases import phase
 from baton.stores.value import FORMAT_VERSION
 
 _SHA256 = re.compile("[0-9a-f]{64}")
@@ -35,7 +35,8 @@ def kv_namespace(checkpoint: Checkpoint, config: EngineConfig, head: Checkpoint 
         "sizes": [model.vocab_size, model.hidden_size, model.intermediate_size, model.num_layers],
         "heads": [model.num_heads, first.num_kv_heads, first.head_dim],
         "biases": [
-            bool(checkpoint.raw_config.get(key)) or not model.has_rope for key in ("attention_bias", "mlp_bias")
+            bool(model.settings.get(key, checkpoint.raw_config.get(key))) or not model.has_rope
+            for key in ("attention_bias", "mlp_bias")
         ],
         "norm_eps": model.norm_eps,
         "rope": _rope(first.rope) if first.rope else None,

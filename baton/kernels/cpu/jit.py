@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 import numba
 import xxhash
 
-from baton.core.machine import cache_folder
+from baton.core.host.machine import cache_folder
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -38,16 +38,18 @@ class Fp8LinearMethod(LinearMethod):
         self._block = config.block
 
     def read(self, name: str, shape: tuple[int, ...], rows: slice = ALL, columns: slice = ALL) -> Weight:
-        weights = self.weights
+        weights, first = self.weights, 0
         if isinstance(weights, DummyWeights) and name.endswith(_PROJECTIONS):
             values = weights.tiled(weights.uniform(name, shape).to(FP8), shape, rows, columns)
             block = shape[0], self._block[1] if self._block else shape[1]
             grid = torch.full((1, math.ceil(shape[1] / block[1])), weights.spread(shape))
         elif isinstance(weights, StoredWeights) and weights.find(name).dtype == "F8_E4M3" and len(shape) == 2:
-            values, (grid, block) = weights.get(name, shape, rows, columns), self._scales(weights, name, *shape)
+            index, count = weights.find(name).place
+            values, first = weights.get(name, shape, rows, columns), index * shape[0]
+            grid, block = self._scales(weights, name, count * shape[0], shape[1])
         else:
             return super().read(name, shape, rows, columns)
-        return _with_scales(values, grid, block, range(shape[0])[rows], range(shape[1])[columns])
+        return _with_scales(values, grid, block, range(first, first + shape[0])[rows], range(shape[1])[columns])
 
     def _scales(self, weights: StoredWeights, name: str, rows: int, columns: int) -> tuple[Tensor, tuple[int, int]]:
         """A grid of scales, and the rows and columns that each covers. Despite its name, `_inv` multiplies too."""

@@ -30,6 +30,8 @@ class StoredTensor:
     num_bytes: int
     dtype: str
     shape: tuple[int, ...]
+    place: tuple[int, int] = (0, 1)
+    """Which of how many equal runs of rows it is, in a fused matrix whose scales cover them all."""
 
     def read(self, rows: slice = slice(None)) -> Tensor:
         """Only the bytes of these rows are read."""

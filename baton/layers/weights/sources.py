@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -98,10 +99,10 @@ def _usual_forms(tensor: StoredTensor) -> Iterator[tuple[str, StoredTensor]]:
     name = bare if bare.startswith("lm_head.") else f"model.{bare}"
     yield name, tensor
     if (fused := _FUSED_EXPERTS.fullmatch(name)) and len(tensor.shape) == 3:
-        parts, (experts, rows, columns) = fused[2].split("_"), tensor.shape
-        size = tensor.num_bytes // max(1, experts * len(parts))
-        for index in range(0 if rows % len(parts) else experts * len(parts)):
-            own = replace(
-                tensor, offset=tensor.offset + index * size, shape=(rows // len(parts), columns), num_bytes=size
-            )
-            yield f"{fused[1]}.{index // len(parts)}.{parts[index % len(parts)]}_proj.weight{fused[3] or ''}", own
+        parts, (experts, rows, columns), scale = fused[2].split("_"), tensor.shape, fused[3] or ""
+        pieces = 1 if scale else len(parts)  # a block of scales may reach from the gate into the up projection
+        size, shape = tensor.num_bytes // max(1, experts * pieces), (rows // pieces, columns)
+        for expert, (index, part) in product(range(0 if rows % pieces else experts), enumerate(parts)):
+            offset = tensor.offset + (expert * pieces + index % pieces) * size
+            own = replace(tensor, offset=offset, num_bytes=size, shape=shape, place=(index, len(parts)))
+            yield f"{fused[1]}.{expert}.{part}_proj.weight{scale}", own

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 
-from baton.core.network import Address
+from baton.core.host.network import Address
 from baton.stores.interface import Chain
 from baton.stores.kvstore import wire
 from baton.stores.kvstore.connection import Connection

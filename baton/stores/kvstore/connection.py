@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from baton.core.errors import first_line
-from baton.core.network import Address, join_address
+from baton.core.host.network import Address, join_address
 from baton.stores.interface import TIMEOUT_SECONDS
 from baton.stores.kvstore import wire
 

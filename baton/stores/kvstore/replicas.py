@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
-from baton.core.network import Address
+from baton.core.host.network import Address
 from baton.stores.kvstore.connection import Connection, ReplicaError
 from baton.stores.kvstore.ring import Ring
 from baton.stores.pool import ConnectionPool

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from baton.core.errors import BatonError
-from baton.core.network import LOOPBACK, join_address, reserve_port
+from baton.core.host.network import LOOPBACK, join_address, reserve_port
 from baton_bench.config import ServerConfig
 from baton_cli.client import Client
 from baton_cli.config import FleetConfig

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from baton.config.engine import flag, require_range
 from baton.core.errors import BatonError
-from baton.core.network import LOOPBACK
+from baton.core.host.network import LOOPBACK
 from baton.stores.url import KVSTORE_PORT, SIZE_UNITS, parse_size
 
 

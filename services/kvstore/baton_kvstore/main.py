@@ -10,8 +10,8 @@ import uvicorn
 import uvloop
 
 from baton.core.errors import BatonError
-from baton.core.machine import free_memory
-from baton.core.network import join_address, listen
+from baton.core.host.machine import free_memory
+from baton.core.host.network import join_address, listen
 from baton_kvstore.config import KVStoreConfig
 from baton_kvstore.disk import Disk
 from baton_kvstore.http import create_app

@@ -5,7 +5,7 @@ from typing import Literal
 
 from baton.config.engine import require_range
 from baton.core.errors import BatonError
-from baton.core.network import LOOPBACK
+from baton.core.host.network import LOOPBACK
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,7 +16,7 @@ from baton.checkpoint.auto_config import block_torch
 from baton.checkpoint.files import open_checkpoint
 from baton.config.engine import ModelChoice
 from baton.core.errors import BatonError
-from baton.core.network import join_address, listen
+from baton.core.host.network import join_address, listen
 from baton.rpc.tls import channel_credentials
 from baton_router import metrics
 from baton_router.api.app import create_app

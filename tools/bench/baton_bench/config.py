@@ -12,6 +12,8 @@ from baton.config.engine import flag, require_range
 from baton.core.errors import BatonError
 from baton_router.config import RouterConfig
 
+MAX_TOKENS = 10_000_000
+
 
 @dataclass(frozen=True, kw_only=True)
 class ServerConfig:

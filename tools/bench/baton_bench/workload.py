@@ -9,14 +9,13 @@ from typing import TYPE_CHECKING, Literal
 
 from baton.config.engine import flag, require_range
 from baton.core.errors import BatonError
-from baton_bench.config import require_positive
+from baton_bench.config import MAX_TOKENS, require_positive
 
 if TYPE_CHECKING:
     from baton_bench.readers.rows import Row
 
 CountTokens = Callable[[str], int]
 
-MAX_TOKENS = 10_000_000
 NUM_PROMPTS = 100
 _INPUT_LEN, _OUTPUT_LEN = 256, 64
 

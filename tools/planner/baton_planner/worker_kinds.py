@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from baton.checkpoint.model_config import ModelConfig
 from baton.core.cache_spec import BLOCK_SIZE
 from baton.core.errors import BatonError
-from baton.core.machine import GpuMemory
+from baton.core.host.machine import GpuMemory
 from baton.core.step_cost import StepCost, Window
 from baton.engine.kv_cache.capacity import MAX_QUEUED_SAVE_BYTES, plan_gpu_capacity, pool_configs
 from baton.engine.kv_cache.groups import PoolConfig

@@ -13,16 +13,16 @@ from starlette.types import ASGIApp
 from baton.core.errors import InvalidRequest
 from baton_router import metrics
 from baton_router.api.bodies import Json
-from baton_router.api.chat import ChatBody
-from baton_router.api.completions import CompletionBody
 from baton_router.api.errors import EXPECTED, error_response, record_failure
 from baton_router.api.gate import Gate
-from baton_router.api.messages import MessagesBody
 from baton_router.api.openapi import describe_api
 from baton_router.api.plan import PlannedBody, encode_json
 from baton_router.api.reply import Reply
-from baton_router.api.responses import ResponsesBody
-from baton_router.api.tokens import CountTokensBody, DetokenizeBody, TokenizeBody
+from baton_router.api.routes.chat import ChatBody
+from baton_router.api.routes.completions import CompletionBody
+from baton_router.api.routes.messages import MessagesBody
+from baton_router.api.routes.responses import ResponsesBody
+from baton_router.api.routes.tokens import CountTokensBody, DetokenizeBody, TokenizeBody
 from baton_router.config import RouterConfig
 from baton_router.model import ServedModel
 from baton_router.serving.admission import MOST_URGENT, Admission

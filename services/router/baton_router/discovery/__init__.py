@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Literal, Protocol
 
 from baton.core.errors import BatonError
-from baton.core.network import Address, join_address, split_address
+from baton.core.host.network import Address, join_address, split_address
 from baton_router.discovery.endpoints import watch_service
 from baton_router.kube import Kube
 

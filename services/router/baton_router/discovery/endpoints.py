@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 
-from baton.core.network import Address
+from baton.core.host.network import Address
 from baton_router.kube import Kube, KubeError, Object
 
 RETRY_SECONDS = 1.0

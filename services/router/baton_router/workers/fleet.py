@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from baton.core.network import join_address, split_address
+from baton.core.host.network import join_address, split_address
 from baton_router import metrics
 from baton_router.errors import Unavailable
 from baton_router.model import ServedModel

@@ -12,7 +12,7 @@ from urllib.request import getproxies, proxy_bypass
 import aiohttp
 
 from baton.core.errors import BatonError, first_line
-from baton.core.network import LOOPBACK_URL
+from baton.core.host.network import LOOPBACK_URL
 from baton_bench.client.stream import Reply, error_message
 from baton_bench.config import ServerConfig
 from baton_bench.prompts import Lexicon

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
-from baton.core.terminal import printable
+from baton.core.host.terminal import printable
 from baton_bench.summary import Outcome
 from baton_bench.workload import CountTokens, Item
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from baton.checkpoint.model_config import ModelConfig
 from baton.config.engine import EngineConfig
-from baton.core.machine import GpuMemory
+from baton.core.host.machine import GpuMemory
 from baton.engine.kv_cache.capacity import plan_capacity, plan_gpu_capacity, pool_configs
 from baton.engine.kv_cache.groups import PoolConfig
 

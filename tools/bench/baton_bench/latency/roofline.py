@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from baton.core.machine import free_memory, usable_cores
+from baton.core.host.machine import free_memory, usable_cores
 from baton.kernels.device import Device, Gpu
 
 # Far more than a cache holds.

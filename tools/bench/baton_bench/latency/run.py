@@ -13,7 +13,7 @@ from baton.checkpoint.files import Checkpoint, open_checkpoint
 from baton.config.engine import PREFILL_BUDGET, EngineConfig, ModelChoice
 from baton.core.cache_spec import BLOCK_SIZE
 from baton.core.errors import BatonError
-from baton.core.machine import usable_cores
+from baton.core.host.machine import usable_cores
 from baton.core.step_cost import Shape
 from baton.engine.defaults import settle_defaults
 from baton.engine.start import start_engine

@@ -7,7 +7,7 @@ import zlib
 from pathlib import Path
 
 from baton.core.errors import BatonError, first_line
-from baton.core.terminal import printable
+from baton.core.host.terminal import printable
 from baton_bench.config import user_path
 from baton_bench.readers.records import BadLine, Record, csv_records, json_records, prompt_records
 from baton_bench.readers.rows import Row, to_rows

@@ -7,9 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+from baton_bench.config import MAX_TOKENS
 from baton_bench.readers.records import BadLine, Record
 from baton_bench.readers.times import seconds_from_start
-from baton_bench.workload import MAX_TOKENS
 
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,.'’\s])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]0+)?")  # noqa: RUF001
 _ZERO_DECIMALS = re.compile(r"\d+[.,]0+")

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from baton.config.engine import flag
-from baton.core.terminal import printable
+from baton.core.host.terminal import printable
 from baton_bench.measurement import Measurement
 from baton_bench.summary import Summary, Targets
 from baton_bench.workload import Workload

@@ -20,10 +20,10 @@ from baton_bench.config import OutputConfig, ServerConfig, TuneConfig
 from baton_bench.measurement import judge
 from baton_bench.prompts import Lexicon, load_tokenizer
 from baton_bench.results.output import check_output, save
-from baton_bench.results.plots import draw_trials
 from baton_bench.results.report import describe, failures, figure, percent, say, target_flags, verdict
 from baton_bench.serve import warm_up
 from baton_bench.summary import Outcome, Summary, Targets, summarize
+from baton_bench.tune.plot import draw_trials
 from baton_bench.tune.search import Limits, SearchOver, Trial, best_trial, search
 from baton_bench.workload import NUM_PROMPTS, Workload, WorkloadConfig, at_rate, load_workload
 

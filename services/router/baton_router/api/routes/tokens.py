@@ -7,8 +7,8 @@ from pydantic import Field, StrictInt
 from baton.core.errors import InvalidRequest
 from baton.core.request import Limits
 from baton_router.api.bodies import Body, Items, Json
-from baton_router.api.chat import ChatBody
-from baton_router.api.messages import MessagesBody
+from baton_router.api.routes.chat import ChatBody
+from baton_router.api.routes.messages import MessagesBody
 from baton_router.model import ServedModel
 
 MAX_DETOKENIZED = 2**20

@@ -11,8 +11,8 @@ from baton.core.errors import InvalidRequest
 from baton.text.answer import Answer, Delta
 from baton.text.message import Part
 from baton_router.api.bodies import Json, unsupported
-from baton_router.api.chat import ChatBody
 from baton_router.api.plan import Plan, PlannedBody, Writer, encode_json
+from baton_router.api.routes.chat import ChatBody
 from baton_router.model import ServedModel
 
 

@@ -15,7 +15,7 @@ from baton.text.message import Kind, Part
 from baton_router.api.bodies import Items, Json, Object, unsupported
 from baton_router.api.errors import error_body
 from baton_router.api.plan import Writer
-from baton_router.api.translation import PartsWriter, TranslatedBody, add_call, assistant_turn
+from baton_router.api.routes.translation import PartsWriter, TranslatedBody, add_call, assistant_turn
 from baton_router.model import ServedModel
 from baton_router.serving.generation import Generation
 
