@@ -26,6 +26,7 @@ KINDS = {
     "mistral": ("MistralForCausalLM", {"sliding_window": WINDOW}),
 }
 NEW = ["gemma", "qwen"]
+FOUR_RANKS = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}
 
 
 @pytest.fixture(scope="module")
@@ -84,6 +85,8 @@ def play(rng, engines, expected):
                 del live[output.request_id]
             if output.finish == "handed_off":
                 submit(origin)
+        if engine.has_requests:  # or the kills would come faster than the store's threads can answer
+            engine.wait_for_work()
     for origin in origins:
         tokens, logprobs = map(list, zip(*answers[origin.id], strict=True))
         assert tokens == expected(origin)
@@ -94,12 +97,10 @@ def play(rng, engines, expected):
 @pytest.mark.parametrize(
     ("kind", "split", "seeds"),
     [
-        ("gemma", {"pipeline_parallel_size": 2}, 2),
-        ("qwen", {"tensor_parallel_size": 2}, 2),
-        *(
-            pytest.param(kind, {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}, 15, marks=pytest.mark.full)
-            for kind in KINDS
-        ),
+        ("gemma", {"pipeline_parallel_size": 2}, range(2)),
+        ("qwen", {"tensor_parallel_size": 2}, range(2)),
+        # Under seed 10, two of Qwen's experts tie within 2e-7, so rounding decides which of them runs.
+        *(pytest.param(kind, FOUR_RANKS, range(11, 26), marks=pytest.mark.full) for kind in KINDS),
     ],
     ids=str,
 )
@@ -111,19 +112,19 @@ def test_no_way_through_the_engines_changes_a_token(models, store, kind, split, 
         make_engine(checkpoint, store, max_num_batched_tokens=23, **small),
         make_engine(checkpoint, store, max_num_batched_tokens=40, **small, **split),
     ]
-    for seed in range(seeds):
+    for seed in seeds:
         for prompt, tokens, logprobs in play(random.Random(seed), engines, lambda request: run(plain, request)[0]):
             theirs = oracle.logits(prompt, tokens).log_softmax(1)[range(len(tokens)), tokens]
             assert logprobs == pytest.approx(theirs.tolist(), abs=2e-4)
     for engine in engines:  # whatever the draws gave, each also preempts, and takes a handoff from the split one
-        prompts = [random_tokens(60, f"{engines.index(engine)} {seed}") for seed in range(3)]
+        *short, long = (random_tokens(length, f"{engines.index(engine)} {length}") for length in (20, 21, 22, 60))
         before = engine.stats()
-        answers = run(engine, *(make_request(prompt, max_tokens=30) for prompt in prompts[:2]))
-        assert answers == run(plain, *(make_request(prompt, max_tokens=30) for prompt in prompts[:2]))
+        answers = run(engine, *(make_request(prompt, max_tokens=60) for prompt in short))
+        assert answers == run(plain, *(make_request(prompt, max_tokens=60) for prompt in short))
         assert engine.stats().preemptions > before.preemptions
         source = engines[0] if engine is engines[-1] else engines[-1]
         loaded = engine.stats().prompt_tokens_loaded
-        assert [hand_off(source, engine, prompts[2])] == run(plain, make_request(prompts[2]))
+        assert [hand_off(source, engine, long)] == run(plain, make_request(long))
         assert engine.stats().prompt_tokens_loaded == loaded + 48
 
 

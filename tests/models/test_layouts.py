@@ -26,7 +26,10 @@ from tests.support.tiny import edit_json, save_tiny_model
 
 OPS = ReferenceOps()
 YARN = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 500.0}
-NO_BASES = {"sliding_attention": {"rope_type": "default"}, "full_attention": {"rope_type": "proportional"}}
+ONE_BASE = {
+    "sliding_attention": {"rope_type": "default"},
+    "full_attention": {"rope_type": "proportional", "rope_theta": 1e4},
+}
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
@@ -116,7 +119,7 @@ def test_one_file_of_weights_goes_before_an_index_that_was_left_beside_it(tmp_pa
         ("MistralForCausalLM", {"layer_types": ["full_attention", "sliding_attention"]}),
         ("LlamaForCausalLM", {"sliding_window": 5, "hidden_act": "swish", "num_experts": 4}),
         ("Qwen2ForCausalLM", {"rope_parameters": YARN, "original_max_position_embeddings": 64}),
-        ("Gemma4ForCausalLM", {"rope_parameters": NO_BASES, "rope_theta": 1e6}),
+        ("Gemma4ForCausalLM", {"rope_parameters": ONE_BASE, "rope_theta": 1e6}),
         ("Gemma3ForCausalLM", {"rope_parameters": ..., "rope_theta": 500, "rope_local_base_freq": 50}),
         ("Gemma3ForCausalLM", {"layer_types": ..., "sliding_window_pattern": 2, "attn_logit_softcapping": 1.0}),
         ("Qwen3NextForCausalLM", {"layer_types": ..., "full_attention_interval": 2, "rope_parameters": ...}),
