@@ -47,10 +47,8 @@ def read_settings(model_type: str, raw: Fields) -> Fields:
 def _ask_transformers(model_type: str, raw: Fields) -> Fields:
     from transformers import CONFIG_MAPPING, AutoConfig
 
-    if model_type == "mistral" and (
-        raw.get("layer_types") or raw.get("model_type") == "ministral"
-    ):  # as AutoConfig does
-        model_type = "ministral"
+    if model_type == "mistral" and (raw.get("layer_types") or raw.get("model_type") == "ministral"):
+        model_type = "ministral"  # as AutoConfig does
     elif (named := get(raw, "model_type", str, model_type)) != model_type and named in CONFIG_MAPPING:
         raise BatonError(f"the model type {named!r} is not supported, though its architecture has a supported name.")
     if text := get(raw, "text_config", dict, {}):

@@ -39,7 +39,7 @@ class Message:
 
     def __init__(self, *, has_tools: bool, single_call: bool) -> None:
         self.parts: list[Part] = []
-        self.news: list[Piece] = []
+        self.unsent: list[Piece] = []
         self.calls = 0
         self._has_tools, self._single_call = has_tools, single_call
         self._held_space, self._after_tag = "", False
@@ -83,10 +83,10 @@ class Message:
 
     def _begin(self, part: Part) -> None:
         self.parts.append(part)
-        self.news.append((part, "", True))
+        self.unsent.append((part, "", True))
 
     def _add(self, text: str) -> None:
         part = self.parts[-1]
         part.chunks.append(text)
-        _, before, is_first = self.news.pop() if self.news else (part, "", False)
-        self.news.append((part, before + text, is_first))
+        _, before, is_first = self.unsent.pop() if self.unsent else (part, "", False)
+        self.unsent.append((part, before + text, is_first))

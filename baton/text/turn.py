@@ -81,8 +81,8 @@ class TurnReader:
         self.message.end()
 
     def take_events(self) -> list[Piece]:
-        news, self.message.news = self.message.news, []
-        return news
+        unsent, self.message.unsent = self.message.unsent, []
+        return unsent
 
     def _go_on(self) -> None:
         try:

@@ -1,6 +1,6 @@
 """The matrix products that torch lacks: with FP8 weights, and with each row's own expert.
 
-FP8 weights are widened in registers and multiplied with 16- or 32-bit activations, so any GPU that Triton supports
+FP8 weights are upcast in registers and multiplied with 16- or 32-bit activations, so any GPU that Triton supports
 runs them. A scale multiplies the sum over its group of columns, not each weight.
 """
 
@@ -121,9 +121,9 @@ def _multiply(
             total += product(left, right)
         else:
             # Sign extension fills the top two bits, and the second must be cleared.
-            widened = ((right.to(tl.int16) << 7) & ~0x4000).to(tl.float16, bitcast=True).to(left.dtype)
+            upcast = ((right.to(tl.int16) << 7) & ~0x4000).to(tl.float16, bitcast=True).to(left.dtype)
             scale = tl.load(scales + weight_rows * groups + step // steps, is_column, 0.0) * _FP8_AS_FLOAT16
-            total += product(left, widened) * scale[None, :]
+            total += product(left, upcast) * scale[None, :]
 
     if bias is not None:
         total += tl.load(bias + columns, is_column, 0.0).to(tl.float32)[None, :]
