@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from baton.kernels.cuda.attention import _locate, product
-from baton.kernels.cuda.delta_net.elementwise import l2_norm, load_gates, load_inputs, silu
+from baton.kernels.cuda.delta_net.elementwise import find_states, l2_norm, load_gates, load_inputs, silu
 
 # A decay this strong already leaves nothing, and larger logarithms would cost their running sum its precision.
 _LEAST_LOG_DECAY = tl.constexpr(-20.0)
@@ -50,7 +50,7 @@ def delta_prepare(
     head, start = tl.program_id(1), tl.load(starts + sequence)
     if (count == 0) | (tl.load(starts + sequence + 1) - start == 1):
         return
-    source = (tl.load(slots + 2 * sequence).to(tl.int64) * layers + layer) * KEY_HEADS + head
+    source, _ = find_states(slots, sequence, layer, layers, head, KEY_HEADS)
     new, past = qkvz + start * ROW + head * CHANNELS, pasts + source * (TAPS - 1) * CHANNELS
     has_past, own_taps = tl.load(positions + start) > 0, taps + head * TAPS * CHANNELS
     each = tl.arange(0, CHUNK)
@@ -153,8 +153,7 @@ def delta_scan(
     length = (tl.load(starts + sequence + 1) - start).to(tl.int32)
     if length == 1:
         return
-    source = (tl.load(slots + 2 * sequence).to(tl.int64) * layers + layer) * HEADS + head
-    target = (tl.load(slots + 2 * sequence + 1).to(tl.int64) * layers + layer) * HEADS + head
+    source, target = find_states(slots, sequence, layer, layers, head, HEADS)
     each, dims = tl.arange(0, CHUNK), tl.arange(0, KEY_SPAN)
     columns = (tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     cells, is_cell = dims[:, None] * VALUE_DIM + columns, (dims < KEY_DIM)[:, None] & (columns < VALUE_DIM)

@@ -9,6 +9,16 @@ _L2_NORM_EPS = tl.constexpr(L2_NORM_EPS)
 
 
 @triton.jit
+def find_states(
+    slots: tl.tensor, sequence: tl.tensor, layer: tl.int32, layers: tl.int32, head: tl.tensor, HEADS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Where a head's state is read and where it is written, as indices into a pool of [blocks, layers, HEADS]."""
+    source = (tl.load(slots + 2 * sequence).to(tl.int64) * layers + layer) * HEADS + head
+    target = (tl.load(slots + 2 * sequence + 1).to(tl.int64) * layers + layer) * HEADS + head
+    return source, target
+
+
+@triton.jit
 def load_inputs(
     new: tl.tensor,
     past: tl.tensor,

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from baton.kernels.cuda.delta_net.elementwise import gated_norm, l2_norm, load_gates, load_inputs, silu
+from baton.kernels.cuda.delta_net.elementwise import find_states, gated_norm, l2_norm, load_gates, load_inputs, silu
 
 
 @triton.jit(do_not_specialize=["starts", "positions", "slots", "layer", "layers"])
@@ -31,8 +31,7 @@ def delta_convolve(
     sequence, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     start = tl.load(starts + sequence)
     length, has_past = (tl.load(starts + sequence + 1) - start).to(tl.int32), tl.load(positions + start) > 0
-    source = (tl.load(slots + 2 * sequence).to(tl.int64) * layers + layer) * KEY_HEADS + head
-    target = (tl.load(slots + 2 * sequence + 1).to(tl.int64) * layers + layer) * KEY_HEADS + head
+    source, target = find_states(slots, sequence, layer, layers, head, KEY_HEADS)
     new, past = qkvz + start * ROW + head * CHANNELS, pasts + source * (TAPS - 1) * CHANNELS
     each, channels = tl.arange(0, TAP_SPAN)[:, None], (tl.program_id(2) * SPAN + tl.arange(0, SPAN))[None, :]
     inside = (each < TAPS) & (channels < CHANNELS)
@@ -75,8 +74,7 @@ def delta_step(
     is_stream = tl.load(starts + sequence + 1) == token + 1
     if not is_stream:
         return
-    source = (tl.load(slots + 2 * sequence).to(tl.int64) * layers + layer) * HEADS + head
-    target = (tl.load(slots + 2 * sequence + 1).to(tl.int64) * layers + layer) * HEADS + head
+    source, target = find_states(slots, sequence, layer, layers, head, HEADS)
     rows, dims = tl.arange(0, KEY_SPAN), tl.arange(0, VALUE_SPAN)
     is_row, in_dim = rows < KEY_DIM, dims < VALUE_DIM
     cells, inside = rows[:, None] * VALUE_DIM + dims[None, :], is_row[:, None] & in_dim[None, :]
