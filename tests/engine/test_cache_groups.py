@@ -9,12 +9,12 @@ import pytest
 from baton import LLM, BatonError, SamplingParams
 from baton.checkpoint.files import open_checkpoint
 from baton.engine.connector import io_thread, worker_side
-from baton.stores import open_store
-from tests.engine.test_connector import FaultyStore
 from tests.support.engines import hand_off, make_engine, make_request, run
 from tests.support.oracle import Oracle
 from tests.support.stores import BACKENDS, start_backend
 from tests.support.tiny import EOS, GEMMA4_SMALL, random_tokens, save_tiny_model
+
+pytestmark = pytest.mark.usefixtures("patience")
 
 WINDOW = 48
 KINDS = {
@@ -35,16 +35,6 @@ def models(tmp_path_factory):
         kind: save_tiny_model(tmp_path_factory.mktemp(kind), name, **more) for kind, (name, more) in KINDS.items()
     }
     return {kind: open_checkpoint(str(folder), weights=True) for kind, folder in folders.items()}
-
-
-@pytest.fixture(autouse=True)
-def patience(monkeypatch):
-    monkeypatch.setattr(io_thread, "BASE_SECONDS", 600)
-
-
-@pytest.fixture
-def store(tmp_path):
-    return FaultyStore(open_store(tmp_path.as_uri()))
 
 
 def alone(checkpoint, prompt, **options):

@@ -21,37 +21,13 @@ from baton.engine.kv_cache.manager import KVCacheManager
 from baton.engine.kv_cache.namespace import kv_namespace
 from baton.engine.sequence import BlockTable, Chunk, Sequence
 from baton.kernels.reference import ReferenceOps
-from baton.stores import open_store
 from tests.support.engines import hand_off, make_engine, make_request, run
 from tests.support.fleet import eventually
 from tests.support.tiny import edit_json, random_tokens, save_tiny_model
 
+pytestmark = pytest.mark.usefixtures("patience")
+
 PROMPT = random_tokens(100, seed=0)
-
-
-class FaultyStore:
-    """The real store, with a hook before each kind of call."""
-
-    def __init__(self, store):
-        self.real, self.before = store, {}
-
-    def __getattr__(self, name):
-        def call(*args):
-            self.before.get(name, lambda *_: None)(*args)
-            return getattr(self.real, name)(*args)
-
-        return call
-
-
-@pytest.fixture(autouse=True)
-def patience(monkeypatch):
-    """No call is late unless a test makes it so."""
-    monkeypatch.setattr(io_thread, "BASE_SECONDS", 600)
-
-
-@pytest.fixture
-def store(tmp_path):
-    return FaultyStore(open_store(tmp_path.as_uri()))
 
 
 @pytest.fixture
