@@ -53,6 +53,11 @@ class ModelChoice:
     def name(self) -> str:
         return self.served_model_name or self.model
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        """All that clients may call it. Answers and workers use the first."""
+        return (self.name,)
+
 
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig:
@@ -68,6 +73,8 @@ class EngineConfig:
     max_num_batched_tokens: int | None = None
     """The most tokens in one step; longer prompts go in chunks. By default 256 on a CPU and 8192 on a GPU; for the
     decode role, 128 and 2048."""
+    long_prefill_token_threshold: int = 0
+    """The most tokens of one prompt in a step, so that short prompts can pass a long one. 0 is no limit."""
     max_num_seqs: int = 256
     """The most requests that one engine runs at a time."""
     num_gpu_blocks_override: int | None = None
@@ -105,6 +112,7 @@ class EngineConfig:
 
     def __post_init__(self) -> None:
         require_range(self, "max_num_batched_tokens max_num_seqs num_gpu_blocks_override threads", 1)
+        require_range(self, "long_prefill_token_threshold", 0)
         require_range(self, "max_model_len", 2)
         require_range(self, "tensor_parallel_size pipeline_parallel_size nnodes", 1, MAX_RANKS)
         require_range(self, "node_rank", 0, self.nnodes - 1)

@@ -8,6 +8,18 @@ from typing import Literal
 
 _PACKAGES = ("baton", "baton_bench", "baton_cli", "baton_kvstore", "baton_planner", "baton_router")
 _requests = logging.getLogger("baton.requests")
+notices = logging.getLogger("baton.notices")
+"""For what requests can cause again and again. Each message is logged once, so none may quote a request."""
+_noticed: set[str] = set()
+
+
+def _is_first(record: logging.LogRecord) -> bool:
+    is_first = record.getMessage() not in _noticed
+    _noticed.add(record.getMessage())
+    return is_first
+
+
+notices.addFilter(_is_first)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -37,6 +37,11 @@ class SamplingParams:
     ignore_eos: bool = False
     stop: str | Sequence[str] | None = None
     stop_token_ids: Sequence[int] | None = None
+    allowed_token_ids: Sequence[int] | None = None
+    bad_words: Sequence[str] | None = None
+    bad_words_token_ids: Sequence[Sequence[int]] | None = None
+    """What `bad_words` come to, once the edge has tokenized them."""
+    truncate_prompt_tokens: int | None = None
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
     structured_outputs: StructuredOutputsParams | None = None

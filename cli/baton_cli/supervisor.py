@@ -1,5 +1,6 @@
 """Runs services as child processes: it relays their logs, restarts those that die, and leaves none behind."""
 
+import json
 import logging
 import os
 import subprocess
@@ -23,11 +24,15 @@ _LONGEST_RESTART_DELAY = 30
 _STEADY_SECONDS = 10
 
 
+def _as_text(value: object) -> str:
+    return json.dumps(value) if isinstance(value, tuple | dict) else str(value)
+
+
 class Service:
     def __init__(self, name: str, command: str, settings: Mapping[str, object], environment: Mapping[str, str]) -> None:
         self.name, self._command = name, command
         # Settings go by environment, which unlike a command line other users cannot read.
-        given = {ENV_PREFIX + key.upper(): str(value) for key, value in settings.items() if value is not None}
+        given = {ENV_PREFIX + key.upper(): _as_text(value) for key, value in settings.items() if value is not None}
         self._environment = {key: value for key, value in os.environ.items() if not key.startswith(ENV_PREFIX)} | given
         self._environment |= environment
         self._restart_delay = 0.0

@@ -1,7 +1,7 @@
 """Settings of the router."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from baton.config.engine import require_range
 from baton.core.errors import BatonError
@@ -16,8 +16,33 @@ class RouterConfig:
     """The HTTP port."""
     api_key: str | None = field(default=None, repr=False)
     """The key that clients must present. Prefer the variable: other users can read a flag."""
+    allowed_origins: tuple[str, ...] = ()
+    """The origins whose pages may call the API from a browser, or `*` for all. By default, none."""
+    allowed_methods: tuple[str, ...] = ("*",)
+    """The methods that those pages may use."""
+    allowed_headers: tuple[str, ...] = ("*",)
+    """The headers that they may send."""
+    allow_credentials: bool = False
+    """Let them send cookies."""
+    ssl_certfile: str | None = None
+    """A PEM file with the router's certificate chain. With it, the router speaks HTTPS."""
+    ssl_keyfile: str | None = None
+    """A PEM file with its private key, unless --ssl-certfile holds that too."""
+    ssl_ca_certs: str | None = None
+    """A PEM file of the authorities whose client certificates are trusted."""
+    ssl_cert_reqs: int = 0
+    """Whether a client's certificate is ignored (0), checked if it has one (1), or required (2)."""
+    ssl_ciphers: str | None = None
+    """The ciphers for TLS 1.2, in OpenSSL's list format. By default, Python's."""
+    root_path: str = ""
+    """The path under which a proxy serves the router, such as `/llm`. Routes answer with it and without it."""
     chat_template: str | None = None
     """A Jinja chat template, or the path of one, in place of the model's own."""
+    chat_template_content_format: Literal["auto", "string", "openai"] = "auto"
+    """Whether the template gets a message's content as a string or as a list of parts (openai). With auto, it gets
+    the form that it can read."""
+    default_chat_template_kwargs: dict[str, Any] | None = None
+    """Variables for the chat template, as JSON. A request's `chat_template_kwargs` override them."""
     tool_call_parser: Literal["hermes", "qwen3_coder", "qwen3_xml", "llama3_json", "mistral", "gemma4"] | None = None
     """How the model writes tool calls: hermes, qwen3_coder (or qwen3_xml), llama3_json, mistral or gemma4. By default,
     the chat template tells."""
@@ -26,6 +51,8 @@ class RouterConfig:
     one, a guided answer may think first. By default, the chat template tells."""
     generation_config: Literal["auto", "vllm"] = "auto"
     """Whether sampling defaults come from the model's generation_config.json (auto) or not (vllm)."""
+    override_generation_config: dict[str, Any] | None = None
+    """Sampling defaults as JSON, over the model's own: `{"temperature": 0.5}`. `max_new_tokens` caps every answer."""
     routing_policy: Literal["prefix-aware", "least-loaded", "round-robin"] = "prefix-aware"
     """How a worker is chosen within a pool."""
     min_handoff_tokens: int = 256
@@ -37,8 +64,13 @@ class RouterConfig:
     worker_secret: str | None = field(default=None, repr=False)
     """What routers must present to workers. Prefer the variable: other users can read a flag."""
 
+    @property
+    def api_keys(self) -> tuple[str, ...]:
+        return () if self.api_key is None else (self.api_key,)
+
     def __post_init__(self) -> None:
         require_range(self, "port", 1, 65535)
+        require_range(self, "ssl_cert_reqs", 0, 2)
         require_range(self, "min_handoff_tokens max_queued_requests drain_seconds", 0)
         if self.api_key is not None and not (self.api_key.strip() == self.api_key != "" and self.api_key.isprintable()):
             raise BatonError("--api-key must be printable, not empty, and have no space or newline around it.")

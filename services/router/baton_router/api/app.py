@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from dataclasses import replace
 from importlib.metadata import version
 
 from fastapi import FastAPI, Request, Response
@@ -16,30 +15,13 @@ from baton_router.api.bodies import Json
 from baton_router.api.errors import EXPECTED, error_response, record_failure
 from baton_router.api.gate import Gate
 from baton_router.api.openapi import describe_api
-from baton_router.api.plan import PlannedBody, encode_json
-from baton_router.api.reply import Reply
-from baton_router.api.routes.chat import ChatBody
-from baton_router.api.routes.completions import CompletionBody
-from baton_router.api.routes.messages import MessagesBody
-from baton_router.api.routes.responses import ResponsesBody
-from baton_router.api.routes.tokens import CountTokensBody, DetokenizeBody, TokenizeBody
+from baton_router.api.plan import encode_json
+from baton_router.api.reply import Reply, make_reply
+from baton_router.api.routes.table import GENERATING, TOKENIZING
 from baton_router.config import RouterConfig
 from baton_router.model import ServedModel
 from baton_router.serving.admission import MOST_URGENT, Admission
 from baton_router.serving.dispatcher import Dispatcher
-from baton_router.serving.generation import Generation
-
-_GENERATING: dict[str, type[PlannedBody]] = {
-    "/v1/completions": CompletionBody,
-    "/v1/chat/completions": ChatBody,
-    "/v1/responses": ResponsesBody,
-    "/v1/messages": MessagesBody,
-}
-_TOKENIZING: dict[str, type[TokenizeBody | DetokenizeBody | CountTokensBody]] = {
-    "/tokenize": TokenizeBody,
-    "/detokenize": DetokenizeBody,
-    "/v1/messages/count_tokens": CountTokensBody,
-}
 
 
 def create_app(model: ServedModel, dispatcher: Dispatcher, config: RouterConfig) -> ASGIApp:
@@ -65,15 +47,13 @@ def create_app(model: ServedModel, dispatcher: Dispatcher, config: RouterConfig)
         admission.check(
             fleet.max_num_seqs, MOST_URGENT
         )  # if there is no room at any priority, not even the body is read
-        body, request_id = await _GENERATING[request.scope["route"].path].read(request), request.state.request_id
+        body, request_id = await GENERATING[request.scope["route"].path].read(request), request.state.request_id
         check_model(body.model)
         max_len = fleet.max_len()
 
         def prepare() -> Reply:
             plan, arrived = body.plan(model, max_len), request.state.arrived
-            requests = (replace(each, log_id=request_id) for each in plan.requests)
-            generation = Generation(dispatcher, model.tokenizer, requests, plan.turn, max_len, ticket, arrived)
-            return Reply(generation, plan.writer, request_id, stream=body.stream)
+            return make_reply(plan, dispatcher, model, max_len, ticket, arrived, request_id, stream=body.stream)
 
         ticket = admission.admit(body.count_choices(), fleet.max_num_seqs, body.priority)
         try:
@@ -84,17 +64,17 @@ def create_app(model: ServedModel, dispatcher: Dispatcher, config: RouterConfig)
             raise
 
     async def tokenize(request: Request) -> Response:
-        body = await _TOKENIZING[request.scope["route"].path].read(request)
+        body = await TOKENIZING[request.scope["route"].path].read(request)
         check_model(body.model)
         answer = await asyncio.to_thread(body.answer, model, fleet.max_len())
         return Response(encode_json(answer), media_type="application/json")
 
-    for path in (*_GENERATING, *_TOKENIZING):
-        app.post(path)(generate if path in _GENERATING else tokenize)
+    for path in (*GENERATING, *TOKENIZING):
+        app.post(path)(generate if path in GENERATING else tokenize)
 
     @app.get("/openapi.json")
     def openapi() -> Json:
-        return describe_api(app, _GENERATING | _TOKENIZING)
+        return describe_api(app, GENERATING | TOKENIZING)
 
     @app.get("/v1/models")
     async def models() -> Json:

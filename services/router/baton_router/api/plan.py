@@ -12,7 +12,8 @@ from baton.core.request import Limits, Request
 from baton.core.sampling_params import SamplingParams
 from baton.text.answer import Answer, Delta
 from baton.text.turn import Turn
-from baton_router.api.bodies import GenerationBody, Json
+from baton_router.api.bodies import Json
+from baton_router.api.sampling import GenerationBody
 from baton_router.model import ServedModel
 from baton_router.serving.generation import Generation
 

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import time
+from dataclasses import replace
 
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
@@ -11,7 +12,10 @@ from starlette.types import Receive, Scope, Send
 from baton.config.logs import log_request
 from baton_router import metrics
 from baton_router.api.errors import EXPECTED, record_failure
-from baton_router.api.plan import Writer, encode_json
+from baton_router.api.plan import Plan, Writer, encode_json
+from baton_router.model import ServedModel
+from baton_router.serving.admission import Ticket
+from baton_router.serving.dispatcher import Dispatcher
 from baton_router.serving.generation import Generation
 
 # A comment now and then keeps proxies from ending a stream that is waiting in a queue.
@@ -97,3 +101,20 @@ class Reply(Response):
                     return
                 self._silent, self._sent = not self._sent, False
                 self._generation.nudge()
+
+
+def make_reply(
+    plan: Plan,
+    dispatcher: Dispatcher,
+    model: ServedModel,
+    max_len: int,
+    ticket: Ticket,
+    arrived: float,
+    request_id: str,
+    *,
+    stream: bool,
+) -> Reply:
+    """It hashes the prompts, so it runs off the event loop."""
+    requests = (replace(each, log_id=request_id) for each in plan.requests)
+    generation = Generation(dispatcher, model.tokenizer, requests, plan.turn, max_len, ticket, arrived)
+    return Reply(generation, plan.writer, request_id, stream=stream)

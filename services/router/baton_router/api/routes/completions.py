@@ -14,9 +14,10 @@ from baton.core.sampling_params import SamplingParams
 from baton.text.answer import Answer, Delta
 from baton.text.tokenizer import Tokenizer
 from baton.text.turn import Thinking, Turn
-from baton_router.api.bodies import MAX_CHOICES_IN_ALL, Items, Json
+from baton_router.api.bodies import Items, Json
 from baton_router.api.choices import ChoicesWriter, StreamOptions, finite
 from baton_router.api.plan import Plan, PlannedBody
+from baton_router.api.sampling import MAX_CHOICES_IN_ALL
 from baton_router.api.shapes import ShapeFields
 from baton_router.model import ServedModel
 from baton_router.serving.generation import Generation

@@ -1,0 +1,20 @@
+"""Each route that takes a body."""
+
+from baton_router.api.plan import PlannedBody
+from baton_router.api.routes.chat import ChatBody
+from baton_router.api.routes.completions import CompletionBody
+from baton_router.api.routes.messages import MessagesBody
+from baton_router.api.routes.responses import ResponsesBody
+from baton_router.api.routes.tokens import CountTokensBody, DetokenizeBody, TokenizeBody
+
+GENERATING: dict[str, type[PlannedBody]] = {
+    "/v1/completions": CompletionBody,
+    "/v1/chat/completions": ChatBody,
+    "/v1/responses": ResponsesBody,
+    "/v1/messages": MessagesBody,
+}
+TOKENIZING: dict[str, type[TokenizeBody | DetokenizeBody | CountTokensBody]] = {
+    "/tokenize": TokenizeBody,
+    "/detokenize": DetokenizeBody,
+    "/v1/messages/count_tokens": CountTokensBody,
+}
