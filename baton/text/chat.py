@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import jinja2
 
@@ -45,6 +45,9 @@ class ChatTemplate:
         override: str | None = None,
         call_format: str | None = None,
         reasoning_format: str | None = None,
+        *,
+        content_format: Literal["auto", "string", "openai"] = "auto",
+        default_variables: Mapping[str, Any] | None = None,
     ) -> None:
         """`override` is the path of a Jinja template, or the template itself. Formats go by vLLM's names."""
         self._tokenizer = tokenizer
@@ -59,6 +62,9 @@ class ChatTemplate:
         self._exists = bool(source)
         self._reserved = {*inspect.signature(tokenizer.pretrained.apply_chat_template).parameters} - {"documents"}
         self._reserved |= {"messages", "conversations", "self"}
+        self._as_parts, self._defaults = content_format == "openai", dict(default_variables or {})
+        if taken := self._reserved.intersection(self._defaults):
+            raise BatonError(f"--default-chat-template-kwargs cannot set {min(taken)}.")
         spellings = sorted(tokenizer.special_tokens.values(), key=len, reverse=True)
         self._special = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
 
@@ -83,6 +89,8 @@ class ChatTemplate:
                     raise
 
     def _render(self, chat: Chat, disguise: "_Disguise", turns: list[dict[str, Any]]) -> str:
+        if self._as_parts:
+            turns = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
         try:
             text: str = self._tokenizer.pretrained.apply_chat_template(
                 turns,
@@ -91,7 +99,7 @@ class ChatTemplate:
                 add_generation_prompt=chat.add_generation_prompt and not chat.continue_final_message,
                 continue_final_message=bool(chat.continue_final_message),
                 tokenize=False,
-                **disguise.apply(chat.variables),
+                **self._defaults | disguise.apply(chat.variables),
             )
         except Exception as error:  # a template is a program, and may raise anything
             raise InvalidRequest(f"The chat template refused messages: {first_line(error)}", "messages") from error
