@@ -4,15 +4,16 @@ import json
 import os
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
-from baton.checkpoint.fields import get
+from baton.checkpoint.fields import Fields, get
 from baton.checkpoint.model_config import ModelConfig
+from baton.checkpoint.overrides import apply_overrides
 from baton.checkpoint.parse import parse_model_config
 from baton.config.engine import ModelChoice
 from baton.core.errors import BatonError, first_line
@@ -35,6 +36,7 @@ _TEXT_FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
     *_PROCESSOR_FILES,
 ]
 
@@ -43,10 +45,23 @@ _TEXT_FILES = [
 class Checkpoint:
     folder: Path
     config: ModelConfig
+    other_tokenizer: Path | None = None
+    """The folder of --tokenizer."""
+    overrides: Fields = field(default_factory=dict)
+
+    @property
+    def choice(self) -> ModelChoice:
+        """With which another process on this host opens the same, without asking the hub."""
+        tokenizer = str(self.other_tokenizer) if self.other_tokenizer else None
+        return ModelChoice(str(self.folder), tokenizer=tokenizer, hf_overrides=self.overrides or None)
+
+    @property
+    def tokenizer_folder(self) -> Path:
+        return self.other_tokenizer or self.folder
 
     @cached_property
     def raw_config(self) -> dict[str, Any]:
-        return read_json(self.folder / "config.json")
+        return apply_overrides(read_json(self.folder / "config.json"), self.overrides)
 
     @cached_property
     def weight_names(self) -> list[str]:
@@ -69,7 +84,7 @@ class Checkpoint:
 
     @property
     def tokenizer_file(self) -> Path:
-        return _existing(self.folder / "tokenizer.json")
+        return _existing(self.tokenizer_folder / "tokenizer.json")
 
     @cached_property
     def tokenizer_digest(self) -> str:
@@ -84,9 +99,9 @@ class Checkpoint:
     @cached_property
     def eos_token_ids(self) -> frozenset[int]:
         """Every id that ends an answer. Each of the three files may name some that the others lack."""
-        token = self._optional_json("tokenizer_config.json").get("eos_token")
+        token = _optional_json(self.tokenizer_folder / "tokenizer_config.json").get("eos_token")
         found: list[Any] = [self.vocab.get(str(token.get("content") if isinstance(token, dict) else token or ""))]
-        config, generation = map(self._optional_json, ("config.json", "generation_config.json"))
+        config, generation = self.raw_config, _optional_json(self.folder / "generation_config.json")
         for fields in (config, get(config, "text_config", dict, {}), generation):
             ids = fields.get("eos_token_id")
             found += ids if isinstance(ids, list) else [ids]
@@ -94,14 +109,18 @@ class Checkpoint:
 
     def write_clean_copy(self, target: Path) -> None:
         """Its text files, checked and in plain UTF-8, for libraries that stumble over a BOM or name no file."""
-        for path in {self.tokenizer_file, *filter(Path.exists, (self.folder / name for name in _TEXT_FILES))}:
+        source = self.tokenizer_folder
+        for path in {self.tokenizer_file, *(path for pattern in _TEXT_FILES for path in source.glob(pattern))}:
             if path.suffix == ".json":
                 read_json(path)
-            (target / path.name).write_text(read_text(path), encoding="utf-8")
-        own = target / "chat_template.jinja"
-        if not (own.exists() or self._optional_json("tokenizer_config.json").get("chat_template")):
-            templates = (self._optional_json(name).get("chat_template") for name in _PROCESSOR_FILES)
-            if template := next((each for each in templates if isinstance(each, str)), ""):
+            copy = target / path.relative_to(source)
+            copy.parent.mkdir(exist_ok=True)
+            copy.write_text(read_text(path), encoding="utf-8")
+        # Beside additional templates, Transformers sees a default one only if that is a file too.
+        if not (own := target / "chat_template.jinja").exists():
+            holders = (_optional_json(source / name) for name in ("tokenizer_config.json", *_PROCESSOR_FILES))
+            template = next(filter(None, (holder.get("chat_template") for holder in holders)), None)
+            if isinstance(template, str):
                 own.write_text(template, encoding="utf-8")
 
     @cached_property
@@ -118,31 +137,23 @@ class Checkpoint:
 
     @property
     def _has_tokenizer(self) -> bool:
-        return (self.folder / "tokenizer.json").exists()
-
-    def _optional_json(self, name: str) -> dict[str, Any]:
-        return read_json(self.folder / name) if (self.folder / name).exists() else {}
+        return (self.tokenizer_folder / "tokenizer.json").exists()
 
 
 def open_checkpoint(
-    model: str,
+    choice: ModelChoice | str,
     *,
     weights: bool,
     revision: str | None = None,
     parse: Callable[[dict[str, Any]], ModelConfig] = parse_model_config,
 ) -> Checkpoint:
-    """Find `model`. One that Baton cannot run is refused before its weights are downloaded."""
-    # Unlike Path's own methods, these do not raise for an unknown user or a name that is too long.
-    local = Path(os.path.expanduser(model))  # noqa: PTH111
-    on_hub = not os.path.isdir(local)  # noqa: PTH112
-    if on_hub and (os.path.lexists(local) or not _HUB_NAME.fullmatch(model)):
-        raise BatonError(f"the model {model!r} is not a folder or a hub name; give one like {ModelChoice.model}.")
-    folder = (
-        _download(model, [*_TEXT_FILES, _WEIGHT_INDEX, _MODELOPT_CONFIG, _ADAPTER_CONFIG], revision or None)
-        if on_hub
-        else local.absolute()
-    )
-    checkpoint = Checkpoint(folder, parse(read_json(folder / "config.json")))
+    """Find a model. One that Baton cannot run is refused before its weights are downloaded."""
+    choice = ModelChoice(choice, revision=revision) if isinstance(choice, str) else choice
+    model, overrides, download = choice.model, choice.hf_overrides or {}, partial(_download, choice.download_dir)
+    on_hub = (local := _local_folder("model", model)) is None
+    folder = local or download(model, [*_TEXT_FILES, _WEIGHT_INDEX, _MODELOPT_CONFIG, _ADAPTER_CONFIG], choice.revision)
+    config = parse(apply_overrides(read_json(folder / "config.json"), overrides))
+    checkpoint = Checkpoint(folder, config, find_tokenizer(choice), overrides)
     if (folder / _MODELOPT_CONFIG).exists():  # older versions say nothing in config.json
         raise BatonError("the quantization 'modelopt' is not supported; choose a model with fp8 or compressed-tensors.")
     if checkpoint.raw_config.get("transformers_weights") not in (None, _WEIGHTS, _WEIGHT_INDEX):
@@ -151,8 +162,30 @@ def open_checkpoint(
         raise BatonError(f"{model} holds an adapter, which Baton would not apply; merge it, or move it out.")
     if on_hub and weights and not all((folder / name).exists() for name in checkpoint.weight_names):
         with phase("Downloaded the weights"):
-            _download(model, checkpoint.weight_names, folder.name, progress=True)
+            download(model, checkpoint.weight_names, folder.name, progress=True)
     return checkpoint
+
+
+def find_tokenizer(choice: ModelChoice) -> Path | None:
+    """The folder that --tokenizer and --tokenizer-revision name. None if that is the model's."""
+    name, revision = choice.tokenizer or choice.model, choice.tokenizer_revision
+    if name == choice.model and not revision:
+        return None
+    folder = _local_folder("tokenizer", name) or _download(choice.download_dir, name, _TEXT_FILES, revision)
+    if not (folder / "tokenizer.json").is_file():
+        raise BatonError(f"the tokenizer {name!r} has no tokenizer.json; give --tokenizer one that has.")
+    return folder
+
+
+def _local_folder(kind: str, name: str) -> Path | None:
+    """None for a name on the hub."""
+    # Unlike Path's own methods, these do not raise for an unknown user or a name that is too long.
+    local = Path(os.path.expanduser(name))  # noqa: PTH111
+    if os.path.isdir(local):  # noqa: PTH112
+        return local.absolute()
+    if os.path.lexists(local) or not _HUB_NAME.fullmatch(name):
+        raise BatonError(f"the {kind} {name!r} is not a folder or a hub name; give one like {ModelChoice.model}.")
+    return None
 
 
 def read_text(path: Path) -> str:
@@ -177,13 +210,17 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def _optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
 def _existing(path: Path) -> Path:
     if not path.is_file():
         raise BatonError(f"{path} is missing; a model needs config.json, tokenizer.json and safetensors weights.")
     return path
 
 
-def _download(name: str, files: list[str], revision: str | None, *, progress: bool = False) -> Path:
+def _download(cache: str | None, name: str, files: list[str], revision: str | None, *, progress: bool = False) -> Path:
     from huggingface_hub import constants, errors, snapshot_download
     from tqdm.auto import tqdm
 
@@ -193,7 +230,12 @@ def _download(name: str, files: list[str], revision: str | None, *, progress: bo
 
     try:
         bars = None if progress else Silent
-        return Path(snapshot_download(name, revision=revision, allow_patterns=files, tqdm_class=bars))
+        cache = cache and os.path.abspath(os.path.expanduser(cache))  # noqa: PTH100, PTH111
+        return Path(
+            snapshot_download(
+                name, revision=revision or None, cache_dir=cache or None, allow_patterns=files, tqdm_class=bars
+            )
+        )
     except errors.GatedRepoError as error:
         raise BatonError(f"the model {name!r} is gated; accept its terms on the hub and set HF_TOKEN.") from error
     except errors.RevisionNotFoundError as error:

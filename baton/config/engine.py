@@ -7,7 +7,7 @@ docs/settings.md all come from it.
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal, get_args, get_origin, get_type_hints
+from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from baton.core.errors import BatonError
 from baton.core.parallel import Split
@@ -48,6 +48,14 @@ class ModelChoice:
     """The hub model's branch, tag or commit. By default, main. A folder ignores it."""
     served_model_name: str | None = field(default=None, kw_only=True)
     """The model's name in the API, the same on the router and its workers. By default, MODEL as it was given."""
+    tokenizer: str | None = field(default=None, kw_only=True)
+    """A hub name or a folder from which to take the tokenizer and its chat template, in place of the model's own."""
+    tokenizer_revision: str | None = field(default=None, kw_only=True)
+    """The branch, tag or commit of the tokenizer. By default, the model's, or main for another's."""
+    hf_overrides: dict[str, Any] | None = field(default=None, kw_only=True)
+    """Fields that replace those of config.json, as JSON. Give the router and its workers the same."""
+    download_dir: str | None = field(default=None, kw_only=True)
+    """The folder in which hub models are kept. By default, the Hugging Face cache."""
 
     @property
     def name(self) -> str:

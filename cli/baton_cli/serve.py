@@ -85,7 +85,7 @@ def _check_and_fetch(launch: Launch, *, on_cpu: bool) -> ModelChoice:
     reserve_port(router.host, router.port)
     if router.chat_template is not None:
         load_template(router.chat_template)
-    checkpoint = open_checkpoint(model.model, weights=False, revision=model.revision)
+    checkpoint = open_checkpoint(model, weights=False)
     checkpoint.config.check_split(engine.split)
     if engine.nnodes > 1 and (launch.most_workers > 1 or launch.scaling.autoscale):
         raise BatonError("--nnodes spreads one worker over hosts; add --prefill 0, or start each service by itself.")
@@ -93,8 +93,7 @@ def _check_and_fetch(launch: Launch, *, on_cpu: bool) -> ModelChoice:
     if on_cpu:
         draft = speculation.checkpoint.config if speculation and speculation.checkpoint else None
         plan_capacity(engine, checkpoint.config, free_memory(), launch.most_workers, draft)
-    folder = open_checkpoint(model.model, weights=not engine.dummy_weights, revision=model.revision).folder
-    return ModelChoice(str(folder), served_model_name=model.name)
+    return replace(open_checkpoint(model, weights=not engine.dummy_weights).choice, served_model_name=model.name)
 
 
 def _settle_budget(launch: Launch, gpus: list[str]) -> ScalingConfig:

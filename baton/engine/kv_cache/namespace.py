@@ -57,6 +57,8 @@ def kv_namespace(checkpoint: Checkpoint, config: EngineConfig, head: Checkpoint 
         ]
     if model.fp8:
         identity["fp8"] = model.fp8.block
+    if checkpoint.overrides:
+        identity["hf_overrides"] = json.dumps(checkpoint.overrides, sort_keys=True)
     if head:
         identity["head"] = [kv_namespace(head, config), [head.raw_config.get(key) for key in _HEAD_KEYS]]
     return hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32]

@@ -30,13 +30,11 @@ _WARM_UP = Workload((Item(0.0, prompt_tokens=32, output_tokens=4),) * 2)
 
 def bench_throughput(model: ModelChoice, config: EngineConfig, load: RequestsConfig, output: OutputConfig) -> None:
     check_output(output, load.dataset_path)
-    tokenizer_file = open_checkpoint(model.model, weights=False, revision=model.revision).tokenizer_file
+    tokenizer_file = open_checkpoint(model, weights=False).tokenizer_file
     lexicon = Lexicon(load_tokenizer(str(tokenizer_file), download=False))
     workload = load_workload(WorkloadConfig(**asdict(load)), lexicon.count)
     say(f"{model.name} in this process", f"{describe(workload)}, all at once")
-    engine = start_engine(
-        open_checkpoint(model.model, weights=not config.dummy_weights, revision=model.revision), config
-    )
+    engine = start_engine(open_checkpoint(model, weights=not config.dummy_weights), config)
     if _run(engine, _requests(_WARM_UP, lexicon, engine))[1]:
         raise KeyboardInterrupt
     outcomes, interrupted = _run(engine, _requests(workload, lexicon, engine))

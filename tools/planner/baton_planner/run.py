@@ -8,7 +8,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-from baton.checkpoint.files import Checkpoint, open_checkpoint, read_json
+from baton.checkpoint.files import Checkpoint, find_tokenizer, open_checkpoint, read_json
+from baton.checkpoint.overrides import apply_overrides
 from baton.checkpoint.parse import parse_model_config
 from baton.config.engine import ModelChoice
 from baton.core.errors import BatonError
@@ -96,8 +97,9 @@ def _open(model: ModelChoice) -> Checkpoint:
     if path.suffix.lower() == ".json" and not path.is_dir():
         if not path.is_file():
             raise BatonError(f"the model's config {model.model} is missing.")
-        return Checkpoint(path.absolute().parent, parse_model_config(read_json(path)))
-    return open_checkpoint(model.model, weights=False, revision=model.revision)
+        folder, raw = path.absolute().parent, apply_overrides(read_json(path), model.hf_overrides or {})
+        return Checkpoint(folder, parse_model_config(raw), find_tokenizer(model))
+    return open_checkpoint(model, weights=False)
 
 
 def _usual_count(config: WorkloadConfig) -> int:
@@ -110,7 +112,7 @@ def _usual_count(config: WorkloadConfig) -> int:
 def _token_counter(checkpoint: Checkpoint) -> Callable[[str], int]:
     @cache
     def lexicon() -> Lexicon:
-        if not (path := checkpoint.folder / "tokenizer.json").is_file():
+        if not (path := checkpoint.tokenizer_folder / "tokenizer.json").is_file():
             raise BatonError(f"the workload holds text, so its tokens must be counted, but {path} is missing.")
         return Lexicon(load_tokenizer(str(path), download=False))
 

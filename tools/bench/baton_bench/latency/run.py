@@ -44,7 +44,7 @@ def bench_latency(model: ModelChoice, config: EngineConfig, sweep: SweepConfig, 
     if config.speculative_config or config.pipeline_parallel_size > 1 or not config.enable_prefix_caching:
         raise BatonError("`baton bench latency` times plain steps: no speculation or pipeline, and prefix caching on.")
     check_output(output, None, [("--save-profile", sweep.save_profile)])
-    checkpoint = open_checkpoint(model.model, weights=not config.dummy_weights, revision=model.revision)
+    checkpoint = open_checkpoint(model, weights=not config.dummy_weights)
     device = open_device(config.device)
     gpu_info = device.info if isinstance(device, Gpu) else None
     config = settle_defaults(config, checkpoint.config.dtype, gpu_info, PREFILL_BUDGET)

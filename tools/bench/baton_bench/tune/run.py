@@ -59,7 +59,7 @@ class Tuning:
 def bench_tune(tuning: Tuning, output: OutputConfig) -> None:
     model, engine, load, targets = tuning.model, tuning.engine, tuning.load, tuning.targets
     check_output(output, load.dataset_path)
-    tokenizer = str(open_checkpoint(model.model, weights=False, revision=model.revision).tokenizer_file)
+    tokenizer = str(open_checkpoint(model, weights=False).tokenizer_file)
     workload = load_workload(replace(load, request_rate=1), Lexicon(load_tokenizer(tokenizer, download=False)).count)
     workload = replace(workload, items=workload.items[: load.num_prompts or NUM_PROMPTS])
     if len(workload.items) <= load.burst_size:
