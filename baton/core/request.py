@@ -2,13 +2,13 @@
 
 import secrets
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import StrEnum
 from numbers import Integral
 
 from baton.core.errors import InvalidRequest, context_length_exceeded
 from baton.core.hashing import derive_seed
-from baton.core.sampling_params import SamplingParams, check_number
+from baton.core.sampling_params import PACKED_FIELDS, SamplingParams, check_number
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +45,9 @@ class Limits:
         self.check_ids("prompt", request.token_ids)
         self.check_ids("logit_bias", params.logit_bias or ())
         self.check_ids("stop_token_ids", params.stop_token_ids or ())
+        for name in PACKED_FIELDS:
+            if tokens := getattr(params, name):
+                self.check_ids(name, [tokens.largest])
 
     def check_ids(self, field: str, token_ids: Iterable[int]) -> None:
         for token in token_ids:
@@ -59,11 +62,16 @@ class Finish(StrEnum):
     HANDED_OFF = "handed_off"
     NOT_FINITE = "not_finite"
     GRAMMAR_FAILED = "grammar_failed"
+    RULED_OUT = "ruled_out"
+    """The request's own parameters leave no token to choose."""
     HANDED_BACK = "handed_back"
     """The worker is draining."""
 
 
-NOT_FINITE_MESSAGE = "No token could be chosen: the model's logits were not finite, or every token was ruled out."
+NOT_FINITE_MESSAGE = "No token could be chosen: the model's logits were not finite."
+RULED_OUT_MESSAGE = (
+    "No token could be chosen: allowed_token_ids, bad_words, min_tokens and any grammar rule out all between them."
+)
 GRAMMAR_FAILED_MESSAGE = "The grammar could not be followed further: it is too complex, or no text can end it."
 
 
@@ -124,4 +132,4 @@ class EngineStats:
 def split_choices(params: SamplingParams) -> list[SamplingParams]:
     """`n` choices are `n` requests, each with a seed of its own."""
     seed = secrets.randbits(64) if params.seed is None else int(params.seed)
-    return [replace(params, n=1, seed=derive_seed(seed, index)) for index in range(params.n)]
+    return [params.for_choice(derive_seed(seed, index)) for index in range(params.n)]

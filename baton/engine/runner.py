@@ -55,7 +55,7 @@ class Runner:
         self._model, self._ops, self._device, self.cache, self.limits = model, ops, device, cache, limits
         self._vocab_size, self._aux_layers = vocab_size, aux_layers
         self._caches: Caches = cache.layers
-        self._inputs, self._sampler = Inputs(device, limits, cache.table_specs), Sampler(ops, device)
+        self._inputs, self._sampler = Inputs(device, limits, cache.table_specs), Sampler(ops, device, limits.sequences)
         self._padding = filler(1, cache)
         self._graphs: dict[int, Callable[[], None]] = {}
         self._graph_logits = self._graph_features = torch.empty(0)
@@ -81,13 +81,14 @@ class Runner:
         """Compile every kernel now, not during a request: those for a prompt, and for decode steps of these sizes."""
         for lengths in ([min(2, self.limits.tokens)], *([1] * rows for rows in row_counts)):
             self._rehearse(lengths, SamplingParams())
+        self._rehearse([1], SamplingParams(presence_penalty=1))
 
     def run_largest_step(self) -> None:
         """A step that takes as much memory as any can."""
         limits = self.limits
         share, extra = divmod(min(limits.tokens, limits.sequences * limits.max_len), limits.sequences)
         lengths = [share + (row < extra) for row in range(limits.sequences)]
-        self._rehearse(lengths, SamplingParams(logprobs=MAX_LOGPROBS, prompt_logprobs=MAX_LOGPROBS))
+        self._rehearse(lengths, SamplingParams(logprobs=MAX_LOGPROBS, prompt_logprobs=MAX_LOGPROBS, presence_penalty=1))
 
     def capture_graphs(self, gpu: Gpu) -> None:
         sizes = graph_sizes(self.limits.sequences)

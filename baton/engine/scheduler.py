@@ -14,7 +14,7 @@ from baton.core.request import EngineStats, Finish, Output, Request
 from baton.engine.kv_cache.groups import PoolConfig
 from baton.engine.kv_cache.manager import KVCacheManager
 from baton.engine.sampling.structured_output import Guide
-from baton.engine.sequence import MAX_EXTRA_ROWS, Chunk, Samples, Sequence
+from baton.engine.sequence import MAX_EXTRA_ROWS, Chunk, Samples, Sequence, SortKey
 
 _SORT_KEY = attrgetter("sort_key")
 
@@ -25,6 +25,8 @@ class SchedulerConfig:
     max_len: int
     token_budget: int
     max_num_seqs: int
+    long_prefill_token_threshold: int = 0
+    """The most tokens of one sequence in a step, or 0 for no limit."""
     eos_token_ids: frozenset[int] = frozenset()
     prefix_caching: bool = True
     by_priority: bool = True
@@ -63,9 +65,8 @@ class Scheduler:
     def add(self, request: Request, guide: Guide | None = None, block_hashes: Iterable[bytes] = ()) -> None:
         """`block_hashes` are those of its first blocks, if the caller has them."""
         params, token_ids = request.params, list(request.token_ids)
-        # A stream that has begun goes ahead of one that has not, since its reader would see the pause.
         is_new = len(token_ids) == request.prompt_len
-        sort_key = (request.priority if self.config.by_priority else 0, is_new, next(self._arrivals))
+        sort_key = SortKey(request.priority if self.config.by_priority else 0, is_new, next(self._arrivals))
         # EOS is how a grammar ends, so there it cannot be ignored.
         eos = () if params.ignore_eos and not guide else self.config.eos_token_ids
         stop_ids = frozenset(params.stop_token_ids or ()).union(eos)
@@ -145,6 +146,8 @@ class Scheduler:
                 continue
             sequence.token_ids.append(token_id)
             length, finish = len(sequence.token_ids), None
+            if sequence.sort_key.is_new:
+                self._begin(sequence)
             if follows_draft := length > sequence.num_tokens:  # so the token before it has been computed after all
                 sequence.num_tokens, sequence.num_computed = length, length - 1
             if not length % size or (follows_draft and not sequence.num_computed % size):
@@ -196,6 +199,12 @@ class Scheduler:
             if len(sequence.token_ids) == sequence.num_tokens and (share or not is_stream):
                 share -= is_stream
                 yield sequence
+
+    def _begin(self, sequence: Sequence) -> None:
+        queue = self.running if sequence.tables else self.waiting
+        queue.remove(sequence)
+        sequence.sort_key = sequence.sort_key._replace(is_new=False)
+        insort(queue, sequence, key=_SORT_KEY)
 
     def _grow(self, sequence: Sequence) -> bool:
         """Make room for one more token, preempting from the last up. False if that came to the sequence itself."""
@@ -254,6 +263,8 @@ class Scheduler:
         is_scored, scored = sequence.prompt_logprobs is not None, 0
         if is_scored:
             most = min(most, max(1, self._extra_rows))
+        if 0 < self.config.long_prefill_token_threshold < most:
+            most = self.config.long_prefill_token_threshold
         end = length if length - start <= most else start + most
         if end > sequence.room:
             end = self.kv_cache.allocate(sequence, start, end)

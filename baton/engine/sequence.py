@@ -2,10 +2,11 @@
 
 import struct
 from array import array
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from collections.abc import Sequence as Items
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from itertools import chain, islice
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from baton.core.request import Finish, Request, TokenLogprobs
 
 if TYPE_CHECKING:
     from baton.engine.sampling.structured_output import Guide
+    from baton.engine.sampling.token_filter import TokenFilter
 
 SAMPLING_RECORD = np.dtype(
     [("seed", "<u8"), ("top_k", "<i8"), ("temperature", "<f4"), ("top_p", "<f4"), ("min_p", "<f4")]
@@ -52,18 +54,28 @@ class BlockTable:
     """For recurrent state: where the sequence was when `ids` were set."""
 
 
-@dataclass(eq=False, slots=True)
+class SortKey(NamedTuple):
+    """Lower runs first, and is preempted last."""
+
+    priority: int = 0
+    is_new: bool = False
+    """It has no token yet. A stream that has begun goes first, since its reader would see the pause."""
+    arrival: int = 0
+
+
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Sequence:
     """Its blocks and sampling numbers are kept as raw bytes, so a step's inputs are joined with no loop in Python."""
 
     request: Request
     token_ids: list[int]
-    sort_key: tuple[int, ...] = ()
-    """Lower runs first, and is preempted last."""
+    sort_key: SortKey = field(default_factory=SortKey)
     stop_ids: frozenset[int] = frozenset()
     final_length: int = 0
     final_reason: Finish = Finish.LENGTH
     guide: "Guide | None" = None
+    token_filter: "TokenFilter | None" = None
+    """The sampler makes it when it is first needed."""
     num_tokens: int = field(init=False)
     """Its tokens, counting those that a scheduled step will sample and that are not in `token_ids` yet."""
     num_computed: int = 0
@@ -90,6 +102,8 @@ class Sequence:
     proposer_state: Any = None
     acceptance: Acceptance = field(default_factory=Acceptance)
     sampling_record: bytes = field(init=False)
+    is_penalized: bool = field(init=False)
+    is_masked: bool = field(init=False)
     is_plain: bool = field(init=False)
     """Its logits need no adjustment and no report."""
 
@@ -97,8 +111,10 @@ class Sequence:
         p, self.num_tokens = self.request.params, len(self.token_ids)
         temperature = p.temperature if p.temperature >= _GREEDY_BELOW else 0
         self.sampling_record = struct.pack("<Qqfff", (p.seed or 0) & UINT64, p.top_k, temperature, p.top_p, p.min_p)
-        penalized = p.presence_penalty or p.frequency_penalty or p.repetition_penalty != 1
-        self.is_plain = not (penalized or p.logit_bias or p.min_tokens or p.logprobs is not None or self.guide)
+        self.is_penalized = bool(p.presence_penalty or p.frequency_penalty or p.repetition_penalty != 1)
+        self.is_masked = bool(self.guide or p.allowed_token_ids or p.bad_words_token_ids)
+        is_adjusted = self.is_penalized or self.is_masked or p.logit_bias or p.min_tokens
+        self.is_plain = not is_adjusted and p.logprobs is None
         self.prompt_logprobs = None if p.prompt_logprobs is None or self.num_generated else []
 
     @property
@@ -123,6 +139,23 @@ class Chunk:
     @property
     def size(self) -> int:
         return self.end - self.start + len(self.drafts)
+
+
+class Row(NamedTuple):
+    """Of a step's logits. It follows its sequence's tokens and then these drafts."""
+
+    place: int
+    sequence: Sequence
+    drafts: Items[int]
+
+    @property
+    def early_stops(self) -> frozenset[int]:
+        """Those that `min_tokens` rules out."""
+        is_early = self.sequence.num_generated + len(self.drafts) < self.sequence.request.params.min_tokens
+        return self.sequence.stop_ids if is_early else frozenset()
+
+    def answer_backwards(self) -> Iterator[int]:
+        return chain(reversed(self.drafts), islice(reversed(self.sequence.token_ids), self.sequence.num_generated))
 
 
 @dataclass(frozen=True)

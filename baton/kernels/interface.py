@@ -67,6 +67,21 @@ class Sampling:
     seed: Tensor
 
 
+IN_PROMPT, GENERATED = 1, 2
+
+
+class Penalties(NamedTuple):
+    """Past `counts`, each has one entry for each row that is penalized."""
+
+    counts: Tensor
+    """[slots, vocabulary] in int32: IN_PROMPT for a token of the prompt, plus GENERATED for each time that it was."""
+    rows: Tensor
+    slots: Tensor
+    repetition: Tensor
+    presence: Tensor
+    frequency: Tensor
+
+
 class Embedding(Protocol):
     """A table of token vectors, which can also be the output projection."""
 
@@ -200,6 +215,9 @@ class Ops(Protocol):
 
     def fuse(self, layers: Sequence[DenseLayer | None]) -> list[tuple[range, FusedLayers]]:
         """The stretches of these consecutive layers that the backend can run in one call each."""
+
+    def penalize(self, logits: Tensor, penalties: Penalties) -> None:
+        """In place. Repetition applies first, and to the prompt's tokens too."""
 
     def sample(self, logits: Tensor, sampling: Sampling) -> Tensor:
         """For each row, the argmax of the tempered logits plus Gumbel noise, over the tokens that pass the filters.

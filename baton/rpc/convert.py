@@ -1,16 +1,18 @@
 """Between Baton's own types and their messages."""
 
+from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any
 
 from baton.core.errors import InvalidRequest
 from baton.core.request import EngineStats, Finish, Output, Request, TokenLogprobs
-from baton.core.sampling_params import SamplingParams
+from baton.core.sampling_params import PACKED_FIELDS, WORKER_FIELDS, SamplingParams
 from baton.rpc import worker_pb2 as pb
 
-# The fields of SamplingParams that concern a worker. The others are about text.
-_SAMPLING_FIELDS = pb.Sampling.DESCRIPTOR.fields
+_SAMPLING_FIELDS = [pb.Sampling.DESCRIPTOR.fields_by_name[field.name] for field in WORKER_FIELDS]
 _FINISH_BY_NUMBER = {pb.Finish.Value(finish.name): finish for finish in Finish}
+# A router takes a reason that it does not know for none, and would wait for ever.
+_OLDER_FINISH = {Finish.RULED_OUT: Finish.GRAMMAR_FAILED}
 
 
 def request_to_wire(request: Request, *, may_refuse: bool = False) -> pb.Submit:
@@ -18,7 +20,7 @@ def request_to_wire(request: Request, *, may_refuse: bool = False) -> pb.Submit:
         id=request.id,
         token_ids=request.token_ids,
         prompt_len=request.prompt_len,
-        params=pb.Sampling(**{field.name: getattr(request.params, field.name) for field in _SAMPLING_FIELDS}),
+        params=_sampling_to_wire(request.params),
         priority=request.priority,
         cache_salt=request.cache_salt,
         grammar=request.grammar,
@@ -29,17 +31,11 @@ def request_to_wire(request: Request, *, may_refuse: bool = False) -> pb.Submit:
 
 
 def request_from_wire(submit: pb.Submit) -> Request:
-    sampling = submit.params
-    params: dict[str, Any] = {
-        field.name: None if field.has_presence and not sampling.HasField(field.name) else getattr(sampling, field.name)
-        for field in _SAMPLING_FIELDS
-    }
-    params |= {"logit_bias": dict(sampling.logit_bias), "stop_token_ids": list(sampling.stop_token_ids)}
     return Request(
         id=submit.id,
         token_ids=list(submit.token_ids),
         prompt_len=submit.prompt_len,
-        params=SamplingParams(**params),
+        params=_sampling_from_wire(submit.params),
         priority=submit.priority,
         cache_salt=submit.cache_salt,
         grammar=submit.grammar,
@@ -49,7 +45,7 @@ def request_from_wire(submit: pb.Submit) -> Request:
 
 
 def output_to_wire(output: Output, request_id: int) -> pb.Output:
-    return pb.Output(
+    message = pb.Output(
         id=request_id,
         token_ids=output.token_ids,
         logprobs=[_logprobs_to_wire(logprobs) for logprobs in output.logprobs],
@@ -57,14 +53,19 @@ def output_to_wire(output: Output, request_id: int) -> pb.Output:
         cached_tokens=output.cached_tokens,
         prompt_logprobs=list(map(_logprobs_to_wire, output.prompt_logprobs)) if output.prompt_logprobs else None,
     )
+    if output.finish in _OLDER_FINISH:
+        message.exact_finish, message.finish = message.finish, getattr(pb, _OLDER_FINISH[output.finish].name)
+    return message
 
 
 def output_from_wire(output: pb.Output) -> Output:
-    result = Output(output.id, output.token_ids[:], (), _FINISH_BY_NUMBER.get(output.finish), output.cached_tokens)
+    result = Output(output.id, output.token_ids[:], (), None, output.cached_tokens)
+    if output.finish:
+        result.finish = _FINISH_BY_NUMBER.get(output.exact_finish) or _FINISH_BY_NUMBER.get(output.finish)
     if output.logprobs:
         result.logprobs = list(map(_logprobs_from_wire, output.logprobs))
     if output.prompt_logprobs:
-        result.prompt_logprobs = list(map(_logprobs_from_wire, output.prompt_logprobs))
+        result.prompt_logprobs = _LazyLogprobs(output.prompt_logprobs)
     return result
 
 
@@ -84,6 +85,25 @@ def refusal_from_wire(refusal: pb.Refusal) -> InvalidRequest:
     return InvalidRequest(refusal.message, refusal.param or None, refusal.code or None)
 
 
+def _sampling_to_wire(params: SamplingParams) -> pb.Sampling:
+    values = {field.name: getattr(params, field.name) for field in _SAMPLING_FIELDS}
+    return pb.Sampling(**values | {name: values[name].packed for name in PACKED_FIELDS if values[name]})
+
+
+def _sampling_from_wire(sampling: pb.Sampling) -> SamplingParams:
+    values: dict[str, Any] = {}
+    for field in _SAMPLING_FIELDS:
+        value = getattr(sampling, field.name)
+        if field.is_repeated:
+            value = (dict if field.message_type else list)(value) or None
+        elif field.has_presence and not sampling.HasField(field.name):
+            value = None
+        elif field.name in PACKED_FIELDS:
+            value = PACKED_FIELDS[field.name](value)
+        values[field.name] = value
+    return SamplingParams(**values)
+
+
 def _logprobs_to_wire(logprobs: TokenLogprobs) -> pb.Logprobs:
     return pb.Logprobs(
         logprob=logprobs.logprob,
@@ -91,6 +111,20 @@ def _logprobs_to_wire(logprobs: TokenLogprobs) -> pb.Logprobs:
         top_token_ids=[token_id for token_id, _ in logprobs.top],
         top_logprobs=[logprob for _, logprob in logprobs.top],
     )
+
+
+class _LazyLogprobs(Sequence[TokenLogprobs]):
+    """Converting a long prompt's all at once would hold up a router's event loop."""
+
+    def __init__(self, messages: Sequence[pb.Logprobs]) -> None:
+        self._messages = messages
+
+    def __len__(self) -> int:
+        return len(self._messages)
+
+    def __getitem__(self, index: Any) -> Any:
+        found = self._messages[index]
+        return _LazyLogprobs(found) if isinstance(index, slice) else _logprobs_from_wire(found)
 
 
 def _logprobs_from_wire(each: pb.Logprobs) -> TokenLogprobs:

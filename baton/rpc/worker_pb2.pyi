@@ -22,6 +22,7 @@ class Finish(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     NOT_FINITE: _ClassVar[Finish]
     HANDED_BACK: _ClassVar[Finish]
     GRAMMAR_FAILED: _ClassVar[Finish]
+    RULED_OUT: _ClassVar[Finish]
 SERVING: State
 DRAINING: State
 STUCK: State
@@ -32,6 +33,7 @@ HANDED_OFF: Finish
 NOT_FINITE: Finish
 HANDED_BACK: Finish
 GRAMMAR_FAILED: Finish
+RULED_OUT: Finish
 
 class ToWorker(_message.Message):
     __slots__ = ("submit", "abort", "resend_cache")
@@ -82,7 +84,7 @@ class Submit(_message.Message):
     def __init__(self, id: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_len: _Optional[int] = ..., params: _Optional[_Union[Sampling, _Mapping]] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., hand_off: bool = ..., may_refuse: bool = ..., log_id: _Optional[str] = ..., grammar: _Optional[str] = ...) -> None: ...
 
 class Sampling(_message.Message):
-    __slots__ = ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "seed", "logprobs", "max_tokens", "min_tokens", "ignore_eos", "stop_token_ids", "prompt_logprobs")
+    __slots__ = ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "seed", "logprobs", "max_tokens", "min_tokens", "ignore_eos", "stop_token_ids", "prompt_logprobs", "allowed_token_ids", "bad_words_token_ids")
     class LogitBiasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -105,6 +107,8 @@ class Sampling(_message.Message):
     IGNORE_EOS_FIELD_NUMBER: _ClassVar[int]
     STOP_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    ALLOWED_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    BAD_WORDS_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     temperature: float
     top_k: int
     top_p: float
@@ -120,10 +124,12 @@ class Sampling(_message.Message):
     ignore_eos: bool
     stop_token_ids: _containers.RepeatedScalarFieldContainer[int]
     prompt_logprobs: int
-    def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., seed: _Optional[int] = ..., logprobs: _Optional[int] = ..., max_tokens: _Optional[int] = ..., min_tokens: _Optional[int] = ..., ignore_eos: bool = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., prompt_logprobs: _Optional[int] = ...) -> None: ...
+    allowed_token_ids: bytes
+    bad_words_token_ids: bytes
+    def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., seed: _Optional[int] = ..., logprobs: _Optional[int] = ..., max_tokens: _Optional[int] = ..., min_tokens: _Optional[int] = ..., ignore_eos: bool = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., prompt_logprobs: _Optional[int] = ..., allowed_token_ids: _Optional[bytes] = ..., bad_words_token_ids: _Optional[bytes] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("protocol", "id", "role", "pid", "model", "tokenizer_digest", "namespace", "max_len", "problem", "max_num_seqs", "http_port", "shares_cores")
+    __slots__ = ("protocol", "id", "role", "pid", "model", "tokenizer_digest", "namespace", "max_len", "problem", "max_num_seqs", "http_port", "shares_cores", "features")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
@@ -136,6 +142,7 @@ class Hello(_message.Message):
     MAX_NUM_SEQS_FIELD_NUMBER: _ClassVar[int]
     HTTP_PORT_FIELD_NUMBER: _ClassVar[int]
     SHARES_CORES_FIELD_NUMBER: _ClassVar[int]
+    FEATURES_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     id: str
     role: str
@@ -148,7 +155,8 @@ class Hello(_message.Message):
     max_num_seqs: int
     http_port: int
     shares_cores: bool
-    def __init__(self, protocol: _Optional[int] = ..., id: _Optional[str] = ..., role: _Optional[str] = ..., pid: _Optional[int] = ..., model: _Optional[str] = ..., tokenizer_digest: _Optional[str] = ..., namespace: _Optional[str] = ..., max_len: _Optional[int] = ..., problem: _Optional[str] = ..., max_num_seqs: _Optional[int] = ..., http_port: _Optional[int] = ..., shares_cores: bool = ...) -> None: ...
+    features: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, protocol: _Optional[int] = ..., id: _Optional[str] = ..., role: _Optional[str] = ..., pid: _Optional[int] = ..., model: _Optional[str] = ..., tokenizer_digest: _Optional[str] = ..., namespace: _Optional[str] = ..., max_len: _Optional[int] = ..., problem: _Optional[str] = ..., max_num_seqs: _Optional[int] = ..., http_port: _Optional[int] = ..., shares_cores: bool = ..., features: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Status(_message.Message):
     __slots__ = ("running", "waiting", "kv_blocks_used", "kv_blocks_total", "prompt_tokens_computed", "prompt_tokens_loaded", "generated_tokens", "preemptions", "kv_load_failures", "kv_save_failures", "kernel_fallbacks", "prefix_cache_queries", "prefix_cache_hits", "recomputed_after_preemption", "recomputed_after_failed_load", "recomputed_as_missing", "kv_bytes_loaded", "kv_bytes_saved", "drafts", "draft_tokens", "accepted_draft_tokens", "queued_tokens", "seconds_per_token", "seconds_per_loaded_token", "store_failing", "step_seconds", "state")
@@ -239,20 +247,22 @@ class Refusal(_message.Message):
     def __init__(self, message: _Optional[str] = ..., param: _Optional[str] = ..., code: _Optional[str] = ...) -> None: ...
 
 class Output(_message.Message):
-    __slots__ = ("id", "token_ids", "logprobs", "finish", "cached_tokens", "prompt_logprobs")
+    __slots__ = ("id", "token_ids", "logprobs", "finish", "cached_tokens", "prompt_logprobs", "exact_finish")
     ID_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     FINISH_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    EXACT_FINISH_FIELD_NUMBER: _ClassVar[int]
     id: int
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     logprobs: _containers.RepeatedCompositeFieldContainer[Logprobs]
     finish: Finish
     cached_tokens: int
     prompt_logprobs: _containers.RepeatedCompositeFieldContainer[Logprobs]
-    def __init__(self, id: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., finish: _Optional[_Union[Finish, str]] = ..., cached_tokens: _Optional[int] = ..., prompt_logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ...) -> None: ...
+    exact_finish: Finish
+    def __init__(self, id: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., finish: _Optional[_Union[Finish, str]] = ..., cached_tokens: _Optional[int] = ..., prompt_logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., exact_finish: _Optional[_Union[Finish, str]] = ...) -> None: ...
 
 class Logprobs(_message.Message):
     __slots__ = ("logprob", "rank", "top_token_ids", "top_logprobs")

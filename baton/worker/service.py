@@ -17,6 +17,7 @@ from baton.core.hashing import short_key
 from baton.core.request import Finish, Output
 from baton.rpc import SECRET_HEADER, convert
 from baton.rpc import worker_pb2 as pb
+from baton.rpc.features import FEATURES
 from baton.worker.config import WorkerConfig
 from baton.worker.step_loop import StepLoop
 from baton.worker.stream import RouterStream
@@ -51,6 +52,7 @@ class WorkerService:
         return pb.DRAINING if self._draining else pb.SERVING
 
     def open(self, loop: StepLoop, hello: pb.Hello) -> None:
+        hello.features.extend(sorted(FEATURES))
         self._loop, self._hello = loop, hello
         self._opened.set()
 

@@ -24,6 +24,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is for L
 T4 = GpuInfo("Tesla T4", (7, 5), 40)
 EVERYTHING = {"temperature": 0.8, "top_k": 5, "top_p": 0.9, "min_p": 0.1, "logit_bias": {3: 1}, "logprobs": 3}
 EVERYTHING |= {"repetition_penalty": 1.1, "frequency_penalty": 1, "min_tokens": 4, "stop_token_ids": [9]}
+EVERYTHING |= {"allowed_token_ids": range(50), "bad_words_token_ids": [[5], [2, 2, 7]]}
 
 
 @pytest.fixture

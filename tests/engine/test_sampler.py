@@ -24,7 +24,7 @@ def sequence(prompt=(0, 1), generated=(2, 2, 3), **params):
 def sample(logits, sequences):
     inputs = Inputs(Device(), StepLimits(tokens=64, sequences=4, max_len=16), [AttentionSpec(1, 2)])
     inputs.upload(chunks := [Chunk(each, 0, each.num_tokens, samples=True) for each in sequences])
-    _, read = Sampler(CpuOps(1), Device()).sample(logits, chunks, inputs.sampling(len(sequences)))
+    _, read = Sampler(CpuOps(1), Device(), 4).sample(logits, chunks, inputs.sampling(len(sequences)))
     return read()
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from baton import SamplingParams
 from baton.core.request import Finish, Output, Request, TokenLogprobs
+from baton.core.sampling_params import WORKER_FIELDS
 from baton.rpc import convert, worker_pb2
 
 ROOT = Path(__file__).parents[2]
@@ -20,25 +21,29 @@ def test_the_stubs_match_the_proto(tmp_path):
         )
 
 
-def test_every_sampling_field_travels_unless_it_is_about_text():
-    on_wire = {field.name for field in worker_pb2.Sampling.DESCRIPTOR.fields}
-    assert {field.name for field in fields(SamplingParams)} - on_wire == {
-        "n",
-        "stop",
-        "skip_special_tokens",
-        "include_stop_str_in_output",
-        "structured_outputs",
+def test_the_wire_has_every_field_that_is_not_marked_as_the_edges():
+    assert {field.name for field in WORKER_FIELDS} == set(worker_pb2.Sampling.DESCRIPTOR.fields_by_name)
+    assert {field.name for field in fields(Request)} == set(worker_pb2.Submit.DESCRIPTOR.fields_by_name) - {
+        "may_refuse"
     }
 
 
 def test_requests_survive_the_wire():
     params = SamplingParams(temperature=0.1, top_k=-1, seed=2**64 - 1, logit_bias={5: -0.3}, stop_token_ids=[7])
-    for each in (replace(params, logprobs=0), replace(params, max_tokens=None)):
+    listed = replace(params, allowed_token_ids=[8, 0, 70000], bad_words_token_ids=[[0], [3, 0, 4]])
+    for each in (replace(params, logprobs=0), replace(params, max_tokens=None), listed, SamplingParams(seed=0)):
         request = Request(id=3, token_ids=[1, 2], prompt_len=1, params=each, priority=-4, cache_salt="é", hand_off=True)
         assert convert.request_from_wire(convert.request_to_wire(request)) == request
 
 
 def test_outputs_survive_the_wire():
+    logprobs = [TokenLogprobs(-0.5, 2, [(1, -0.25), (4, float("-inf"))]), TokenLogprobs(-2, 1, [])]
     for finish in (None, *Finish):
-        output = Output(9, [4], [TokenLogprobs(-0.5, 2, [(1, -0.25), (4, float("-inf"))])], finish, 32)
+        output = Output(9, [4], logprobs[:1], finish, 32)
         assert convert.output_from_wire(convert.output_to_wire(output, 9)) == output
+    scores = convert.output_from_wire(convert.output_to_wire(Output(9, prompt_logprobs=logprobs), 9)).prompt_logprobs
+    assert (list(scores), list(scores[1:]), scores[-1]) == (logprobs, logprobs[1:], logprobs[1])
+
+
+def test_a_router_of_the_first_release_knows_every_finish_that_it_is_sent():
+    assert {convert.output_to_wire(Output(9, finish=finish), 9).finish for finish in Finish} == set(range(1, 7))

@@ -1,10 +1,8 @@
 """From logits to tokens, on the device. All that it needs is rebuilt from a sequence's tokens and parameters."""
 
 import math
-from collections.abc import Callable, Collection, Iterator
-from copy import copy
-from itertools import islice
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from itertools import accumulate, chain, islice
 
 import numpy as np
 import torch
@@ -12,17 +10,16 @@ from torch import Tensor
 
 from baton.core.request import Finish, TokenLogprobs
 from baton.engine.sampling import verifier
-from baton.engine.sequence import Chunk, Samples, Sequence
+from baton.engine.sampling.penalties import TokenCounts
+from baton.engine.sampling.token_filter import Mask, clear, make_filter, mask_bytes
+from baton.engine.sequence import Chunk, Row, Samples, Sequence
 from baton.kernels.device import Device
 from baton.kernels.interface import Ops, Sampling
 
-Edit = tuple[Collection[int], Any]
-"""Token ids, and one number for them all or one for each."""
-
 
 class Sampler:
-    def __init__(self, ops: Ops, device: Device) -> None:
-        self._ops, self._device = ops, device
+    def __init__(self, ops: Ops, device: Device, max_num_seqs: int) -> None:
+        self._ops, self._device, self._counts = ops, device, TokenCounts(ops, device, max_num_seqs)
         # What each value of a mask's byte adds to its eight tokens' logits.
         bits = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
         self._byte_biases = device.upload(np.where(bits, 0, -math.inf).astype(np.float32))
@@ -32,24 +29,24 @@ class Sampler:
     ) -> tuple[Tensor, Callable[[], Samples]]:
         """A token for each row that samples, and a call that waits for the results. It changes the logits."""
         sampled, scored = [chunk for chunk in chunks if chunk.samples], [chunk for chunk in chunks if chunk.scored]
-        sequences, has_drafts = [chunk.sequence for chunk in sampled], len(sampling.seed) > len(sampled)
-        views = [view for chunk in sampled for view in _views(chunk)] if has_drafts else sequences
-        logits = all_logits[: len(views)] if scored else all_logits
-        special = {row: view for row, view in enumerate(views) if not view.is_plain}
-        reported = {row: view for row, view in special.items() if view.request.params.logprobs is not None}
+        sequences, count = [chunk.sequence for chunk in sampled], len(sampling.seed)
+        logits, has_drafts = all_logits[:count] if scored else all_logits, count > len(sampled)
+        firsts = accumulate((1 + len(chunk.drafts) for chunk in sampled), initial=0) if has_drafts else range(count)
+        special = {first: chunk for chunk, first in zip(sampled, firsts, strict=False) if not chunk.sequence.is_plain}
+        special_rows = [row for first, chunk in special.items() for row in _rows(first, chunk)]
+        reported = {row.place: n for row in special_rows if (n := row.sequence.request.params.logprobs) is not None}
         if reported:  # logprobs are the model's own, before any adjustment
             rows = self._device.upload(np.array(list(reported)))
             logprobs = logits[rows].log_softmax(dim=1)
         failed: dict[Sequence, Finish] = {}
         if special:
-            self._adjust(logits, special)
-            failed = dict.fromkeys(self._mask(logits, sampled, views), Finish.GRAMMAR_FAILED)
+            self._adjust(logits, special_rows)
+            failed = self._mask(logits, special)
 
-        tokens = self._ops.sample(logits, sampling) if views else logits.new_empty(0, dtype=torch.int64)
+        tokens = self._ops.sample(logits, sampling) if count else logits.new_empty(0, dtype=torch.int64)
         on_host, chosen_logits = map(self._device.download, (tokens, logits.gather(1, tokens.unsqueeze(1))))
-        widths = [view.request.params.logprobs or 0 for view in reported.values()]
-        read_reports = self._report(logprobs, tokens[rows], widths) if reported else list
-        read_scores = self._score(all_logits[len(views) :], scored) if scored else list
+        read_reports = self._report(logprobs, tokens[rows], list(reported.values())) if reported else list
+        read_scores = self._score(all_logits[count:], scored) if scored else list
         copied = self._device.record()
 
         def read() -> Samples:
@@ -83,75 +80,58 @@ class Sampler:
             for width, logprob, better, top, top_ids in zip(widths, *(each.tolist() for each in on_host), strict=True)
         ]
 
-    def _mask(self, logits: Tensor, chunks: list[Chunk], views: list[Sequence]) -> list[Sequence]:
-        """Rule out what grammars forbid. Returns the sequences whose grammar has failed."""
-        rows = [row for row, view in enumerate(views) if view.guide]
-        guided = [(chunk, chunk.sequence.guide) for chunk in chunks if chunk.sequence.guide]
-        if not guided:
-            return []
-        masks, failed, first = np.empty((len(rows), guided[0][1].mask_bytes), np.uint8), [], 0
-        for chunk, guide in guided:
-            own = slice(first, first := first + 1 + len(chunk.drafts))
-            unwanted = [_too_early(views[row]) for row in rows[own]]
-            written = guide.write_masks(chunk.sequence.token_ids, chunk.drafts, unwanted, masks[own])
-            if not written:
-                failed.append(chunk.sequence)
-            elif written <= len(chunk.drafts):  # no token equals these, so no row without a mask is accepted
-                chunk.drafts = [draft if index < written - 1 else -1 for index, draft in enumerate(chunk.drafts)]
-        biases = self._byte_biases.index_select(0, self._device.upload(masks).view(-1).int()).view(len(rows), -1)
-        logits.index_add_(0, self._device.upload(np.array(rows)), biases[:, : logits.shape[1]])
+    def _adjust(self, logits: Tensor, rows: list[Row]) -> None:
+        self._add(logits, {row.place: bias for row in rows if (bias := row.sequence.request.params.logit_bias)})
+        if penalized := [row for row in rows if row.sequence.is_penalized]:
+            self._counts.penalize(logits, penalized)
+        # A mask does this itself.
+        early = [(row.place, stops) for row in rows if not row.sequence.is_masked and (stops := row.early_stops)]
+        self._add(logits, {place: dict.fromkeys(stops, -math.inf) for place, stops in early})
+
+    def _add(self, logits: Tensor, biases: Mapping[int, Mapping[int, float]]) -> None:
+        """By row and token."""
+        if biases:
+            rows = np.repeat(list(biases), [len(each) for each in biases.values()])
+            columns = np.fromiter(chain.from_iterable(biases.values()), np.int64)
+            amounts = np.fromiter(chain.from_iterable(each.values() for each in biases.values()), np.float32)
+            logits[self._device.upload(rows), self._device.upload(columns)] += self._device.upload(amounts)
+
+    def _mask(self, logits: Tensor, chunks: dict[int, Chunk]) -> dict[Sequence, Finish]:
+        """Rule out what grammars and lists of tokens forbid. Returns the sequences that cannot go on."""
+        vocab_size, failed, first = logits.shape[1], {}, 0
+        for sequence in (chunk.sequence for chunk in chunks.values() if not chunk.sequence.is_masked):
+            if len(sequence.stop_ids) >= vocab_size and Row(0, sequence, ()).early_stops:
+                failed[sequence] = Finish.RULED_OUT
+        masked = [(chunk, _rows(place, chunk)) for place, chunk in chunks.items() if chunk.sequence.is_masked]
+        if not (places := [row.place for _, rows in masked for row in rows]):
+            return failed
+        masks = np.full((len(places), mask_bytes(vocab_size)), 255, np.uint8)
+        for chunk, rows in masked:
+            sequence, own = chunk.sequence, masks[first : (first := first + len(rows))]
+            written = sequence.guide.write_masks(sequence.token_ids, chunk.drafts, own) if sequence.guide else len(own)
+            usable = next((i for i in range(written) if not _narrow(own[i], rows[i], vocab_size)), written)
+            if not usable:
+                failed[sequence] = Finish.RULED_OUT if written else Finish.GRAMMAR_FAILED
+            elif usable < len(rows):  # no token equals these, so no row past the usable ones is accepted
+                chunk.drafts = [draft if index < usable - 1 else -1 for index, draft in enumerate(chunk.drafts)]
+        biases = self._byte_biases.index_select(0, self._device.upload(masks).view(-1).int()).view(len(places), -1)
+        logits.index_add_(0, self._device.upload(np.array(places)), biases[:, :vocab_size])
         return failed
 
-    def _adjust(self, logits: Tensor, sequences: dict[int, Sequence]) -> None:
-        for find_edit, combine in _ADJUSTMENTS:
-            if edits := {row: edit for row, sequence in sequences.items() if (edit := find_edit(sequence))}:
-                counts = [len(token_ids) for token_ids, _ in edits.values()]
-                columns = np.concatenate([np.fromiter(token_ids, np.int64) for token_ids, _ in edits.values()])
-                numbers = np.concatenate([np.full(len(ids), number, np.float32) for ids, number in edits.values()])
-                where = self._device.upload(np.repeat(list(edits), counts)), self._device.upload(columns)
-                logits[where] = combine(logits[where], self._device.upload(numbers))
+
+def _rows(first: int, chunk: Chunk) -> list[Row]:
+    return [Row(first + count, chunk.sequence, chunk.drafts[:count]) for count in range(1 + len(chunk.drafts))]
 
 
-def _views(chunk: Chunk) -> Iterator[Sequence]:
-    """Its sequence as each of its rows sees it, with the drafts before that row taken as tokens."""
-    sequence = chunk.sequence
-    for count in range(1 + len(chunk.drafts)):
-        if count and not sequence.is_plain:
-            sequence = copy(sequence)
-            sequence.token_ids = [*sequence.token_ids, chunk.drafts[count - 1]]
-        yield sequence
-
-
-def _bias(sequence: Sequence) -> Edit | None:
-    bias = sequence.request.params.logit_bias
-    return (bias.keys(), list(bias.values())) if bias else None
-
-
-def _repetition_penalty(sequence: Sequence) -> Edit | None:
-    penalty = sequence.request.params.repetition_penalty
-    return (set(sequence.token_ids), penalty) if penalty != 1 else None
-
-
-def _count_penalties(sequence: Sequence) -> Edit | None:
-    params = sequence.request.params
-    if not (params.presence_penalty or params.frequency_penalty) or not sequence.num_generated:
-        return None
-    token_ids, counts = np.unique(sequence.token_ids[sequence.request.prompt_len :], return_counts=True)
-    return token_ids, -(params.presence_penalty + params.frequency_penalty * counts)
-
-
-def _too_early(sequence: Sequence) -> Collection[int]:
-    return sequence.stop_ids if sequence.num_generated < sequence.request.params.min_tokens else ()
-
-
-def _early_stops(sequence: Sequence) -> Edit | None:
-    """A grammar's mask does this itself, since the grammar may end sooner."""
-    return (token_ids, -math.inf) if not sequence.guide and (token_ids := _too_early(sequence)) else None
-
-
-_ADJUSTMENTS: list[tuple[Callable[[Sequence], Edit | None], Callable[[Tensor, Tensor], Tensor]]] = [
-    (_bias, torch.add),
-    (_repetition_penalty, lambda logits, penalty: torch.where(logits > 0, logits / penalty, logits * penalty)),
-    (_count_penalties, torch.add),
-    (_early_stops, torch.add),
-]
+def _narrow(mask: Mask, row: Row, vocab_size: int) -> bool:
+    """Apply the request's own lists of tokens. False if they leave none."""
+    sequence, params = row.sequence, row.sequence.request.params
+    if is_filtered := params.allowed_token_ids or params.bad_words_token_ids:
+        if not sequence.token_filter:
+            sequence.token_filter = make_filter(params.allowed_token_ids, params.bad_words_token_ids, vocab_size)
+        sequence.token_filter.narrow(mask, row.answer_backwards())
+    if stops := row.early_stops:
+        clear(without := mask.copy(), stops)
+        if not sequence.guide or without.any():  # a grammar may end sooner
+            mask[:] = without
+    return not is_filtered or bool(mask.any())

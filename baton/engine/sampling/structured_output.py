@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
@@ -25,13 +25,8 @@ class Guide:
         self.mask_bytes = 4 * -(-vocab_size // 32)
         self._catch_up(request.token_ids)
 
-    def write_masks(
-        self, token_ids: Sequence[int], drafts: Sequence[int], unwanted: list[Collection[int]], masks: NDArray[np.uint8]
-    ) -> int:
-        """A bit for each token that may follow `token_ids`, and then each draft. Returns how many rows it could write.
-
-        A row's `unwanted` tokens are ruled out too, unless the grammar allows no other.
-        """
+    def write_masks(self, token_ids: Sequence[int], drafts: Sequence[int], masks: NDArray[np.uint8]) -> int:
+        """A bit for each token that may follow `token_ids`, and then each draft. Returns how many rows it wrote."""
         deadline = time.thread_time() + _LONGEST_MASK_SECONDS
         self._catch_up(token_ids)
         matcher, masks[1:] = self._matcher, 255
@@ -42,7 +37,7 @@ class Guide:
                     return row
                 matcher = matcher.deep_copy() if row == 1 else matcher  # not every grammar can be rolled back
                 matcher.consume_token(draft)
-            _write_mask(matcher, unwanted[row], mask)
+            matcher.unsafe_compute_mask_ptr(mask.ctypes.data, len(mask))
             if matcher.is_error() or time.thread_time() >= deadline:
                 return row
         return len(masks)
@@ -51,16 +46,6 @@ class Guide:
         if len(token_ids) > self._consumed:
             self._matcher.consume_tokens(list(token_ids[self._consumed :]))
             self._consumed = len(token_ids)
-
-
-def _write_mask(matcher: "LLMatcher", unwanted: Collection[int], mask: NDArray[np.uint8]) -> None:
-    matcher.unsafe_compute_mask_ptr(mask.ctypes.data, len(mask))
-    if unwanted:
-        without = mask.copy()
-        for token in unwanted:
-            without[token // 8] &= 255 - (1 << token % 8)
-        if without.any():
-            mask[:] = without
 
 
 class StructuredOutputManager:

@@ -19,7 +19,7 @@ from baton.kernels.cpu.linear import PackedLinear, gelu
 from baton.kernels.cpu.norm import FusedAddLayerNorm, FusedAddNorm, HeadNorm
 from baton.kernels.cpu.packing import Packed, pack_weight
 from baton.kernels.cpu.paged_kv import CpuAttention
-from baton.kernels.cpu.sampling import sample
+from baton.kernels.cpu.sampling import penalize_rows, sample
 from baton.kernels.cpu.sharing import Share, unshared
 from baton.kernels.cpu.target import HAS_DOT, Array
 from baton.kernels.interface import (
@@ -31,6 +31,7 @@ from baton.kernels.interface import (
     Experts,
     FusedLayers,
     Linear,
+    Penalties,
     Sampling,
     TensorPool,
     with_batch,
@@ -119,6 +120,9 @@ class CpuOps:
 
     def fuse(self, layers: Sequence[DenseLayer | None]) -> list[tuple[range, FusedLayers]]:
         return fuse(layers, self._threads)
+
+    def penalize(self, logits: Tensor, penalties: Penalties) -> None:
+        penalize_rows(logits.numpy(), *(each.numpy() for each in penalties))
 
     def sample(self, logits: Tensor, sampling: Sampling) -> Tensor:
         return sample(logits, sampling)

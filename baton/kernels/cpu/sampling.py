@@ -1,4 +1,4 @@
-"""Sampling with no sort. Every filter is a cut on a token's gap below the best logit, found by bisection."""
+"""Penalties, and sampling with no sort. A filter is a cut on the gap below the best logit, found by bisection."""
 
 import numpy as np
 import torch
@@ -9,11 +9,29 @@ from baton.kernels import noise
 from baton.kernels.cpu.jit import allocating_helper, helper, kernel
 from baton.kernels.cpu.simd import exp, load, store
 from baton.kernels.cpu.target import WIDTH, Array
-from baton.kernels.interface import Sampling
+from baton.kernels.interface import GENERATED, Sampling
 from baton.kernels.noise import LARGEST_UNIFORM
 
 _noise_bits = helper(noise.noise_bits)
 _HALF, _STEP, _LARGEST = np.float32(0.5), np.float32(2.0**-32), np.float32(LARGEST_UNIFORM)
+
+
+@kernel(parallel=True)
+def penalize_rows(
+    logits: Array, counts: Array, rows: Array, slots: Array, repetition: Array, presence: Array, frequency: Array
+) -> None:
+    for each in prange(len(rows)):
+        _penalize(logits[rows[each]], counts[slots[each]], repetition[each], presence[each], frequency[each])
+
+
+@helper
+def _penalize(logits: Array, counts: Array, repetition: float, presence: float, frequency: float) -> None:
+    for token in range(len(logits)):  # with no branch, so that it vectorizes
+        logit, count = logits[token], counts[token]
+        scaled = logit / repetition if logit > 0 else logit * repetition
+        logit = scaled if count > 0 else logit
+        amount = presence + frequency * np.float32(np.uint32(count) // np.uint32(GENERATED))
+        logits[token] = logit - amount if count >= GENERATED else logit
 
 
 def sample(logits: Tensor, sampling: Sampling) -> Tensor:

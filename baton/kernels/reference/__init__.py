@@ -20,6 +20,7 @@ from baton.kernels.interface import (
     Experts,
     FusedLayers,
     Linear,
+    Penalties,
     Sampling,
     TensorPool,
     with_batch,
@@ -28,7 +29,7 @@ from baton.kernels.recurrent import DeltaNetWeights, StatePool
 from baton.kernels.reference.attention import ReferenceAttention
 from baton.kernels.reference.delta_net import ReferenceDeltaNet
 from baton.kernels.reference.experts import mix_experts, top_k
-from baton.kernels.reference.sampling import sample
+from baton.kernels.reference.sampling import penalize, sample
 from baton.kernels.weight import Weight, dequantize
 
 _ACTIVATIONS: dict[str, Linear] = {"silu": functional.silu, "gelu": partial(functional.gelu, approximate="tanh")}
@@ -122,6 +123,9 @@ class ReferenceOps:
 
     def fuse(self, layers: Sequence[DenseLayer | None]) -> list[tuple[range, FusedLayers]]:
         return []
+
+    def penalize(self, logits: Tensor, penalties: Penalties) -> None:
+        penalize(logits, penalties)
 
     def sample(self, logits: Tensor, sampling: Sampling) -> Tensor:
         return sample(logits, sampling)

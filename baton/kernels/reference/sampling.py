@@ -1,10 +1,21 @@
-"""Sampling by a full sort of each row."""
+"""Penalties, and sampling by a full sort of each row."""
 
 import torch
 from torch import Tensor
 
-from baton.kernels.interface import Sampling
+from baton.kernels.interface import GENERATED, Penalties, Sampling
 from baton.kernels.noise import LARGEST_UNIFORM, noise_bits
+
+
+def penalize(logits: Tensor, penalties: Penalties) -> None:
+    counts, rows, slots, *amounts = penalties
+    changed = penalized(logits.index_select(0, rows), counts.index_select(0, slots), *(a[:, None] for a in amounts))
+    logits.index_copy_(0, rows, changed)
+
+
+def penalized(logits: Tensor, counts: Tensor, repetition: Tensor, presence: Tensor, frequency: Tensor) -> Tensor:
+    logits = torch.where(counts > 0, torch.where(logits > 0, logits / repetition, logits * repetition), logits)
+    return torch.where(counts >= GENERATED, logits - (presence + frequency * (counts // GENERATED)), logits)
 
 
 def sample(logits: Tensor, sampling: Sampling) -> Tensor:

@@ -20,6 +20,7 @@ _HIT_RATE_RECOVERY = 0.002
 
 def place(workers: list[Worker], demand: Demand, policy: Policy, random: Random) -> Route | None:
     """None if no worker could take it."""
+    workers = [worker for worker in workers if demand.features <= worker.features]
     chooser = _Chooser(workers, demand, policy, random)
     prefill_pool = [worker for worker in workers if worker.role == "prefill"]
     stand_ins = [worker for worker in prefill_pool if worker.max_len >= demand.total_len]
@@ -48,6 +49,11 @@ def place(workers: list[Worker], demand: Demand, policy: Policy, random: Random)
         idle_decoders = [worker for worker in decoders if not (worker.load or worker.shares_cores)]
         return chooser.choose(idle_decoders, hand_off=False) if idle_decoders else prefill
     return prefill
+
+
+def unsupported(workers: list[Worker], demand: Demand) -> frozenset[str]:
+    """The features that the most able worker lacks for it."""
+    return min((demand.features - worker.features for worker in workers), key=len, default=frozenset())
 
 
 def learn(policy: Policy, route: Route, cached_tokens: int) -> Policy:

@@ -18,6 +18,7 @@ class Worker:
     max_len: int = 0
     max_num_seqs: int = 1
     shares_cores: bool = False
+    features: frozenset[str] = frozenset()
     load: int = 0
     """Requests. This and the next two count what has been placed since the worker's last report."""
     queued_tokens: int = 0
@@ -57,6 +58,8 @@ class Demand:
     common_blocks: int = 0
     visited: Collection[str] = ()
     """The workers that have been given this prompt, for this choice or another. They may not have reported it yet."""
+    features: frozenset[str] = frozenset()
+    """What a worker must be able to do."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,8 @@ from baton.config.logs import log_request
 from baton.core.cache_spec import BLOCK_SIZE
 from baton.core.errors import InvalidRequest
 from baton.core.hashing import extend_block_hashes, short_key
-from baton.core.request import GRAMMAR_FAILED_MESSAGE, NOT_FINITE_MESSAGE, Finish, Output, Request
+from baton.core.request import GRAMMAR_FAILED_MESSAGE, NOT_FINITE_MESSAGE, RULED_OUT_MESSAGE, Finish, Output, Request
+from baton.rpc.features import features_used
 from baton.text.answer import Answer, Delta
 from baton_router import metrics
 from baton_router.errors import Cause, GenerationFailed, Overloaded
@@ -69,6 +70,7 @@ class Choice:
         self.excluded: set[Worker] = set()
         self._last_token_at = 0.0
         self._handed_off = False
+        self._features = features_used(request)
 
     @property
     def must_run_alone(self) -> bool:
@@ -90,6 +92,7 @@ class Choice:
             is_first_leg=not generated,
             common_blocks=min(prompt.common_blocks, (length - 1) // BLOCK_SIZE),
             visited=prompt.visited,
+            features=self._features,
         )
 
     def start_leg(self, link: WorkerLink, route: Route) -> None:
@@ -146,6 +149,8 @@ class Choice:
             self.on_lost(Cause.DRAIN)
         elif output.finish is Finish.GRAMMAR_FAILED:
             self.fail(InvalidRequest(GRAMMAR_FAILED_MESSAGE, code="invalid_grammar"))
+        elif output.finish is Finish.RULED_OUT:
+            self.fail(InvalidRequest(RULED_OUT_MESSAGE))
         elif output.finish is Finish.NOT_FINITE:
             # A bad worker may have saved bad KV, which another salt keeps out of reach.
             self.request = replace(self.request, cache_salt=secrets.token_hex(16))

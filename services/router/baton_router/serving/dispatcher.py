@@ -8,7 +8,7 @@ from typing import Protocol
 
 from baton_router.errors import Cause, Unavailable
 from baton_router.placement.index import Popularity
-from baton_router.placement.policy import learn, place
+from baton_router.placement.policy import learn, place, unsupported
 from baton_router.placement.snapshot import Demand, Policy, Route, Worker
 from baton_router.workers.fleet import Fleet
 from baton_router.workers.link import WorkerLink
@@ -45,7 +45,12 @@ class Dispatcher:
         return self._popularity.count(keys, time.monotonic())
 
     def dispatch(self, choice: Dispatchable) -> None:
-        if not self._place(choice):
+        if self._place(choice):
+            return
+        # An answer that has begun waits, since the worker that could go on with it may only be restarting.
+        if (demand := choice.demand()).is_first_leg and unsupported(self.fleet.ready, demand):
+            choice.fail(self._no_worker(demand))
+        else:
             self.dispatch_soon(choice)
 
     def dispatch_elsewhere(self, choice: Dispatchable) -> bool:
@@ -80,7 +85,7 @@ class Dispatcher:
                 deadline = self._waiting.get(choice)
                 # One that only waits its turn to run alone has a worker in sight.
                 if deadline and not self._place(choice) and time.monotonic() > deadline and not self._alone:
-                    choice.fail(Unavailable("No worker that could go on with this request is ready."))
+                    choice.fail(self._no_worker(choice.demand()))
                 await asyncio.sleep(0)
 
     def close(self) -> None:
@@ -88,6 +93,11 @@ class Dispatcher:
         self._closed = True
         for choice in list(self._waiting):
             choice.fail(Unavailable("The router is shutting down."))
+
+    def _no_worker(self, demand: Demand) -> Unavailable:
+        if lacking := ", ".join(sorted(unsupported(self.fleet.ready, demand))):
+            return Unavailable(f"No worker that is ready supports {lacking}; upgrade the workers, or leave that out.")
+        return Unavailable("No worker that could go on with this request is ready.")
 
     def _place(self, choice: Dispatchable, *, insist: bool = True) -> bool:
         alone = choice.must_run_alone

@@ -12,6 +12,7 @@ from baton.core.errors import InvalidRequest
 from baton.core.request import EngineStats, Output, Request
 from baton.rpc import PROTOCOL_VERSION, convert
 from baton.rpc import worker_pb2 as pb
+from baton.rpc.features import features_offered
 from baton_router.errors import Cause
 from baton_router.model import ServedModel
 from baton_router.placement.index import BlockIndex
@@ -137,7 +138,7 @@ class WorkerLink:
             hello.max_len,
             hello.max_num_seqs,
         )
-        view.shares_cores = hello.shares_cores
+        view.shares_cores, view.features = hello.shares_cores, features_offered(hello)
         self._take_status(status)
         self._recount()
         self.set_problem("hello", _find_problem(hello, self._model))
