@@ -4,20 +4,31 @@ import inspect
 import os
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import jinja2
 
 from baton.checkpoint.files import read_text
-from baton.core.errors import BatonError, InvalidRequest, first_line
-from baton.text.history import Message, normalize, simpler_forms
+from baton.core.errors import BatonError, InvalidRequest
+from baton.text.history import (
+    Message,
+    Turns,
+    normalize,
+    simpler_forms,
+    with_instructions,
+    with_one_system_turn,
+    without_system_turns,
+)
 from baton.text.reasoning import THINK_TAGS, Thinking, choose_reasoning
+from baton.text.template import ContentFormat, Template
 from baton.text.tokenizer import Tokenizer
 from baton.text.tools import choose_format
+from baton.text.tools.json_calls import Hermes
+from baton.text.tools.prompt import describe_tools, with_calls_as_text
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,67 +57,78 @@ class ChatTemplate:
         call_format: str | None = None,
         reasoning_format: str | None = None,
         *,
-        content_format: Literal["auto", "string", "openai"] = "auto",
+        content_format: ContentFormat = "auto",
         default_variables: Mapping[str, Any] | None = None,
+        parses_calls: bool = False,
     ) -> None:
-        """`override` is the path of a Jinja template, or the template itself. Formats go by vLLM's names."""
-        self._tokenizer = tokenizer
-        self._override = None if override is None else load_template(override)
-        source = self._override or tokenizer.pretrained.chat_template or ""
-        source = "".join(source.values()) if isinstance(source, dict) else source
-        self.call_format = choose_format(source, call_format)
-        reasoning = choose_reasoning(source, reasoning_format)
-        self.reasoning, self.thinks = reasoning or THINK_TAGS, reasoning is not None
-        stop_tags = self.call_format.stop_tags if self.call_format else ()
-        self.stop_token_ids = {tokenizer.added_token_ids[tag] for tag in stop_tags if tag in tokenizer.added_token_ids}
-        self._exists = bool(source)
+        """`override` is the path of a Jinja template, or the template itself. Formats go by vLLM's names.
+
+        With `parses_calls`, a model whose own way of writing calls is unknown is asked to use one that can be parsed.
+        """
+        self._tokenizer, defaults = tokenizer, dict(default_variables or {})
         self._reserved = {*inspect.signature(tokenizer.pretrained.apply_chat_template).parameters} - {"documents"}
         self._reserved |= {"messages", "conversations", "self"}
-        self._as_parts, self._defaults = content_format == "openai", dict(default_variables or {})
-        if taken := self._reserved.intersection(self._defaults):
+        if taken := self._reserved.intersection(defaults):
             raise BatonError(f"--default-chat-template-kwargs cannot set {min(taken)}.")
+        given = tokenizer.pretrained.chat_template if override is None else load_template(override)
+        sources = given if isinstance(given, dict) else {"default": given}
+        make = partial(Template, tokenizer.pretrained, content_format=content_format, variables=defaults)
+        self._default = make(sources.get("default") or "")
+        self._tool_use = make(sources["tool_use"]) if "tool_use" in sources else self._default
+
+        source, shows_tools = self._tool_use.source, self._tool_use.shows_tools
+        has_own_format = choose_format(source, call_format if shows_tools else None) is not None
+        self._leaves_calls_to_template = has_own_format or (shows_tools and not parses_calls)
+        self.call_format = choose_format(source, call_format) or Hermes(as_list=True)
+        reasoning = choose_reasoning(self._default.source + source, reasoning_format)
+        self.reasoning, self.thinks = reasoning or THINK_TAGS, reasoning is not None
+        added = tokenizer.added_token_ids
+        self.stop_token_ids = {added[tag] for tag in self.call_format.stop_tags if tag in added}
         spellings = sorted(tokenizer.special_tokens.values(), key=len, reverse=True)
         self._special = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
 
     def encode(self, chat: Chat, max_len: int) -> ChatPrompt:
-        self._check(chat)
+        template = self._tool_use if chat.tools else self._default
+        self._check(chat, template)
         # A message that spells a special token must not get to end its turn and forge another. Such spellings go
         # through the template in disguise, and are then encoded as the plain text that they are.
-        disguise, call_id = _Disguise(self._special), self.call_format.call_id if self.call_format else str
+        disguise, call_id = _Disguise(self._special), self.call_format.call_id
         turns = [normalize(message, f"messages[{index}]", call_id) for index, message in enumerate(chat.messages)]
-        text = self._render_any_form(chat, disguise.apply(turns), disguise)
+        tools = disguise.apply(list(chat.tools))
+        render = partial(
+            template.render,
+            tools=tools,
+            add_generation_prompt=chat.add_generation_prompt and not chat.continue_final_message,
+            continue_final_message=bool(chat.continue_final_message),
+            **disguise.apply(chat.variables),
+        )
+        text = self._render_any_form(self._fit(disguise.apply(turns), tools, template), render)
         token_ids = self._tokenizer.encode_chat(text, max_len, disguise.remove if disguise.used else None)
         continued = turns[-1]["content"] if chat.continue_final_message else ""
         return ChatPrompt(token_ids, self.reasoning.after(text, continued))
 
-    def _render_any_form(self, chat: Chat, turns: list[dict[str, Any]], disguise: "_Disguise") -> str:
-        template, forms = partial(self._render, chat, disguise), simpler_forms(turns)
+    def _fit(self, turns: Turns, tools: list[Any], template: Template) -> Turns:
+        """Whatever the template has no place for becomes text in a place that it has."""
+        sets_format = bool(tools) and not self._leaves_calls_to_template
+        if sets_format or not template.shows_tool_use(turns):
+            turns = with_calls_as_text(turns, self.call_format)
+        if tools and (sets_format or not template.shows_tools):
+            turns = with_instructions(turns, describe_tools([] if template.shows_tools else tools, self.call_format))
+        if not template.shows_system:
+            return without_system_turns(turns)
+        return turns if template.shows_later_system else with_one_system_turn(turns)
+
+    def _render_any_form(self, turns: Turns, render: Callable[[Turns], str]) -> str:
+        forms = simpler_forms(turns)
         while True:
             try:
-                return self.call_format.render(turns, template) if self.call_format else template(turns)
+                return self.call_format.render(turns, render)
             except InvalidRequest:
                 if not (turns := next(forms, [])):
                     raise
 
-    def _render(self, chat: Chat, disguise: "_Disguise", turns: list[dict[str, Any]]) -> str:
-        if self._as_parts:
-            turns = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
-        try:
-            text: str = self._tokenizer.pretrained.apply_chat_template(
-                turns,
-                tools=disguise.apply(list(chat.tools)) or None,
-                chat_template=self._override,
-                add_generation_prompt=chat.add_generation_prompt and not chat.continue_final_message,
-                continue_final_message=bool(chat.continue_final_message),
-                tokenize=False,
-                **self._defaults | disguise.apply(chat.variables),
-            )
-        except Exception as error:  # a template is a program, and may raise anything
-            raise InvalidRequest(f"The chat template refused messages: {first_line(error)}", "messages") from error
-        return text
-
-    def _check(self, chat: Chat) -> None:
-        if not self._exists:
+    def _check(self, chat: Chat, template: Template) -> None:
+        if not template.source:
             message = "This model has no chat template; give one with --chat-template, or send a plain prompt."
             raise InvalidRequest(message, "messages")
         if not (chat.messages and isinstance(chat.messages, Sequence)):

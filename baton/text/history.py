@@ -9,6 +9,8 @@ from pydantic_core import from_json
 from baton.core.errors import InvalidRequest
 
 Message = Mapping[str, Any]
+Turns = list[dict[str, Any]]
+"""Messages that have been normalized."""
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 
 
@@ -18,7 +20,8 @@ def normalize(message: Message, field: str, call_id: Callable[[str], str]) -> di
     if not isinstance(role, str) or role not in _ROLES:
         raise InvalidRequest(f"{field}.role must be one of {', '.join(_ROLES)}.", f"{field}.role")
     turn = {key: value for key, value in message.items() if value is not None and value != []}
-    turn |= {"role": _ROLES[role], "content": plain_text(turn.get("content", ""), f"{field}.content")}
+    content = plain_text(turn.get("content", ""), f"{field}.content", is_result=role == "tool")
+    turn |= {"role": _ROLES[role], "content": content}
     if reasoning := turn.get("reasoning") or turn.get("reasoning_content"):  # templates differ on its name
         turn["reasoning"] = turn["reasoning_content"] = plain_text(reasoning, f"{field}.reasoning")
     if "tool_call_id" in turn:
@@ -28,18 +31,32 @@ def normalize(message: Message, field: str, call_id: Callable[[str], str]) -> di
     return turn
 
 
-def plain_text(content: Any, field: str) -> str:
-    """A string, or a list of parts that each have text, as any of the APIs spells them."""
+def plain_text(content: Any, field: str, *, is_result: bool = False) -> str:
+    """A string, or a list of parts that each have text, as any of the APIs spells them.
+
+    In a tool's result any other part becomes a placeholder. A client sends that result again in every later turn, so a
+    refusal would end the conversation for good.
+    """
     if isinstance(content, str):
         return content
     if not (isinstance(content, list) and all(isinstance(part, Mapping) for part in content)):
         raise InvalidRequest(f"{field} must be a string or a list of text parts.", field)
-    texts = [part.get("refusal") if part.get("text") is None else part["text"] for part in content]
-    for part, text in zip(content, texts, strict=True):
-        if not isinstance(text, str):
-            message = f"{field} has a part of the type {part.get('type')!r:.40}, but this model takes only text."
-            raise InvalidRequest(message, field, "unsupported_parameter")
-    return "\n".join(texts)
+    return "\n".join(_part_text(part, field, is_result=is_result) for part in content)
+
+
+def _part_text(part: Mapping[str, Any], field: str, *, is_result: bool) -> str:
+    kind, source = part.get("type"), part["source"] if isinstance(part.get("source"), Mapping) else {}
+    if isinstance(text := part.get("refusal") if part.get("text") is None else part["text"], str):
+        return text
+    if kind in ("document", "search_result"):
+        body = source.get("data") if source.get("type") == "text" else (source or part).get("content")
+        if isinstance(body, str | list):
+            headings = [part[key] for key in ("title", "source", "context") if isinstance(part.get(key), str)]
+            return "\n".join([*headings, plain_text(body, field, is_result=is_result)])
+    if is_result:
+        return f"[{kind!s:.40} omitted: this model takes only text]"
+    message = f"{field} has a part of the type {kind!r:.40}, but this model takes only text."
+    raise InvalidRequest(message, field, "unsupported_parameter")
 
 
 def _past_call(call: Any, call_id: Callable[[str], str]) -> dict[str, Any]:
@@ -56,30 +73,47 @@ def _past_call(call: Any, call_id: Callable[[str], str]) -> dict[str, Any]:
     return {"id": call_id(str(call.get("id") or "")), "type": "function", "function": function}
 
 
-def simpler_forms(turns: list[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
+def simpler_forms(turns: Turns) -> Iterator[Turns]:
     """The same history for ever stricter templates."""
-    for simplify in (_with_one_system_turn, _one_by_one, _with_the_user_first):
+    for simplify in (with_one_system_turn, _one_by_one, _with_the_user_first):
         if (simpler := simplify(turns)) != turns:
             yield (turns := simpler)
 
 
-def _with_one_system_turn(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def with_one_system_turn(turns: Turns) -> Turns:
     """Later instructions keep their place, as the user's words, so that the prompt's start stays cached."""
     count = next((index for index, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
     first = [turns[0] | {"content": "\n\n".join(turn["content"] for turn in turns[:count])}] if count else []
     return first + [turn | {"role": "user"} if turn["role"] == "system" else turn for turn in turns[count:]]
 
 
-def _with_the_user_first(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def without_system_turns(turns: Turns) -> Turns:
+    """Instructions become the start of what the user says first."""
+    first, *rest = turns = with_one_system_turn(turns)
+    if first["role"] != "system":
+        return turns
+    if rest and rest[0]["role"] == "user":
+        return [rest[0] | {"content": f"{first['content']}\n\n{rest[0]['content']}"}, *rest[1:]]
+    return [first | {"role": "user"}, *rest]
+
+
+def with_instructions(turns: Turns, text: str) -> Turns:
+    """They follow the client's own first ones."""
+    if turns[0]["role"] == "system":
+        return [turns[0] | {"content": f"{turns[0]['content']}\n\n{text}"}, *turns[1:]]
+    return [{"role": "system", "content": text}, *turns]
+
+
+def _with_the_user_first(turns: Turns) -> Turns:
     """For a chat that opens with the assistant's greeting."""
     start = int(turns[0]["role"] == "system")
     is_greeting = start < len(turns) and turns[start]["role"] == "assistant"
     return turns[:start] + [{"role": "user", "content": ""}] * is_greeting + turns[start:]
 
 
-def _one_by_one(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _one_by_one(turns: Turns) -> Turns:
     """For a template that wants roles to alternate, or only one call in a turn."""
-    merged: list[dict[str, Any]] = []
+    merged: Turns = []
     for turn in turns:
         before = merged[-1]["role"] if merged else None
         if before == turn["role"] == "assistant" and "tool_calls" not in merged[-1]:
@@ -88,7 +122,7 @@ def _one_by_one(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
             merged[-1] = merged[-1] | {"content": f"{merged[-1]['content']}\n\n{turn['content']}"}
         else:
             merged.append(turn)
-    simple: list[dict[str, Any]] = []
+    simple: Turns = []
     later_calls: list[Any] = []
     for turn in merged:
         if turn["role"] == "tool" and later_calls and simple[-1]["role"] == "tool":

@@ -21,12 +21,20 @@ class Hermes(CallFormat):
 
     opener, closer = tags = ("<tool_call>", "</tool_call>")
 
+    def __init__(self, *, as_list: bool = False) -> None:
+        """A list inside one tag, as SmolLM2 writes it, is always read. With `as_list` a model is held to that form."""
+        self.as_list = as_list
+
     def read(self, text: Scanner, message: Message, tools: Mapping[str, Tool]) -> Reading[None]:
-        yield from _read_call(text, message)
+        yield from _read_calls(text, message)
         yield from text.accept(self.closer)
 
     def grammar(self, writer: GrammarWriter, tools: Sequence[Tool], *, parallel: bool) -> str:
-        call = writer.rule(f'"\\n" {_call_grammar(writer, tools, "arguments")} "\\n" {writer.tag(self.closer)}')
+        call, closer = _call_grammar(writer, tools, "arguments"), writer.tag(self.closer)
+        if self.as_list:
+            more = f'("," (" " | "\\n") {call})*' if parallel else ""
+            return f'"[" "\\n"? {call} {more} "\\n"? "]" {closer}'
+        call = writer.rule(f'"\\n" {call} "\\n" {closer}')
         return f'{call} ("\\n" {writer.tag(self.opener)} {call})*' if parallel else call
 
 
@@ -36,11 +44,7 @@ class Llama3(CallFormat):
     opener, tags, opener_is_optional = "<|python_tag|>", ("<|python_tag|>",), True
 
     def read(self, text: Scanner, message: Message, tools: Mapping[str, Tool]) -> Reading[None]:
-        while (yield from _read_call(text, message, tools)):
-            yield from text.accept(";")
-            if not (yield from text.comes("{")):
-                return
-            text.taken = []
+        yield from _read_calls(text, message, tools)
 
     def grammar(self, writer: GrammarWriter, tools: Sequence[Tool], *, parallel: bool) -> str:
         return _call_grammar(writer, tools, "parameters")  # its template refuses a past turn with two calls
@@ -52,13 +56,11 @@ class Mistral(CallFormat):
     opener, tags = "[TOOL_CALLS]", ("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]")
 
     def __init__(self, *, names_first: bool) -> None:
-        self._names_first = names_first
+        self.names_first = names_first
 
     def read(self, text: Scanner, message: Message, tools: Mapping[str, Tool]) -> Reading[None]:
-        if (yield from text.accept("[")):
-            while (yield from _read_call(text, message)) and (yield from text.accept(",")):
-                text.taken = []
-            yield from text.accept("]")
+        if (yield from text.comes("[")):
+            yield from _read_calls(text, message)
             return
         name: list[str] = []
         yield from text.up_to(_AFTER_NAME, name.append)
@@ -70,7 +72,7 @@ class Mistral(CallFormat):
             yield from text.json_value(message.add_arguments)
 
     def grammar(self, writer: GrammarWriter, tools: Sequence[Tool], *, parallel: bool) -> str:
-        if self._names_first:
+        if self.names_first:
             each = (f"{literal(tool.name)} {writer.tag('[ARGS]')} {_arguments(writer, tool)}" for tool in tools)
             call = writer.rule(" | ".join(each))
             return f"{call} ({writer.tag(self.opener)} {call})*" if parallel else call
@@ -90,6 +92,21 @@ def _call_grammar(writer: GrammarWriter, tools: Sequence[Tool], key: str) -> str
 
 def _arguments(writer: GrammarWriter, tool: Tool) -> str:
     return writer.schema(tool.schema, tool.field, strict=tool.strict, otherwise={"type": "object"})
+
+
+def _read_calls(text: Scanner, message: Message, only: Container[str] | None = None) -> Reading[None]:
+    """One call, or several, in brackets or not."""
+    is_list = yield from text.accept("[")
+    if is_list and (yield from text.comes("]")):  # how some models say that they need no tool
+        text.taken = None
+    while (yield from _read_call(text, message, only)):
+        if not (yield from text.accept(",")):
+            yield from text.accept(";")
+        if not (yield from text.comes("{")):
+            break
+        text.taken = []
+    if is_list:
+        yield from text.accept("]")
 
 
 def _read_call(text: Scanner, message: Message, only: Container[str] | None = None) -> Reading[bool]:

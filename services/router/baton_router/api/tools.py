@@ -6,15 +6,26 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from baton.config.logs import notices
 from baton.core.errors import InvalidRequest
 from baton.text.tools.interface import CallFormat, Tool
-from baton.text.tools.json_calls import Hermes
 from baton.text.turn import Turn
 from baton_router.api.bodies import Items, Json, Object, unsupported
 
 MAX_TOOLS = 1024
 # Anything that can stand bare in each format of calls.
 _NAME = re.compile(r'[^\s<>{}\[\]"]{1,256}')
+# The types of OpenAI's and Anthropic's built-in tools, which may go on with a date or a word such as `_preview`.
+_HOSTED = re.compile(
+    "advisor|apply_patch|clock|code_execution|code_interpreter|computer$|computer_use|file_search|image_generation"
+    "|local_shell|mcp|programmatic_tool_calling|shell|tool_search|video_read|web_fetch|web_search"
+)
+
+
+def hosted_kind(tool_type: object) -> str | None:
+    """Such as `web_search`, for the type of a tool that only its vendor can run, or of a call to one."""
+    match = isinstance(tool_type, str) and _HOSTED.match(tool_type)
+    return match[0] if match else None
 
 
 class Function(Object):
@@ -61,20 +72,21 @@ class ToolFields(Object):
                     "parameters": function.parameters or {"type": "object", "properties": {}},
                 },
             }
-            for function in self._functions()
+            for function in self._functions().values()
         ]
 
-    def with_calls(self, turn: Turn, call_format: CallFormat | None) -> Turn:
+    def with_calls(self, turn: Turn, call_format: CallFormat) -> Turn:
         tools = {
-            function.name: Tool(function.name, function.parameters, function.strict, f"tools[{index}]")
-            for index, function in enumerate(self._functions())
+            function.name: Tool(function.name, function.parameters, function.strict, field)
+            for field, function in self._functions().items()
         }
         choice, parallel = self.tool_choice, self.parallel_tool_calls
         if isinstance(choice, str):
             mode, names = choice, list(tools)
         elif choice.allowed_tools:
             mode = choice.allowed_tools.mode
-            names = [tool.checked("tool_choice").name for tool in choice.allowed_tools.tools]
+            allowed = [tool for tool in choice.allowed_tools.tools if not hosted_kind(tool.type)]
+            names = [tool.checked("tool_choice").name for tool in allowed]
         else:
             mode, names, parallel = "required", [choice.checked("tool_choice").name], False
         if unknown := [name for name in names if name not in tools]:
@@ -83,20 +95,21 @@ class ToolFields(Object):
             raise InvalidRequest("tool_choice requires a call, but there are no tools.", "tool_choice")
         if mode == "none" or not names:
             return turn
-        if mode == "auto" and not call_format:
-            raise InvalidRequest(
-                "tools cannot be left to this model's choice: its chat template writes no calls in a known format. "
-                "Start Baton with --chat-template or --tool-call-parser, or force a call with tool_choice.",
-                "tools",
-            )
         return replace(
             turn,
-            call_format=call_format or Hermes(),
+            call_format=call_format,
             tools={name: tools[name] for name in names},
             must_call=mode == "required",
             is_narrowed=len(set(names)) < len(tools),
             parallel_calls=parallel,
         )
 
-    def _functions(self) -> list[Function]:
-        return [tool.checked(f"tools[{index}]") for index, tool in enumerate(self.tools)]
+    def _functions(self) -> dict[str, Function]:
+        """By their fields. Clients offer hosted tools unasked, so a refusal would shut those clients out."""
+        functions = {}
+        for index, tool in enumerate(self.tools):
+            if kind := hosted_kind(tool.type):
+                notices.warning("Baton cannot run the hosted tool %s, so it is left out of prompts.", kind)
+            else:
+                functions[f"tools[{index}]"] = tool.checked(f"tools[{index}]")
+        return functions
