@@ -110,7 +110,7 @@ def _folder_in(variable: str) -> Path | None:
 
 def _load(role: Role, model: ModelChoice, config: EngineConfig, worker: WorkerConfig) -> tuple[Engine, pb.Hello]:
     store = open_store(worker.kv) if worker.kv else NO_STORE
-    checkpoint = open_checkpoint(model.model, weights=not config.dummy_weights, revision=model.revision)
+    checkpoint = open_checkpoint(model, weights=not config.dummy_weights)
     engine = start_engine(
         checkpoint,
         config,

@@ -60,7 +60,7 @@ class RankProcesses:
         try:
             store = open_rendezvous(config, 0, file := self._folder and f"{self._folder}/store")
             store.set("plan", json.dumps({"config": asdict(config) | {"speculative_config": None}, "saves": saves}))
-            self._processes = start_ranks(local_ranks(config)[1:], checkpoint.folder, config, file, gpus)
+            self._processes = start_ranks(local_ranks(config)[1:], checkpoint.choice, config, file, gpus)
             self._rendezvous(store, config, identity(checkpoint, config))
             self.parallel = ParallelGroups(config.split, store, own_address(config), on_gpu=bool(gpus))
         except BaseException:

@@ -9,11 +9,10 @@ import time
 from collections.abc import Iterable
 from dataclasses import asdict, replace
 from datetime import timedelta
-from pathlib import Path
 
 from torch import distributed
 
-from baton.config.engine import EngineConfig
+from baton.config.engine import EngineConfig, ModelChoice
 from baton.core.errors import BatonError, first_line
 from baton.core.host.network import LOOPBACK, join_address, listen
 
@@ -28,7 +27,7 @@ def local_ranks(config: EngineConfig) -> range:
 
 
 def start_ranks(
-    ranks: Iterable[int], folder: Path, config: EngineConfig, file: str, gpus: int
+    ranks: Iterable[int], model: ModelChoice, config: EngineConfig, file: str, gpus: int
 ) -> list["subprocess.Popen[bytes]"]:
     """Each ends when its standard input closes, which it does however this process ends."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(gpus)))
@@ -40,7 +39,7 @@ def start_ranks(
             _QUIET | os.environ | {"CUDA_VISIBLE_DEVICES": ",".join(names[own:] + names[:own]) if gpus else ""}
         )
         settings = asdict(replace(config, speculative_config=None))
-        order = json.dumps({"rank": rank, "folder": str(folder), "config": settings, "file": file})
+        order = json.dumps({"rank": rank, "model": asdict(model), "config": settings, "file": file})
         command = [sys.executable, "-P", "-m", "baton.engine.follower", order]
         output = subprocess.PIPE if config.node_rank else None  # for a headless host to hear their heartbeat
         processes.append(
