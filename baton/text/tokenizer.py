@@ -1,18 +1,25 @@
 """Text to token ids, and each token id to its bytes."""
 
 import re
-from collections.abc import Callable, Sequence
-from functools import cached_property
+import threading
+from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
 import tokenizers
+from numpy.typing import NDArray
 
 from baton.checkpoint.files import Checkpoint
 from baton.core.errors import BatonError, InvalidRequest, context_length_exceeded, first_line
 
+MAX_TOKENIZED = 2**20
+"""The most tokens of a text that is only counted, or that is to be truncated."""
+
+_WINDOW = 2**16
+_VISIBLE_ASCII = range(33, 127)
 _BYTE_FALLBACK = re.compile("<0x([0-9A-Fa-f]{2})>")
 
 
@@ -34,7 +41,8 @@ class Tokenizer:
         self._added = self._backend.get_added_tokens_decoder()
         self.special_tokens = {token_id: token.content for token_id, token in self._added.items() if token.special}
         self.added_token_ids = {token.content: token_id for token_id, token in self._added.items()}
-        self._longest_token = max(map(len, self._backend.get_vocab()))
+        self._longest_token, self._least_tokens_a_byte = _measure_vocabulary(self._backend.get_vocab())
+        self._lock = threading.Lock()
         self._byte_level = "ByteLevel" in repr(self._backend.decoder)
         self._bytes: dict[int, bytes] = {}
 
@@ -44,7 +52,8 @@ class Tokenizer:
         return list(self._encode(text, max_len, "prompt", add_special_tokens=add_special_tokens and not has_bos).ids)
 
     def decode(self, token_ids: Sequence[int]) -> str:
-        return str(self._backend.decode_batch([list(token_ids)], skip_special_tokens=False)[0])
+        with self._lock:
+            return str(self._backend.decode_batch([list(token_ids)], skip_special_tokens=False)[0])
 
     def encode_chat(self, text: str, max_len: int, restore: Callable[[str], str] | None = None) -> list[int]:
         """A rendered chat, which has its own BOS. What `restore` puts back between special tokens is plain text."""
@@ -60,7 +69,7 @@ class Tokenizer:
             if (restored := restore(between)) == between:
                 result += ids[before + 1 : after + 1]
             else:
-                result += self._plain.encode_batch([restored], add_special_tokens=False)[0].ids + ids[after : after + 1]
+                result += self._tokenize(restored, as_plain_text=True).ids + ids[after : after + 1]
         return result
 
     def token_bytes(self, token_id: int) -> bytes:
@@ -74,21 +83,34 @@ class Tokenizer:
         return self.token_bytes(token_id).decode(errors="backslashreplace")
 
     def _encode(self, text: str, max_len: int, field: str, *, add_special_tokens: bool) -> Any:
-        if len(text) > max_len * self._longest_token:
-            raise context_length_exceeded(max_len, f"it has {len(text)} characters", field)
+        """A text that is far past `max_len` is refused without tokenizing it all. The caller checks the exact count."""
         try:
-            text.encode()
+            data = text.encode()
         except UnicodeEncodeError as error:
             raise InvalidRequest(f"{field} is not valid Unicode: it holds a lone surrogate.", field) from error
-        # Only the batch call releases the GIL.
-        return self._backend.encode_batch([text], add_special_tokens=add_special_tokens)[0]
+        if len(data) > 8 * max_len and self._is_surely_longer(text, data, max_len):
+            raise context_length_exceeded(max_len, f"it has {len(text)} characters", field)
+        return self._tokenize(text, add_special_tokens=add_special_tokens)
 
-    @cached_property
-    def _plain(self) -> tokenizers.Tokenizer:
-        """A twin that reads the spelling of a special token as ordinary text."""
-        twin = tokenizers.Tokenizer.from_str(self._backend.to_str())
-        twin.encode_special_tokens = True
-        return twin
+    def _is_surely_longer(self, text: str, data: bytes, max_len: int) -> bool:
+        if len(text) > max_len * self._longest_token:
+            return True
+        least, codes = 0.0, np.frombuffer(data, np.uint8)
+        for start in range(0, len(codes), _WINDOW):
+            if (least := least + self._least_tokens_a_byte[codes[start : start + _WINDOW]].sum()) > max_len + 1:
+                return True
+        count = 0
+        for start in range(0, len(text) - _WINDOW, _WINDOW):
+            # A cut may split one token into as many as it has characters.
+            if (count := count + len(self._tokenize(text[start : start + _WINDOW])) - self._longest_token) > max_len:
+                return True
+        return False
+
+    def _tokenize(self, text: str, *, add_special_tokens: bool = False, as_plain_text: bool = False) -> Any:
+        with self._lock:
+            self._backend.encode_special_tokens = as_plain_text
+            # Only the batch call releases the GIL.
+            return self._backend.encode_batch([text], add_special_tokens=add_special_tokens)[0]
 
     def _find_bytes(self, token_id: int) -> bytes:
         # Gemma 3 adds its runs of spaces as tokens, in SentencePiece's spelling, so those are decoded like any other.
@@ -102,6 +124,17 @@ class Tokenizer:
         # Decoded after another token, because SentencePiece drops the space that begins a text.
         decoded: str = self._backend.decoder.decode(["a", spelling]) if self._backend.decoder else f"a {spelling}"
         return decoded[1:].encode()
+
+
+def _measure_vocabulary(spellings: Iterable[str]) -> tuple[int, NDArray[np.float64]]:
+    """The longest token's length, and the least share of a token that each byte takes: one over the length of the
+    longest token that has it. Only visible ASCII counts, since every kind of tokenizer spells it as itself."""
+    short = 16
+    long = sorted((spelling for spelling in spellings if len(spelling) > short), key=len, reverse=True)
+    shares = np.zeros(256)
+    for code in _VISIBLE_ASCII:
+        shares[code] = 1 / next((len(spelling) for spelling in long if chr(code) in spelling), short)
+    return len(long[0]) if long else short, shares
 
 
 def _byte_symbols() -> dict[str, bytes]:

@@ -23,8 +23,8 @@ def is_gone(process):
 )
 def test_a_stop_leaves_no_process_and_no_folder(tiny_model, tmp_path, how):
     with serve(tiny_model, env={"TMPDIR": str(tmp_path)}) as fleet:
-        children, [folder] = fleet.children(), tmp_path.glob("baton-fleet-*")
-        assert (len(children), folder.stat().st_mode & 0o777) == (3, 0o700)
+        children, [folder] = fleet.descendants(), tmp_path.glob("baton-fleet-*")
+        assert (len(fleet.children()), folder.stat().st_mode & 0o777) == (3, 0o700)
         connection = fleet.send("/v1/completions", {"prompt": [5], "max_tokens": 30000, "ignore_eos": True})
         eventually(lambda: fleet.total("running"))
         fleet.popen.send_signal(how)
@@ -37,7 +37,7 @@ def test_a_stop_leaves_no_process_and_no_folder(tiny_model, tmp_path, how):
 
 def test_sigkill_leaves_no_process_and_the_next_start_removes_the_folder(tiny_model, tmp_path):
     with serve(tiny_model, env={"TMPDIR": str(tmp_path)}) as fleet:
-        children, [folder] = fleet.children(), tmp_path.glob("baton-fleet-*")
+        children, [folder] = fleet.descendants(), tmp_path.glob("baton-fleet-*")
         fleet.popen.kill()
         eventually(lambda: all(map(is_gone, children)))
     assert folder.exists()

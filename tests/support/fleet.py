@@ -132,7 +132,22 @@ class Router(Process):
         os.kill(self.workers()[name]["pid"], signal.SIGKILL)
 
     def children(self):
+        """Less the router's forks, which come and go."""
+        return [child for child in self.descendants() if not _is_fork(child)]
+
+    def forks(self):
+        """The router's fork server, and then its preprocessing processes."""
+        return [child for child in self.descendants() if _is_fork(child)]
+
+    def descendants(self):
         return psutil.Process(self.popen.pid).children(recursive=True)
+
+
+def _is_fork(process):
+    try:
+        return process.cmdline() in ([], process.parent().cmdline())  # one that is exiting has none
+    except (psutil.Error, AttributeError):
+        return True
 
 
 @contextmanager

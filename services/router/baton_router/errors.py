@@ -19,8 +19,8 @@ class Unavailable(Exception):
 
 
 class Overloaded(Exception):
-    def __init__(self) -> None:
-        super().__init__("The server's queue is full; try again shortly.")
+    def __str__(self) -> str:
+        return "The server's queue is full; try again shortly."
 
 
 class GenerationFailed(Exception):

@@ -6,25 +6,30 @@ import logging
 import os
 import signal
 import socket
+import ssl
 import sys
+from contextlib import closing
 from dataclasses import dataclass
 
-import uvicorn
 import uvloop
 
 from baton.checkpoint.auto_config import block_torch
 from baton.checkpoint.files import open_checkpoint
 from baton.config.engine import ModelChoice
 from baton.core.errors import BatonError
+from baton.core.host.machine import usable_cores
 from baton.core.host.network import join_address, listen
 from baton.rpc.tls import channel_credentials
 from baton_router import metrics
 from baton_router.api.app import create_app
 from baton_router.config import RouterConfig
 from baton_router.discovery import Source, follow
+from baton_router.http.server import create_server, tls_context
 from baton_router.kube import Kube
 from baton_router.model import ServedModel
 from baton_router.placement.snapshot import Policy
+from baton_router.preprocessing.child import ForkServer
+from baton_router.preprocessing.pool import ProcessPool
 from baton_router.scaling.autoscaler import Autoscaler
 from baton_router.scaling.config import ClusterConfig, ScalingConfig
 from baton_router.scaling.deployments import Deployments
@@ -34,9 +39,6 @@ from baton_router.workers.connection import Access
 from baton_router.workers.fleet import Fleet
 
 log = logging.getLogger(__name__)
-
-# For the error events of answers that outlast the drain.
-_FAREWELL_SECONDS = 3
 
 
 @dataclass(frozen=True)
@@ -67,16 +69,18 @@ def run(choice: ModelChoice, config: RouterConfig, control: Control, tls_ca: str
     block_torch()
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # each call has one text, so its pool would only spin
-    sys.setswitchinterval(0.001)  # the event loop waits this long each time that a tokenizing thread has the GIL
+    sys.setswitchinterval(0.001)  # the event loop waits this long each time that a hashing thread has the GIL
 
     access = Access(config.worker_secret, channel_credentials(tls_ca) if tls_ca else None)
-    kube = Kube.in_this_pod() if control.needs_kubernetes else None
+    kube, tls = Kube.in_this_pod() if control.needs_kubernetes else None, tls_context(config)
     metrics.TARGETS.labels("ttft").set(control.scaling.target_ttft)
     metrics.TARGETS.labels("tpot").set(control.scaling.target_tpot)
     with listen(config.host, config.port) as listener:
         checkpoint = open_checkpoint(choice.model, weights=False, revision=choice.revision)
-        model = ServedModel(choice.name, checkpoint, config)
-        uvloop.run(_serve(model, config, control, kube, access, listener))
+        model = ServedModel(choice.name, checkpoint, config, aliases=choice.names[1:])
+        model.warm_up()
+        with closing(ForkServer([model, model.tokenizer], listener)) as forks:
+            uvloop.run(_serve(model, config, control, kube, access, listener, tls, forks))
 
 
 async def _serve(
@@ -86,29 +90,20 @@ async def _serve(
     kube: Kube | None,
     access: Access,
     listener: socket.socket,
+    tls: ssl.SSLContext | None,
+    forks: ForkServer,
 ) -> None:
     fleet = Fleet(model, access)
     dispatcher = Dispatcher(fleet, Policy(name=config.routing_policy, min_handoff_tokens=config.min_handoff_tokens))
-    server = uvicorn.Server(
-        uvicorn.Config(
-            create_app(model, dispatcher, config),
-            http="httptools",
-            lifespan="off",
-            proxy_headers=False,
-            log_config=None,
-            access_log=False,
-            timeout_graceful_shutdown=config.drain_seconds + _FAREWELL_SECONDS,
-            # Longer than clients keep an idle connection, or one could be closed just as it is reused.
-            timeout_keep_alive=120,
-        )
-    )
+    processes = ProcessPool(forks, at_once=min(max(usable_cores(), 2), 16))
+    server = create_server(create_app(model, dispatcher, processes, config), config, tls)
     # Uvicorn raises a signal again once it has drained, and by then there is nothing left for it to stop.
     for stop_signal in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop_signal, lambda *_: setattr(server, "should_exit", True))
     # A collection of all that was imported would pause every stream, and frequent small ones tax every token.
     gc.freeze()
     gc.set_threshold(3000, 10, 100)
-    log.info("Listening on http://%s", join_address(config.host, config.port))
+    log.info("Listening on %s://%s", "https" if tls else "http", join_address(config.host, config.port))
 
     async with asyncio.TaskGroup() as group:
         discovery = group.create_task(follow(control.sources, fleet, kube))
@@ -118,6 +113,7 @@ async def _serve(
         serving = group.create_task(server.serve([listener]))
         while not (server.should_exit or serving.done()):
             await asyncio.sleep(0.1)
+            server.should_exit |= forks.has_ended
         log.info("Draining")
         if autoscaler:
             autoscaler.stop()
@@ -126,3 +122,5 @@ async def _serve(
         await fleet.close()
         dispatcher.close()
         dispatch.cancel()
+    if forks.has_ended:  # another cannot safely be forked from a running router
+        raise BatonError("the router's fork server was killed, so the router must restart.")

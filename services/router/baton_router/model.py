@@ -1,31 +1,54 @@
 """What the router knows of its model. It has no weights."""
 
-from typing import Any
+from collections.abc import Sequence
+from contextlib import suppress
 
 from baton.checkpoint.files import Checkpoint
-from baton.checkpoint.generation_config import sampling_defaults
+from baton.checkpoint.generation_config import overridden_defaults, sampling_defaults
 from baton.checkpoint.grammar import GrammarCompiler
-from baton.text.chat import ChatTemplate
+from baton.core.errors import InvalidRequest
+from baton.text.chat import Chat, ChatTemplate
 from baton.text.grammar import GrammarWriter
-from baton.text.tokenizer import Tokenizer
+from baton.text.tokenizer import MAX_TOKENIZED, Tokenizer
 from baton.text.turn import Turn
 from baton_router.config import RouterConfig
+from baton_router.preprocessing.budget import compiling
 
 
 class ServedModel:
-    def __init__(self, name: str, checkpoint: Checkpoint, config: RouterConfig) -> None:
+    def __init__(self, name: str, checkpoint: Checkpoint, config: RouterConfig, aliases: Sequence[str] = ()) -> None:
+        self.names = (name, *aliases)
         self.name, self.vocab_size, self.tokenizer_digest = name, checkpoint.vocab_size, checkpoint.tokenizer_digest
         self.tokenizer = Tokenizer(checkpoint)
         self.template = ChatTemplate(
-            self.tokenizer, config.chat_template, config.tool_call_parser, config.reasoning_parser
+            self.tokenizer,
+            config.chat_template,
+            config.tool_call_parser,
+            config.reasoning_parser,
+            content_format=config.chat_template_content_format,
+            default_variables=config.default_chat_template_kwargs,
         )
         self.chat_stop_token_ids = sorted(self.template.stop_token_ids - checkpoint.eos_token_ids)
-        self.sampling_defaults: dict[str, Any] = (
-            sampling_defaults(checkpoint) if config.generation_config == "auto" else {}
-        )
+        overrides = config.override_generation_config or {}
+        own = sampling_defaults(checkpoint) if config.generation_config == "auto" else {}
+        self.sampling_defaults = own | overridden_defaults(overrides)
+        self.max_new_tokens: int | None = overrides.get("max_new_tokens")
         self._grammars = GrammarCompiler(checkpoint)
+
+    def warm_up(self) -> None:
+        """Do once what every preprocessing process would otherwise do for its first request."""
         self._grammars.warm_up()
+        with suppress(InvalidRequest):
+            self.template.encode(Chat(messages=[{"role": "user", "content": "Hello"}]), MAX_TOKENIZED)
+
+    def check_name(self, name: str | None) -> None:
+        if name and name not in self.names:
+            message = f"The model {name!r:.200} does not exist; this server has {', '.join(map(repr, self.names))}."
+            raise InvalidRequest(message, "model", "model_not_found")
 
     def grammar(self, turn: Turn) -> str:
         """Checked, or empty if the turn is free."""
-        return turn.grammar(GrammarWriter(self.tokenizer, self._grammars)) if turn.needs_grammar else ""
+        if not turn.needs_grammar:
+            return ""
+        with compiling(turn.shape_field if turn.shape else "tools"):
+            return turn.grammar(GrammarWriter(self.tokenizer, self._grammars))

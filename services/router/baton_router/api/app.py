@@ -2,6 +2,8 @@
 
 import asyncio
 import time
+from collections.abc import Callable
+from functools import partial
 from importlib.metadata import version
 
 from fastapi import FastAPI, Request, Response
@@ -9,23 +11,23 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
-from baton.core.errors import InvalidRequest
 from baton_router import metrics
+from baton_router.api import jobs
 from baton_router.api.bodies import Json
 from baton_router.api.errors import EXPECTED, error_response, record_failure
-from baton_router.api.gate import Gate
 from baton_router.api.openapi import describe_api
-from baton_router.api.plan import encode_json
-from baton_router.api.reply import Reply, make_reply
+from baton_router.api.reply import make_reply
 from baton_router.api.routes.table import GENERATING, TOKENIZING
 from baton_router.config import RouterConfig
+from baton_router.http.receiving import Bodies, unless_hung_up
 from baton_router.model import ServedModel
+from baton_router.preprocessing.pool import ProcessPool, Result
 from baton_router.serving.admission import MOST_URGENT, Admission
 from baton_router.serving.dispatcher import Dispatcher
 
 
-def create_app(model: ServedModel, dispatcher: Dispatcher, config: RouterConfig) -> ASGIApp:
-    app = FastAPI(title="Baton", openapi_url=None)
+def create_app(model: ServedModel, dispatcher: Dispatcher, processes: ProcessPool, config: RouterConfig) -> ASGIApp:
+    app, bodies = FastAPI(title="Baton", openapi_url=None), Bodies()
     fleet, admission, created = dispatcher.fleet, Admission(config.max_queued_requests), int(time.time())
     metrics.CHOICES.set_function(lambda: admission.in_progress)
 
@@ -37,54 +39,50 @@ def create_app(model: ServedModel, dispatcher: Dispatcher, config: RouterConfig)
     for kind in (*EXPECTED, ClientDisconnect, Exception):
         app.add_exception_handler(kind, on_error)
 
-    def check_model(name: str | None) -> None:
-        if name and name != model.name:
-            message = f"The model {name!r:.200} does not exist; this server has {model.name!r}."
-            raise InvalidRequest(message, "model", "model_not_found")
+    async def preprocess(request: Request, job: Callable[..., Result], max_len: int, *more: object) -> Result:
+        async with bodies.hold(request) as data:
+            work = partial(job, request.scope["route"].path, data, model, max_len, *more)
+            return await unless_hung_up(request, processes.run(work, len(data), max_len))
 
     async def generate(request: Request) -> Response:
         fleet.require_ready()
-        admission.check(
-            fleet.max_num_seqs, MOST_URGENT
-        )  # if there is no room at any priority, not even the body is read
-        body, request_id = await GENERATING[request.scope["route"].path].read(request), request.state.request_id
-        check_model(body.model)
-        max_len = fleet.max_len()
-
-        def prepare() -> Reply:
-            plan, arrived = body.plan(model, max_len), request.state.arrived
-            return make_reply(plan, dispatcher, model, max_len, ticket, arrived, request_id, stream=body.stream)
-
-        ticket = admission.admit(body.count_choices(), fleet.max_num_seqs, body.priority)
+        admission.check(fleet.max_num_seqs, MOST_URGENT)  # with no room at any priority, not even the body is read
+        max_len, state = fleet.max_len(), request.state
+        planned = await preprocess(request, jobs.plan, max_len, admission, fleet.max_num_seqs)
+        ticket = admission.admit(planned.choices, fleet.max_num_seqs, planned.priority)
         try:
-            # Tokenizing, compiling, hashing and setting up a thousand choices would hold up every stream.
-            return await asyncio.to_thread(prepare)
+            # Hashing and setting up a thousand choices would hold up every stream.
+            reply = partial(make_reply, planned.plan, dispatcher, model, max_len, ticket)
+            return await asyncio.to_thread(reply, state.arrived, state.request_id, stream=planned.stream)
         except BaseException:
             ticket.hold(0)
             raise
 
     async def tokenize(request: Request) -> Response:
-        body = await TOKENIZING[request.scope["route"].path].read(request)
-        check_model(body.model)
-        answer = await asyncio.to_thread(body.answer, model, fleet.max_len())
-        return Response(encode_json(answer), media_type="application/json")
+        return Response(await preprocess(request, jobs.answer, fleet.max_len()), media_type="application/json")
 
     for path in (*GENERATING, *TOKENIZING):
         app.post(path)(generate if path in GENERATING else tokenize)
 
     @app.get("/openapi.json")
     def openapi() -> Json:
-        return describe_api(app, GENERATING | TOKENIZING)
+        return describe_api(app, GENERATING | TOKENIZING, config.root_path)
 
     @app.get("/v1/models")
     async def models() -> Json:
-        return {"object": "list", "data": [await one_model(model.name)]}
+        return {"object": "list", "data": [await one_model(name) for name in model.names]}
 
     @app.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Json:
-        check_model(name)
+        model.check_name(name)
         max_len = fleet.max_len() if fleet.ready else None
-        return {"id": model.name, "object": "model", "created": created, "owned_by": "baton", "max_model_len": max_len}
+        return {
+            "id": name or model.name,
+            "object": "model",
+            "created": created,
+            "owned_by": "baton",
+            "max_model_len": max_len,
+        }
 
     @app.get("/version")
     def installed_version() -> Json:
@@ -107,4 +105,4 @@ def create_app(model: ServedModel, dispatcher: Dispatcher, config: RouterConfig)
     async def scrape() -> Response:
         return Response(generate_latest(metrics.REGISTRY), media_type=CONTENT_TYPE_LATEST)
 
-    return Gate(app, config.api_key)
+    return app

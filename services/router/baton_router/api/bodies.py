@@ -1,12 +1,13 @@
-"""What request bodies share, and how one is read. Types are checked here, and ranges by `SamplingParams`."""
+"""What request bodies share, and how one is parsed. Types are checked here, and ranges by `SamplingParams`."""
 
+import codecs
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError, model_validator
-from starlette.requests import Request
 
 from baton.core.errors import InvalidRequest
+from baton_router.api.json_limits import check_containers, parser_limit
 
 MAX_BODY_BYTES = 16 * 2**20
 
@@ -30,21 +31,13 @@ class Body(Object, extra="allow"):
     model: str | None = None
 
     @classmethod
-    async def read(cls, request: Request) -> Self:
-        """Whatever the Content-Type says, since `curl -d` says that it is a form."""
-        data = bytearray()
-        _check_size(int(request.headers.get("content-length", 0)))
-        async for piece in request.stream():
-            data += piece
-            _check_size(len(data))
-        return cls.parse(data.removeprefix(b"\xef\xbb\xbf"))
-
-    @classmethod
-    def parse(cls, data: bytearray | Json) -> Self:
+    def parse(cls, data: bytes | Json) -> Self:
+        if isinstance(data, bytes):
+            check_containers(data := data.removeprefix(codecs.BOM_UTF8))
         try:
             body = cls.model_validate(data) if isinstance(data, dict) else cls.model_validate_json(data)
         except ValidationError as error:
-            raise _describe(error) from error
+            raise _describe(error, data) from error
         for name, value in (body.model_extra or {}).items():
             if name in cls.unsupported and value not in cls.unsupported[name]:
                 raise unsupported(name)
@@ -56,14 +49,11 @@ def unsupported(field: str, what: str = "") -> InvalidRequest:
     return InvalidRequest(message, field, "unsupported_parameter")
 
 
-def _check_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        raise InvalidRequest(f"The body is over the limit of {MAX_BODY_BYTES} bytes.", code="request_too_large")
-
-
-def _describe(error: ValidationError) -> InvalidRequest:
+def _describe(error: ValidationError, data: bytes | Json) -> InvalidRequest:
     problems = error.errors(include_url=False, include_input=False)
     if not problems[0]["loc"]:
+        if isinstance(data, bytes) and (limit := parser_limit(data, problems[0].get("ctx", {}).get("error", ""))):
+            return limit
         return InvalidRequest(f"The body must be a JSON object. {problems[0]['msg']}.")
     field = str(problems[0]["loc"][0])
     reasons = dict.fromkeys(problem["msg"] for problem in problems if problem["loc"][0] == field)

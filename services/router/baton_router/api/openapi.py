@@ -10,8 +10,10 @@ from pydantic.json_schema import models_json_schema
 from baton_router.api.bodies import Body, Json
 
 
-def describe_api(app: FastAPI, bodies: Mapping[str, type[Body]]) -> Json:
+def describe_api(app: FastAPI, bodies: Mapping[str, type[Body]], root_path: str) -> Json:
     document = get_openapi(title=app.title, version=version("baton-serve"), routes=app.routes)
+    if root := root_path.strip("/"):
+        document["servers"] = [{"url": f"/{root}"}]
     wanted = [(body, "validation") for body in bodies.values()]
     references, schemas = models_json_schema(wanted, ref_template="#/components/schemas/{model}")  # type: ignore[arg-type]
     document.setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
