@@ -262,5 +262,6 @@ def test_a_browser_on_another_origin(router, site, tmp_path):
 
 
 def program(name):
-    assert (path := shutil.which(name)), f"this test needs {name} on the PATH"
+    path = shutil.which(name)
+    assert path, f"this test needs {name} on the PATH"
     return path

@@ -79,7 +79,7 @@ def test_errors_come_back_as_they_were_raised(run):
     assert (str(caught.value), caught.value.param, caught.value.code) == ("No.", "n", "code")
     with pytest.raises(Overloaded, match="queue is full"):
         asyncio.run(run(fail, Overloaded()))
-    with pytest.raises(RuntimeError, match="(?s)Traceback.*KeyError"):
+    with pytest.raises(RuntimeError, match=r"(?s)Traceback.*KeyError"):
         asyncio.run(run(fail, KeyError("a bug")))
 
 
@@ -115,6 +115,7 @@ def test_costly_jobs_queue_apart_and_end_when_they_are_cancelled(run, tmp_path, 
             await run(len, "one too many", size=MEDIUM_BYTES + 1)
         for task in costly:
             task.cancel()
+        await asyncio.wait(costly)
         assert await run(len, "next", size=MEDIUM_BYTES + 1) == 4
 
     asyncio.run(main())
