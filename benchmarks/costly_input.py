@@ -50,6 +50,13 @@ class Figures:
     answers: list[float] = field(default_factory=list)
     statuses: Counter[int] = field(default_factory=Counter)
 
+    def __str__(self) -> str:
+        return (
+            f"the stream keeps {statistics.median(self.shares):.0%} ({min(self.shares):.0%} at worst), "
+            f"/health takes up to {1000 * max(self.health):.0f} ms, an answer up to {max(self.answers):.2f} s; "
+            f"statuses {dict(self.statuses)}"
+        )
+
 
 async def exchange(port: int, request: bytes) -> tuple[int, float]:
     """The status, and the seconds from the first byte sent until it came."""
@@ -114,12 +121,7 @@ def main() -> None:
             for _ in range(args.rounds):
                 uvloop.run(one_round(router.port, inputs[name], args.period, figures))
                 router.wait_until_idle()
-            print(
-                f"{name}: the stream keeps {statistics.median(figures.shares):.0%} ({min(figures.shares):.0%} at worst), "
-                f"/health takes up to {1000 * max(figures.health):.0f} ms, an answer up to {max(figures.answers):.2f} s; "
-                f"statuses {dict(figures.statuses)}",
-                flush=True,
-            )
+            print(f"{name}: {figures}", flush=True)
     for name in ("memory.peak", "memory.max_usage_in_bytes") if args.cgroup else ():
         if (args.cgroup / name).exists():
             print(f"The router's memory peaked at {int((args.cgroup / name).read_text()) >> 20} MiB")

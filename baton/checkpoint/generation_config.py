@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from numbers import Integral
+from pathlib import Path
 from typing import Any
 
 from baton.checkpoint.files import Checkpoint, read_json
@@ -11,14 +12,17 @@ from baton.core.sampling_params import SamplingParams, check_number
 _FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
-def sampling_defaults(checkpoint: Checkpoint) -> dict[str, Any]:
-    """Arguments of `SamplingParams`, from generation_config.json."""
-    path = checkpoint.folder / "generation_config.json"
-    return _checked(read_json(path) if path.exists() else {}, _FIELDS, str(path))
+def sampling_defaults(
+    checkpoint: Checkpoint, source: str = "auto", overrides: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """Arguments of `SamplingParams`, by --generation-config and --override-generation-config."""
+    path = (checkpoint.folder if source in ("auto", "vllm") else Path(source)) / "generation_config.json"
+    is_unused = source == "vllm" or (source == "auto" and not path.exists())
+    return _checked({} if is_unused else read_json(path), _FIELDS, str(path)) | _overridden(overrides or {})
 
 
-def overridden_defaults(overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """The same from --override-generation-config, less its `max_new_tokens`, which is a limit and no default."""
+def _overridden(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Less `max_new_tokens`, which is a limit and no default."""
     source, names = "--override-generation-config", (*_FIELDS, "presence_penalty", "frequency_penalty")
     if unknown := overrides.keys() - {*names, "max_new_tokens"}:
         raise BatonError(f"{source} cannot set {min(unknown)!r}; it takes {', '.join(names)} and max_new_tokens.")

@@ -35,7 +35,9 @@ class Tokenizer:
                 self.pretrained: Any = AutoTokenizer.from_pretrained(copy, trust_remote_code=False)
                 self._backend: tokenizers.Tokenizer = self.pretrained.backend_tokenizer
             except Exception as error:  # the libraries raise every kind
-                raise BatonError(f"cannot load the tokenizer in {checkpoint.folder}: {first_line(error)}") from error
+                raise BatonError(
+                    f"cannot load the tokenizer in {checkpoint.tokenizer_folder}: {first_line(error)}"
+                ) from error
         self._backend.no_truncation()
         self._backend.no_padding()
         self._added = self._backend.get_added_tokens_decoder()

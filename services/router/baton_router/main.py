@@ -76,7 +76,7 @@ def run(choice: ModelChoice, config: RouterConfig, control: Control, tls_ca: str
     metrics.TARGETS.labels("ttft").set(control.scaling.target_ttft)
     metrics.TARGETS.labels("tpot").set(control.scaling.target_tpot)
     with listen(config.host, config.port) as listener:
-        checkpoint = open_checkpoint(choice.model, weights=False, revision=choice.revision)
+        checkpoint = open_checkpoint(choice, weights=False)
         model = ServedModel(choice.name, checkpoint, config, aliases=choice.names[1:])
         model.warm_up()
         with closing(ForkServer([model, model.tokenizer], listener)) as forks:
@@ -119,6 +119,7 @@ async def _serve(
             autoscaler.stop()
         await asyncio.wait([serving], timeout=config.drain_seconds)
         discovery.cancel()
+        processes.close()
         await fleet.close()
         dispatcher.close()
         dispatch.cancel()

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from baton.checkpoint.files import Checkpoint
-from baton.checkpoint.generation_config import overridden_defaults, sampling_defaults
+from baton.checkpoint.generation_config import sampling_defaults
 from baton.checkpoint.grammar import GrammarCompiler
 from baton.core.errors import InvalidRequest
 from baton.text.chat import Chat, ChatTemplate
@@ -19,21 +19,21 @@ class ServedModel:
     def __init__(self, name: str, checkpoint: Checkpoint, config: RouterConfig, aliases: Sequence[str] = ()) -> None:
         self.names = (name, *aliases)
         self.name, self.vocab_size, self.tokenizer_digest = name, checkpoint.vocab_size, checkpoint.tokenizer_digest
-        self.tokenizer = Tokenizer(checkpoint)
+        self.tokenizer, self.eos_token_ids = Tokenizer(checkpoint), checkpoint.eos_token_ids
         self.template = ChatTemplate(
             self.tokenizer,
             config.chat_template,
             config.tool_call_parser,
             config.reasoning_parser,
             content_format=config.chat_template_content_format,
+            parses_calls=True,
             default_variables=config.default_chat_template_kwargs,
         )
         self.chat_stop_token_ids = sorted(self.template.stop_token_ids - checkpoint.eos_token_ids)
         overrides = config.override_generation_config or {}
-        own = sampling_defaults(checkpoint) if config.generation_config == "auto" else {}
-        self.sampling_defaults = own | overridden_defaults(overrides)
+        self.sampling_defaults = sampling_defaults(checkpoint, config.generation_config, overrides)
         self.max_new_tokens: int | None = overrides.get("max_new_tokens")
-        self._grammars = GrammarCompiler(checkpoint)
+        self._grammars = GrammarCompiler(checkpoint, sandboxed=True)
 
     def warm_up(self) -> None:
         """Do once what every preprocessing process would otherwise do for its first request."""

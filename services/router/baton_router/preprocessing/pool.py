@@ -2,12 +2,13 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from baton_router.errors import Overloaded
+from baton_router.errors import Overloaded, Unavailable
 from baton_router.preprocessing.budget import Budget
 from baton_router.preprocessing.child import Child, ForkServer, Killed
 
@@ -28,15 +29,31 @@ def budget_for(size: int, max_len: int) -> Budget:
 
 class _Queue:
     def __init__(self, at_once: int) -> None:
-        self.places, self.length = asyncio.Semaphore(at_once), 0
+        self._places, self._length = asyncio.Semaphore(at_once), 0
+
+    @asynccontextmanager
+    async def place(self) -> AsyncIterator[None]:
+        if self._length >= MAX_WAITING:
+            raise Overloaded
+        self._length += 1
+        try:
+            async with self._places:
+                yield
+        finally:
+            self._length -= 1
 
 
-@dataclass
+@dataclass(eq=False)
 class _Attempt:
     """What the event loop and the thread that waits for the child both see."""
 
     child: Child | None
     is_wanted: bool = True
+
+    def kill(self) -> None:
+        self.is_wanted = False
+        if self.child:
+            self.child.kill()
 
 
 class ProcessPool:
@@ -45,44 +62,51 @@ class ProcessPool:
         self._small, self._medium, self._costly = _Queue(at_once), _Queue(at_once), _Queue(COSTLY_AT_ONCE)
         self._threads = ThreadPoolExecutor(2 * at_once + COSTLY_AT_ONCE, "preprocessing")
         self._idle: deque[Child] = deque()
+        self._attempts: set[_Attempt] = set()
+        self._is_closed = False
 
     async def run(self, job: Callable[[], Result], size: int, max_len: int) -> Result:
         """`size` is the bytes of the request's body. Cancelling it kills the job."""
         budget, is_large = budget_for(size, max_len), size > MEDIUM_BYTES
         if not is_large:
             queue = self._small if size <= SMALL_BYTES else self._medium
-            try:
+            with suppress(Killed):
                 return await self._attempt(queue, job, replace(budget, grammar_seconds=FIRST_TRY_GRAMMAR_SECONDS))
-            except Killed:
-                pass
         try:
             # A child that has had a large body would keep its memory. Any other keeps a grammar for the next request.
             return await self._attempt(self._costly, job, budget, keep=not is_large)
         except Killed as killed:
+            self._require_open()
             raise budget.refusal(killed.grammar_field) from None
 
+    def close(self) -> None:
+        """Every job fails, now or later."""
+        self._is_closed = True
+        for attempt in self._attempts:
+            attempt.kill()
+
     async def _attempt(self, queue: _Queue, job: Callable[[], Result], budget: Budget, *, keep: bool = True) -> Result:
-        if queue.length >= MAX_WAITING:
-            raise Overloaded
-        queue.length += 1
-        try:
-            async with queue.places:
-                # A last try is in a new child, so that only the job itself can be why it dies.
-                attempt = _Attempt(self._idle.pop() if self._idle and queue is not self._costly else None)
-                try:
-                    loop = asyncio.get_running_loop()
-                    child, result, error = await loop.run_in_executor(self._threads, self._wait, attempt, job, budget)
-                except asyncio.CancelledError:
-                    attempt.is_wanted = False
-                    if attempt.child:
-                        attempt.child.kill()
-                    raise
-        finally:
-            queue.length -= 1
+        async with queue.place():
+            self._require_open()
+            # A last try is in a new child, so that only the job itself can be why it dies.
+            attempt = _Attempt(self._idle.pop() if self._idle and queue is not self._costly else None)
+            self._attempts.add(attempt)
+            try:
+                loop = asyncio.get_running_loop()
+                child, result, error = await loop.run_in_executor(self._threads, self._wait, attempt, job, budget)
+            except asyncio.CancelledError:
+                attempt.kill()
+                raise
+            finally:
+                self._attempts.remove(attempt)
         self._release(child, keep=keep)
         if error:
             raise error
         return result  # type: ignore[no-any-return]
+
+    def _require_open(self) -> None:
+        if self._is_closed:
+            raise Unavailable("The router is shutting down.")
 
     def _wait(self, attempt: _Attempt, job: Callable[[], Any], budget: Budget) -> tuple[Child, Any, Exception | None]:
         attempt.child = child = attempt.child or self._forks.fork()
