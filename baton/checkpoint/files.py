@@ -48,12 +48,16 @@ class Checkpoint:
     other_tokenizer: Path | None = None
     """The folder of --tokenizer."""
     overrides: Fields = field(default_factory=dict)
+    download_dir: str | None = None
+    """For a draft model too."""
 
     @property
     def choice(self) -> ModelChoice:
         """With which another process on this host opens the same, without asking the hub."""
         tokenizer = str(self.other_tokenizer) if self.other_tokenizer else None
-        return ModelChoice(str(self.folder), tokenizer=tokenizer, hf_overrides=self.overrides or None)
+        return ModelChoice(
+            str(self.folder), tokenizer=tokenizer, hf_overrides=self.overrides or None, download_dir=self.download_dir
+        )
 
     @property
     def tokenizer_folder(self) -> Path:
@@ -153,7 +157,7 @@ def open_checkpoint(
     on_hub = (local := _local_folder("model", model)) is None
     folder = local or download(model, [*_TEXT_FILES, _WEIGHT_INDEX, _MODELOPT_CONFIG, _ADAPTER_CONFIG], choice.revision)
     config = parse(apply_overrides(read_json(folder / "config.json"), overrides))
-    checkpoint = Checkpoint(folder, config, find_tokenizer(choice), overrides)
+    checkpoint = Checkpoint(folder, config, find_tokenizer(choice), overrides, choice.download_dir)
     if (folder / _MODELOPT_CONFIG).exists():  # older versions say nothing in config.json
         raise BatonError("the quantization 'modelopt' is not supported; choose a model with fp8 or compressed-tensors.")
     if checkpoint.raw_config.get("transformers_weights") not in (None, _WEIGHTS, _WEIGHT_INDEX):

@@ -1,33 +1,15 @@
-"""--speculative-config, and the checkpoint that it names."""
+"""The checkpoint that --speculative-config names."""
 
-import json
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 from baton.checkpoint.fields import Fields, get
 from baton.checkpoint.files import Checkpoint, open_checkpoint
 from baton.checkpoint.model_config import ModelConfig
 from baton.checkpoint.parse import parse_model_config
-from baton.config.engine import EngineConfig
+from baton.config.engine import EngineConfig, ModelChoice
+from baton.config.speculative import SpeculativeConfig, parse_speculative_config
 from baton.core.errors import BatonError
-
-MAX_DRAFT_TOKENS = 32
-_METHODS = ("ngram", "draft_model", "eagle", "eagle3", "medusa")
-
-
-@dataclass(frozen=True)
-class SpeculativeConfig:
-    """The names are vLLM's, but for `adaptive`. docs/speculation.md describes each."""
-
-    method: str = ""
-    model: str = ""
-    revision: str = ""
-    num_speculative_tokens: int = 5
-    prompt_lookup_max: int = 4
-    prompt_lookup_min: int = 2
-    draft_tensor_parallel_size: int = 1
-    adaptive: bool = True
 
 
 @dataclass(frozen=True)
@@ -41,7 +23,7 @@ def open_speculation(engine: EngineConfig, target: Checkpoint) -> Speculation | 
     if not engine.speculative_config:
         return None
     try:
-        config = _parse(engine.speculative_config)
+        config = parse_speculative_config(engine.speculative_config)
         if target.config.is_recurrent:
             raise BatonError(
                 f"it is not supported for {target.config.architecture}, whose state cannot be rolled back."
@@ -49,7 +31,9 @@ def open_speculation(engine: EngineConfig, target: Checkpoint) -> Speculation | 
         if config.method == "ngram":
             return Speculation(config, None)
         # Looked at before any weights are downloaded.
-        find = partial(open_checkpoint, config.model, revision=config.revision)
+        find = partial(
+            open_checkpoint, ModelChoice(config.model, revision=config.revision, download_dir=target.download_dir)
+        )
         config = replace(config, method=config.method or _method_of(find(weights=False, parse=lambda _: target.config)))
         parse = partial(_shape, config.method, target.config)
         if config.method == "draft_model":
@@ -59,38 +43,6 @@ def open_speculation(engine: EngineConfig, target: Checkpoint) -> Speculation | 
         return Speculation(config, find(weights=not engine.dummy_weights, parse=parse))
     except BatonError as error:
         raise BatonError(f"--speculative-config: {error}") from error
-
-
-def _parse(text: str) -> SpeculativeConfig:
-    try:
-        given: Any = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise BatonError(f"it is not JSON: {error}.") from error
-    if not isinstance(given, dict):
-        raise BatonError('it must be an object, like {"method": "ngram"}.')
-    given = {key: value for key, value in given.items() if value is not None}
-    kinds = {field.name: type(field.default) for field in fields(SpeculativeConfig)}
-    for key, value in given.items():
-        if key not in kinds:
-            raise BatonError(f"it has no key {key!r:.40}; it takes {', '.join(kinds)}.")
-        if type(value) is not kinds[key] or (type(value) is int and not 1 <= value <= MAX_DRAFT_TOKENS):
-            expected = {int: f"a whole number from 1 to {MAX_DRAFT_TOKENS}", str: "text", bool: "true or false"}
-            raise BatonError(f"{key} must be {expected[kinds[key]]}, not {value!r:.40}.")
-    config = SpeculativeConfig(**given)
-    if config.model in ("ngram", "[ngram]"):
-        config = replace(config, method="ngram")
-    if config.method not in ("", *_METHODS):
-        raise BatonError(f"method must be one of {', '.join(_METHODS)}, not {config.method!r:.40}.")
-    if config.method != "ngram" and not config.model:
-        raise BatonError("it needs a model, unless its method is ngram.")
-    if config.draft_tensor_parallel_size != 1:
-        raise BatonError("draft_tensor_parallel_size must be 1: drafts are made on the first device.")
-    if config.prompt_lookup_min > config.prompt_lookup_max:
-        if given.keys() >= {"prompt_lookup_min", "prompt_lookup_max"}:
-            raise BatonError("prompt_lookup_min is above prompt_lookup_max.")
-        only = given.get("prompt_lookup_min", config.prompt_lookup_max)
-        config = replace(config, prompt_lookup_min=only, prompt_lookup_max=only)
-    return config
 
 
 def _method_of(draft: Checkpoint) -> str:

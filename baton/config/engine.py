@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
+from baton.config.speculative import parse_speculative_config
+from baton.config.values import as_tuple
 from baton.core.errors import BatonError
 from baton.core.parallel import Split
 
@@ -46,8 +48,9 @@ class ModelChoice:
     """A Hugging Face hub name, or a folder with config.json, tokenizer.json and safetensors weights."""
     revision: str | None = field(default=None, kw_only=True)
     """The hub model's branch, tag or commit. By default, main. A folder ignores it."""
-    served_model_name: str | None = field(default=None, kw_only=True)
-    """The model's name in the API, the same on the router and its workers. By default, MODEL as it was given."""
+    served_model_name: tuple[str, ...] = field(default=(), kw_only=True)
+    """The model's names in the API. The first is in answers, and must be the same on the router and its workers. By
+    default, MODEL as it was given."""
     tokenizer: str | None = field(default=None, kw_only=True)
     """A hub name or a folder from which to take the tokenizer and its chat template, in place of the model's own."""
     tokenizer_revision: str | None = field(default=None, kw_only=True)
@@ -57,14 +60,24 @@ class ModelChoice:
     download_dir: str | None = field(default=None, kw_only=True)
     """The folder in which hub models are kept. By default, the Hugging Face cache."""
 
+    def __post_init__(self) -> None:
+        for name in ("model", "revision", "tokenizer", "tokenizer_revision", "download_dir"):
+            if not isinstance(value := getattr(self, name), str if name == "model" else str | None):
+                kind = "a hub name or a folder" if name in ("model", "tokenizer") else "text"
+                raise BatonError(f"{flag(name)} must be {kind}, not {value!r:.40}.")
+        if not isinstance(self.hf_overrides, dict | None):
+            raise BatonError("--hf-overrides must be a dict of config.json's fields.")
+        names = dict.fromkeys(filter(None, as_tuple(self.served_model_name)))
+        object.__setattr__(self, "served_model_name", tuple(names))
+
     @property
     def name(self) -> str:
-        return self.served_model_name or self.model
+        return self.names[0]
 
     @property
     def names(self) -> tuple[str, ...]:
         """All that clients may call it. Answers and workers use the first."""
-        return (self.name,)
+        return self.served_model_name or (self.model,)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,7 +90,8 @@ class EngineConfig:
     load_format: Literal["auto", "safetensors", "dummy"] = "auto"
     """Where weights come from. With dummy they are random and none are downloaded."""
     max_model_len: int | None = None
-    """The most tokens in a request, prompt and answer together. By default, the model's own limit."""
+    """The most tokens in a request, prompt and answer together: 32K is 32,768, and 32k is 32,000. By default, and with
+    auto or -1, the model's own limit, or less if no more fits a GPU."""
     max_num_batched_tokens: int | None = None
     """The most tokens in one step; longer prompts go in chunks. By default 256 on a CPU and 8192 on a GPU; for the
     decode role, 128 and 2048."""
@@ -134,6 +148,11 @@ class EngineConfig:
             object.__setattr__(self, "speculative_config", json.dumps(dict(given), default=str))
         elif not isinstance(given, str | None):
             raise BatonError(f"--speculative-config must be JSON or a dict, not {given!r:.40}.")
+        try:
+            if self.speculative_config:
+                parse_speculative_config(self.speculative_config)
+        except BatonError as error:
+            raise BatonError(f"--speculative-config: {error}") from error
         if not (isinstance(share := self.gpu_memory_utilization, int | float) and 0 < share <= 1):
             raise BatonError(f"--gpu-memory-utilization must be above 0 and at most 1, not {share!r}.")
         for name, hint in get_type_hints(EngineConfig).items():

@@ -9,6 +9,7 @@ from baton_router.config import RouterConfig
 ENV_PREFIX = "BATON_"
 ERROR_PREFIX = "baton: error: "
 SUPERVISED = "_BATON_SUPERVISED"
+SUPERVISED_SETTINGS = "_BATON_SETTINGS"
 DEFAULT_URL = f"http://{RouterConfig.host}:{RouterConfig.port}"
 MAX_WORKERS = 64
 
@@ -18,7 +19,8 @@ class FleetConfig:
     prefill: int = 1
     """How many prefill workers to run. With 0, the decode workers compute prompts too."""
     decode: int = 1
-    """How many decode workers to run."""
+    """How many decode workers to run. vLLM's --data-parallel-size N is --decode N, with --prefill 0 unless that is
+    given."""
     kv: str | None = field(default=None, repr=False)
     """The KV store: a `baton://`, `redis://`, `lmcache://` or `file://` URL. By default, a temporary folder."""
 

@@ -1,6 +1,8 @@
 """The subcommands. Each imports its code only when it runs, so that the router never meets torch."""
 
+import logging
 import os
+import re
 import sys
 from importlib.metadata import version
 from typing import Annotated
@@ -10,16 +12,19 @@ from cyclopts import Parameter
 
 from baton.config.engine import EngineConfig, ModelChoice
 from baton.config.logs import LogConfig, set_up_logging
+from baton.config.values import without_passwords
 from baton.core.errors import BatonError
 from baton.worker.config import WorkerConfig
 from baton_cli.config import DEFAULT_URL, ENV_PREFIX, ERROR_PREFIX, SUPERVISED, FleetConfig
+from baton_cli.flags.parse import Call, UsageError, parse
 from baton_cli.pod.container import adapt_to_container
-from baton_cli.vllm_flags import VllmFlags
 from baton_kvstore.config import KVStoreConfig
 from baton_router.config import RouterConfig
 from baton_router.scaling.config import ClusterConfig, ScalingConfig
 
-_FLAT = Parameter(name="*")
+log = logging.getLogger(__name__)
+
+_FLAT = Parameter(name="*", negative_iterable=())
 Model = Annotated[ModelChoice, _FLAT]
 Engine = Annotated[EngineConfig, _FLAT]
 Worker = Annotated[WorkerConfig, _FLAT]
@@ -29,7 +34,6 @@ Scaling = Annotated[ScalingConfig, _FLAT]
 Cluster = Annotated[ClusterConfig, _FLAT]
 KVStore = Annotated[KVStoreConfig, _FLAT]
 Logs = Annotated[LogConfig, _FLAT]
-Vllm = Annotated[VllmFlags, _FLAT]
 ApiKey = Annotated[str | None, Parameter(help="The router's API key, if it has one.")]
 Headless = Annotated[bool, Parameter(help="Only lend this host's devices to the worker whose --node-rank is 0.")]
 Url = Annotated[str, Parameter(help="The router's URL.")]
@@ -37,6 +41,7 @@ Url = Annotated[str, Parameter(help="The router's URL.")]
 app = cyclopts.App(
     name="baton",
     help="Serve a language model from a fleet of prefill and decode workers.",
+    help_epilogue="`--config FILE` reads flags from a YAML file. docs/vllm-flags.md covers vLLM's other flags.",
     version=lambda: version("baton-serve"),
     config=cyclopts.config.Env(ENV_PREFIX, command=False),
     result_action="return_value",
@@ -53,11 +58,8 @@ def serve(
     headless: Headless = False,
     scaling: Scaling = ScalingConfig(),
     logs: Logs = LogConfig(),
-    vllm: Vllm = VllmFlags(),
 ) -> None:
     """Run a router and its workers on this machine."""
-    _start_logging(logs, "serve")
-    vllm.log_those_given()
     _join_if_headless(model, engine, headless=headless)
     from baton_cli.serve import Launch, serve_fleet
 
@@ -106,11 +108,8 @@ def prefill(
     engine: Engine = EngineConfig(),
     headless: Headless = False,
     logs: Logs = LogConfig(),
-    vllm: Vllm = VllmFlags(),
 ) -> None:
     """Run one prefill worker."""
-    _start_logging(logs, worker.worker_id or "prefill")
-    vllm.log_those_given()
     _join_if_headless(model, engine, headless=headless)
     import baton_prefill
 
@@ -125,11 +124,8 @@ def decode(
     engine: Engine = EngineConfig(),
     headless: Headless = False,
     logs: Logs = LogConfig(),
-    vllm: Vllm = VllmFlags(),
 ) -> None:
     """Run one decode worker."""
-    _start_logging(logs, worker.worker_id or "decode")
-    vllm.log_those_given()
     _join_if_headless(model, engine, headless=headless)
     import baton_decode
 
@@ -146,7 +142,6 @@ def router(
     scaling: Scaling = ScalingConfig(),
     cluster: Cluster = ClusterConfig(),
     logs: Logs = LogConfig(),
-    vllm: Vllm = VllmFlags(),
 ) -> None:
     """Run one router.
 
@@ -158,8 +153,6 @@ def router(
     worker_tls_ca
         A PEM file of the authority that signed the workers' certificates. With it, the router speaks TLS to them.
     """
-    _start_logging(logs, "router")
-    vllm.log_those_given()
     from baton_router.discovery import parse_workers
     from baton_router.main import Control, run
 
@@ -169,7 +162,6 @@ def router(
 @app.command(sort_key=7)
 def kvstore(*, config: KVStore = KVStoreConfig(), logs: Logs = LogConfig()) -> None:
     """Run one replica of the KV cache service."""
-    _start_logging(logs, "kvstore")
     from baton_kvstore.main import run
 
     run(config)
@@ -190,25 +182,41 @@ def _join_if_headless(model: ModelChoice, engine: EngineConfig, *, headless: boo
         run_headless(model, engine)
 
 
-def _start_logging(config: LogConfig, service: str) -> None:
-    set_up_logging(config, service, with_time=SUPERVISED not in os.environ)  # a supervisor adds the time itself
+def _start_logging(call: Call) -> None:
+    if logs := call.arguments.get("logs"):
+        service = getattr(call.arguments.get("worker"), "worker_id", None) or call.function.__name__
+        set_up_logging(logs, service, with_time=SUPERVISED not in os.environ)  # a supervisor adds the time itself
+    for note in call.notes:
+        log.warning("%s", note)
 
 
 def main() -> None:
     adapt_to_container()
+    words, doubtful = sys.argv[1:], ""
     try:
-        app(exit_on_error=False, print_error=False)
-    except cyclopts.CycloptsError as error:
-        command = " ".join(["baton", *(error.command_chain or ())])
-        _exit(f"{error} See `{command} --help`.", 2)
+        others = [word for word in words if word.partition("=")[0] not in app.help_flags]  # vLLM has --help=all
+        if others != words or words in ([], ["bench"]):
+            app.help_print([word for word in app.parse_commands(others)[0] if not word.startswith("-")])
+        elif "--version" in words:
+            app.version_print()
+        else:
+            call = parse(app, words, os.environ)
+            doubtful = call.doubtful
+            _start_logging(call)
+            call.function(**call.arguments)
+    except UsageError as error:
+        _exit(error.lines, 2)
     except BatonError as error:
-        _exit(str(error), 1)
+        _exit([re.sub(rf"(?<![\w-]){re.escape(doubtful)}(?![\w-])", "***", str(error)) if doubtful else str(error)], 1)
     except KeyboardInterrupt:
         sys.exit(130)
     except BrokenPipeError:  # whoever read the output has gone, so there is nothing to flush it to
         os._exit(141)
 
 
-def _exit(message: str, code: int) -> None:
-    print(ERROR_PREFIX + " ".join(message.splitlines()), file=sys.stderr)
+def _exit(problems: list[str], code: int) -> None:
+    """A log gets one line, and a person one for each problem."""
+    separator = "\n  " if sys.stderr.isatty() and len(problems) > 2 else " "
+    message = separator.join(" ".join(problem.splitlines()) for problem in problems)
+    print(ERROR_PREFIX + without_passwords(message), file=sys.stderr)
     sys.exit(code)

@@ -72,7 +72,7 @@ def serve_fleet(launch: Launch) -> None:
         pools = _start_services(supervisor, replace(launch, model=model, fleet=fleet, router=router), gpus, folder)
 
         url = f"http://{join_address(_REACHED_AT.get(router.host, router.host), router.port)}"
-        client = Client(url, router.api_key, use_proxy=False)
+        client = Client(url, next(iter(router.api_keys), None), use_proxy=False)
         supervisor.wait_until(lambda: _all_ready(client))
         print(_welcome(url, model.name, time.monotonic() - started, has_key=bool(router.api_key)), flush=True)
         supervisor.keep_running(lambda: pools.follow(client))
@@ -93,7 +93,7 @@ def _check_and_fetch(launch: Launch, *, on_cpu: bool) -> ModelChoice:
     if on_cpu:
         draft = speculation.checkpoint.config if speculation and speculation.checkpoint else None
         plan_capacity(engine, checkpoint.config, free_memory(), launch.most_workers, draft)
-    return replace(open_checkpoint(model, weights=not engine.dummy_weights).choice, served_model_name=model.name)
+    return replace(open_checkpoint(model, weights=not engine.dummy_weights).choice, served_model_name=model.names)
 
 
 def _settle_budget(launch: Launch, gpus: list[str]) -> ScalingConfig:

@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import IO, NoReturn
 
 from baton.core.errors import BatonError
-from baton_cli.config import ENV_PREFIX, ERROR_PREFIX
+from baton_cli.config import ENV_PREFIX, ERROR_PREFIX, SUPERVISED_SETTINGS
 
 log = logging.getLogger(__name__)
 
@@ -24,17 +24,13 @@ _LONGEST_RESTART_DELAY = 30
 _STEADY_SECONDS = 10
 
 
-def _as_text(value: object) -> str:
-    return json.dumps(value) if isinstance(value, tuple | dict) else str(value)
-
-
 class Service:
     def __init__(self, name: str, command: str, settings: Mapping[str, object], environment: Mapping[str, str]) -> None:
         self.name, self._command = name, command
         # Settings go by environment, which unlike a command line other users cannot read.
-        given = {ENV_PREFIX + key.upper(): _as_text(value) for key, value in settings.items() if value is not None}
-        self._environment = {key: value for key, value in os.environ.items() if not key.startswith(ENV_PREFIX)} | given
-        self._environment |= environment
+        given = {key: value for key, value in settings.items() if value is not None}
+        self._environment = {key: value for key, value in os.environ.items() if not key.startswith(ENV_PREFIX)}
+        self._environment |= {SUPERVISED_SETTINGS: json.dumps(given), **environment}
         self._restart_delay = 0.0
         self._restart_at: float | None = None
         self._muted = False

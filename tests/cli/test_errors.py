@@ -27,8 +27,8 @@ def fails_with(expected, *args, **env):
 @pytest.mark.parametrize(
     ("args", "expected"),
     [
-        (["serve", "--dtyp", "float32"], "Did you mean --dtype? See `baton serve --help`"),
-        (["serve", "--dtype", "int3"], 'Choose from: "auto"'),
+        (["serve", "--dtyp", "float32"], "error: --dtyp is not a flag. See `baton serve --help`"),
+        (["serve", "--dtype", "int3"], "--dtype must be one of auto, "),
         (["serve", "--decode", "0"], "--decode must be a whole number, from 1 to 64"),
         (["serve", "--port", "70000"], "--port must be"),
         (["serve", "--max-num-seqs", "0"], "--max-num-seqs must be"),
@@ -55,7 +55,7 @@ def fails_with(expected, *args, **env):
         (["router"], "--workers"),
         (["router", "--workers", "nowhere"], "host:port"),
         (["status", "--url", "ftp://127.0.0.1"], "--url must begin with http"),
-        (["sevre"], 'Did you mean "serve"'),
+        (["sevre"], "give a command: serve, chat"),
     ],
     ids=str,
 )

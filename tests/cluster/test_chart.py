@@ -10,6 +10,7 @@ import pytest
 import yaml
 
 from baton import BatonError
+from baton_cli.flags.parse import parse
 from baton_cli.main import app
 from tests.cluster.support.programs import CHART, ROOT, find, render, run, selects, template
 from tests.support.fleet import eventually
@@ -61,7 +62,7 @@ def parsed_flags(objects, name):
     """What the command itself makes of a pod's arguments, once Kubernetes has read them."""
     spec = container(objects, name)
     words = [word.replace("$$", "$") for word in spec["command"][1:] + spec["args"]]
-    return app.parse_args(words, exit_on_error=False)[1].arguments
+    return parse(app, words, {}).arguments
 
 
 def admit(space, spec):

@@ -11,7 +11,7 @@ from baton_bench.summary import Targets
 from baton_bench.workload import RequestsConfig, WorkloadConfig
 from baton_cli.config import FleetConfig
 
-Model = Annotated[ModelChoice, Parameter(name="*")]
+Model = Annotated[ModelChoice, Parameter(name="*", negative_iterable=())]
 Engine = Annotated[EngineConfig, Parameter(name="*", group="Engine")]
 Fleet = Annotated[FleetConfig, Parameter(name="*")]
 Server = Annotated[ServerConfig, Parameter(name="*")]

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from baton.config.engine import require_range
+from baton.config.values import as_tuple
 from baton.core.errors import BatonError
 from baton.core.host.network import LOOPBACK
 
@@ -14,8 +15,9 @@ class RouterConfig:
     """The address to listen on. Without --api-key, whoever can reach it can use the model."""
     port: int = 8000
     """The HTTP port."""
-    api_key: str | None = field(default=None, repr=False)
-    """The key that clients must present. Prefer the variable: other users can read a flag."""
+    api_key: tuple[str, ...] = field(default=(), repr=False)
+    """The keys of which clients must present one. Other users can read a flag, so prefer --config, or for one key the
+    variable. VLLM_API_KEY counts too."""
     allowed_origins: tuple[str, ...] = ()
     """The origins whose pages may call the API from a browser, or `*` for all. By default, none."""
     allowed_methods: tuple[str, ...] = ("*",)
@@ -66,11 +68,12 @@ class RouterConfig:
 
     @property
     def api_keys(self) -> tuple[str, ...]:
-        return () if self.api_key is None else (self.api_key,)
+        return as_tuple(self.api_key)
 
     def __post_init__(self) -> None:
         require_range(self, "port", 1, 65535)
         require_range(self, "ssl_cert_reqs", 0, 2)
         require_range(self, "min_handoff_tokens max_queued_requests drain_seconds", 0)
-        if self.api_key is not None and not (self.api_key.strip() == self.api_key != "" and self.api_key.isprintable()):
+        object.__setattr__(self, "api_key", keys if len(keys := self.api_keys) > 1 else next(iter(keys), None))
+        if not all(key.strip() == key != "" and key.isprintable() for key in self.api_keys):
             raise BatonError("--api-key must be printable, not empty, and have no space or newline around it.")

@@ -1,5 +1,6 @@
 """A planned fleet as the chart's values, or as a `baton serve` command."""
 
+import json
 import math
 import shlex
 from dataclasses import asdict
@@ -31,7 +32,10 @@ def store_replicas(setup: Setup, result: Result) -> tuple[int, int]:
 
 def helm_values(model: ModelChoice, setup: Setup, result: Result, targets: Targets) -> dict[str, Any]:
     fleet, (replicas, gib), changed = result.fleet, store_replicas(setup, result), _changed(setup)
-    names = {"model": model.model, "revision": model.revision, "servedModelName": model.served_model_name}
+    served = list(model.names) if len(model.names) > 1 else "".join(model.served_model_name)
+    names: dict[str, Any] = {"model": model.model, "revision": model.revision, "servedModelName": served}
+    names |= {"tokenizer": model.tokenizer, "tokenizerRevision": model.tokenizer_revision}
+    names |= {"hfOverrides": model.hf_overrides}
     values: dict[str, Any] = {key: name for key, name in names.items() if name}
     values |= {"device": setup.device, "targets": {"ttft": targets.target_ttft, "tpot": targets.target_tpot}}
     for role in ROLES:
@@ -64,7 +68,9 @@ def as_yaml(values: dict[str, Any], *, is_local: bool) -> str:
 
 
 def serve_command(model: ModelChoice, setup: Setup, fleet: Fleet) -> str:
-    settings = {"revision": model.revision, **fleet.counts, **_changed(setup)}
+    settings = {name: getattr(model, name) for name in ("revision", "tokenizer", "tokenizer_revision", "download_dir")}
+    settings |= {"hf_overrides": json.dumps(model.hf_overrides) if model.hf_overrides else None}
+    settings |= fleet.counts | _changed(setup)
     settings |= {"tensor_parallel_size": fleet.decode_gpus} if fleet.decode_gpus > 1 else {}
     if fleet.store_gib != (LOCAL_STORE_GIB if fleet.prefill else 0):
         settings["kv"] = f"file:///var/tmp/kv?max_size={math.ceil(1024 * fleet.store_gib)}MiB"
