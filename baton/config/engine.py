@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from baton.config.speculative import parse_speculative_config
-from baton.config.values import as_tuple
+from baton.config.values import as_tuple, is_json_object
 from baton.core.errors import BatonError
 from baton.core.parallel import Split
 
@@ -65,8 +65,8 @@ class ModelChoice:
             if not isinstance(value := getattr(self, name), str if name == "model" else str | None):
                 kind = "a hub name or a folder" if name in ("model", "tokenizer") else "text"
                 raise BatonError(f"{flag(name)} must be {kind}, not {value!r:.40}.")
-        if not isinstance(self.hf_overrides, dict | None):
-            raise BatonError("--hf-overrides must be a dict of config.json's fields.")
+        if not (self.hf_overrides is None or is_json_object(self.hf_overrides)):
+            raise BatonError("--hf-overrides must be a dict of config.json's fields, with values that JSON can hold.")
         names = dict.fromkeys(filter(None, as_tuple(self.served_model_name)))
         object.__setattr__(self, "served_model_name", tuple(names))
 

@@ -52,6 +52,13 @@ def read_json(name: str, text: str, kind: type) -> Any:
     return value
 
 
+def is_json_object(value: object) -> bool:
+    try:
+        return json.dumps(value, sort_keys=True).startswith("{")
+    except (TypeError, ValueError):
+        return False
+
+
 def as_tuple(value: Any) -> tuple[Any, ...]:
     """For a setting that takes one value or several."""
     return tuple(value) if isinstance(value, list | tuple) else () if value is None else (value,)

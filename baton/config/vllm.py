@@ -59,8 +59,9 @@ NO_EFFECT = {
         dcp-comm-backend= cp-kv-cache-interleave-size= dcp-kv-cache-interleave-size= enable-dbo
         dbo-decode-token-threshold= dbo-prefill-token-threshold= disable-nccl-for-dp-synchronization
         distributed-timeout-seconds= ray-workers-use-nsight""",
+    "a block is always 16 tokens, also in --num-gpu-blocks-override": "block-size=",
     "Baton lays out its own caches": """
-        block-size= prefix-caching-hash-algo= disable-hybrid-kv-cache-manager use-v2-block-manager calculate-kv-scales
+        prefix-caching-hash-algo= disable-hybrid-kv-cache-manager use-v2-block-manager calculate-kv-scales
         kv-sharing-fast-prefill mamba-block-size= mamba-cache-mode= mamba-cache-dtype= mamba-ssm-cache-dtype=
         enable-mamba-cache-stochastic-rounding mamba-cache-philox-rounds=""",
     "a preempted request is recomputed": "swap-space= preemption-mode=",
@@ -72,7 +73,6 @@ NO_EFFECT = {
     "grammars always run on llguidance": """
         structured-outputs-config= guided-decoding-backend= guided-decoding-disable-fallback
         guided-decoding-disable-any-whitespace""",
-    "only a request's own `seed` makes its answer repeatable": "seed=",
     "the router is one process, with its own limits": """
         api-server-count= disable-frontend-multiprocessing tokenizer-pool-size= h11-max-incomplete-event-size=
         h11-max-header-count= shutdown-timeout= fail-on-environ-validation""",

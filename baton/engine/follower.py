@@ -40,8 +40,8 @@ def run_headless(model: ModelChoice, config: EngineConfig) -> NoReturn:
     """Run this host's ranks until one ends, which they all do when rank 0 has gone."""
     open_checkpoint(model, weights=False).config.check_split(config.split)
     ranks, gpus = local_ranks(config), count_gpus(config)
-    folder = open_checkpoint(model, weights=not config.dummy_weights).folder
-    processes = start_ranks(ranks, folder, config, "", gpus)
+    checkpoint = open_checkpoint(model, weights=not config.dummy_weights)
+    processes = start_ranks(ranks, checkpoint.choice, config, "", gpus)
     log.info("Running the ranks %s for %s", list(ranks), join_address(config.master_addr, config.master_port))
     try:
         _wait_for_a_loss([process.stdout.fileno() for process in processes if process.stdout])
@@ -65,7 +65,7 @@ def _wait_for_a_loss(pipes: list[int]) -> None:
 
 def _follow(order: dict[str, Any]) -> NoReturn:
     rank, own = order["rank"], EngineConfig(**order["config"])
-    checkpoint = open_checkpoint(ModelChoice(**order.get("model") or {"model": order["folder"]}), weights=False)
+    checkpoint = open_checkpoint(ModelChoice(**order["model"]), weights=False)
     store = open_rendezvous(own, rank, order["file"])
     plan = json.loads(store.get("plan"))
     hosts_own = ("tensor_parallel_size", "pipeline_parallel_size", "nnodes", "node_rank", "master_addr", "threads")

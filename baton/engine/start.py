@@ -114,6 +114,7 @@ def start_engine(
         max_len=own.capacity.max_len,
         token_budget=own.runner.limits.tokens,
         max_num_seqs=config.max_num_seqs,
+        long_prefill_token_threshold=config.long_prefill_token_threshold,
         eos_token_ids=checkpoint.eos_token_ids,
         prefix_caching=config.enable_prefix_caching,
         by_priority=config.scheduling_policy == "priority",

@@ -4,13 +4,14 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from baton.config.engine import require_range
+from baton.config.sampling import SamplingConfig
 from baton.config.values import as_tuple
 from baton.core.errors import BatonError
 from baton.core.host.network import LOOPBACK
 
 
 @dataclass(frozen=True, kw_only=True)
-class RouterConfig:
+class RouterConfig(SamplingConfig):
     host: str = LOOPBACK
     """The address to listen on. Without --api-key, whoever can reach it can use the model."""
     port: int = 8000
@@ -51,10 +52,6 @@ class RouterConfig:
     reasoning_parser: Literal["qwen3", "deepseek_r1", "gemma4"] | None = None
     """How the model marks its reasoning: qwen3 or deepseek_r1 for `<think>` tags, gemma4 for a thought channel. With
     one, a guided answer may think first. By default, the chat template tells."""
-    generation_config: Literal["auto", "vllm"] = "auto"
-    """Whether sampling defaults come from the model's generation_config.json (auto) or not (vllm)."""
-    override_generation_config: dict[str, Any] | None = None
-    """Sampling defaults as JSON, over the model's own: `{"temperature": 0.5}`. `max_new_tokens` caps every answer."""
     routing_policy: Literal["prefix-aware", "least-loaded", "round-robin"] = "prefix-aware"
     """How a worker is chosen within a pool."""
     min_handoff_tokens: int = 256
@@ -68,12 +65,13 @@ class RouterConfig:
 
     @property
     def api_keys(self) -> tuple[str, ...]:
-        return as_tuple(self.api_key)
+        return self.api_key
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require_range(self, "port", 1, 65535)
         require_range(self, "ssl_cert_reqs", 0, 2)
         require_range(self, "min_handoff_tokens max_queued_requests drain_seconds", 0)
-        object.__setattr__(self, "api_key", keys if len(keys := self.api_keys) > 1 else next(iter(keys), None))
+        object.__setattr__(self, "api_key", as_tuple(self.api_key))
         if not all(key.strip() == key != "" and key.isprintable() for key in self.api_keys):
             raise BatonError("--api-key must be printable, not empty, and have no space or newline around it.")
