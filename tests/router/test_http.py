@@ -138,7 +138,7 @@ def test_a_grammar_that_compiles_for_minutes_is_refused_by_its_field(router):
 
 def test_a_hang_up_kills_the_process_that_works_for_it(router):
     assert router.call(COMPLETIONS, BODY, KEY)[0] == 200
-    frozen = router.forks()[1:]
+    frozen, hang_ups = router.forks()[1:], router.metrics().get("baton_request_failure_total 499", 0)
     for process in frozen:  # so no budget can be what ends one
         process.suspend()
     router.send(COMPLETIONS, BODY, KEY).close()
@@ -146,7 +146,7 @@ def test_a_hang_up_kills_the_process_that_works_for_it(router):
     for process in frozen:
         if process.is_running():
             process.resume()
-    assert router.metrics()["baton_request_failure_total 499"] == 1
+    assert router.metrics()["baton_request_failure_total 499"] == hang_ups + 1
 
 
 @pytest.fixture(scope="module")

@@ -16,10 +16,10 @@ from baton_router.api import jobs
 from baton_router.api.bodies import Json
 from baton_router.api.errors import EXPECTED, error_response, record_failure
 from baton_router.api.openapi import describe_api
+from baton_router.api.receiving import Bodies, unless_hung_up
 from baton_router.api.reply import make_reply
 from baton_router.api.routes.table import GENERATING, TOKENIZING
 from baton_router.config import RouterConfig
-from baton_router.http.receiving import Bodies, unless_hung_up
 from baton_router.model import ServedModel
 from baton_router.preprocessing.pool import ProcessPool, Result
 from baton_router.serving.admission import MOST_URGENT, Admission
