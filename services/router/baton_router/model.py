@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from baton.checkpoint.files import Checkpoint
-from baton.checkpoint.generation_config import sampling_defaults
+from baton.checkpoint.generation_config import max_new_tokens, sampling_defaults
 from baton.checkpoint.grammar import GrammarCompiler
 from baton.core.errors import InvalidRequest
 from baton.text.chat import Chat, ChatTemplate
@@ -32,7 +32,7 @@ class ServedModel:
         self.chat_stop_token_ids = sorted(self.template.stop_token_ids - checkpoint.eos_token_ids)
         overrides = config.override_generation_config or {}
         self.sampling_defaults = sampling_defaults(checkpoint, config.generation_config, overrides)
-        self.max_new_tokens: int | None = overrides.get("max_new_tokens")
+        self.max_new_tokens = max_new_tokens(config.generation_config, overrides)
         self._grammars = GrammarCompiler(checkpoint, sandboxed=True)
 
     def warm_up(self) -> None:

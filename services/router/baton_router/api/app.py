@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
 
@@ -11,6 +12,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
+from baton.core.seeds import Seeds
 from baton_router import metrics
 from baton_router.api import jobs
 from baton_router.api.bodies import Json
@@ -27,7 +29,7 @@ from baton_router.serving.dispatcher import Dispatcher
 
 
 def create_app(model: ServedModel, dispatcher: Dispatcher, processes: ProcessPool, config: RouterConfig) -> ASGIApp:
-    app, bodies = FastAPI(title="Baton", openapi_url=None), Bodies()
+    app, bodies, seeds = FastAPI(title="Baton", openapi_url=None), Bodies(), Seeds(config.seed)
     fleet, admission, created = dispatcher.fleet, Admission(config.max_queued_requests), int(time.time())
     metrics.CHOICES.set_function(lambda: admission.in_progress)
 
@@ -49,10 +51,11 @@ def create_app(model: ServedModel, dispatcher: Dispatcher, processes: ProcessPoo
         admission.check(fleet.max_num_seqs, MOST_URGENT)  # with no room at any priority, not even the body is read
         max_len, state = fleet.max_len(), request.state
         planned = await preprocess(request, jobs.plan, max_len, admission, fleet.max_num_seqs)
+        plan = replace(planned.plan, requests=[*map(seeds.give, planned.plan.requests)])  # forks would repeat seeds
         ticket = admission.admit(planned.choices, fleet.max_num_seqs, planned.priority)
         try:
             # Hashing and setting up a thousand choices would hold up every stream.
-            reply = partial(make_reply, planned.plan, dispatcher, model, max_len, ticket)
+            reply = partial(make_reply, plan, dispatcher, model, max_len, ticket)
             return await asyncio.to_thread(reply, state.arrived, state.request_id, stream=planned.stream)
         except BaseException:
             ticket.hold(0)
