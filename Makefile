@@ -1,5 +1,5 @@
 # `make run` and `make test` set up whatever they need in .venv.
-#   PYTHON=python3.12                                       which Python to use
+#   PYTHON=python3.12                                       which Python a new .venv gets
 #   TORCH_INDEX_URL=https://download.pytorch.org/whl/cpu    where torch comes from
 #   ARGS="--prefill 0"                                      more arguments for `baton serve` or pytest
 #   PIP_ARGS=--no-compile                                   more arguments for pip
@@ -21,7 +21,7 @@ run: .venv/.installed
 test: .venv/.installed-servers
 	$(BIN)/python -m pytest $(or $(ARGS),$(SIDE_BY_SIDE))
 
-test-full: .venv/.installed-servers
+test-full: .venv/.installed-full
 	$(BIN)/python -m pytest -m "" $(or $(ARGS),$(SIDE_BY_SIDE) --ignore $(ALONE))
 	$(if $(ARGS),,$(BIN)/python -m pytest -m "" $(ALONE))
 
@@ -63,9 +63,13 @@ check-images: .venv/.installed-dev
 define install
 @$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Baton needs Python 3.11 or newer; name one, as in: make run PYTHON=python3.12")'
 test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-$(INSTALL) $(if $(TORCH_INDEX_URL),--index-url "$(TORCH_INDEX_URL)" --no-deps) torch
-$(INSTALL) --editable ".$(EXTRAS)"
+@$(INSTALL) $(WHEELS) $(if $(TORCH_INDEX_URL),--index-url "$(TORCH_INDEX_URL)" --no-deps) torch || $(NOT_INSTALLED)
+@$(INSTALL) $(if $(EXTRAS),,$(WHEELS)) --editable ".$(EXTRAS)" || $(NOT_INSTALLED)
 endef
+# On a Python that is too new, pip would otherwise compile gRPC or NumPy for many minutes. Some test tools have no wheels.
+WHEELS := --only-binary :all:
+NOT_INSTALLED = { echo "pip failed on $$($(BIN)/python -V). If the package that it names has no wheel for this Python, \
+	use another: rm -r .venv && make $(MAKECMDGOALS) PYTHON=python3.12" >&2; exit 1; }
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(install)
@@ -81,3 +85,7 @@ endef
 	$(install)
 	$(BIN)/python scripts/install_servers.py
 	@touch .venv/.installed .venv/.installed-dev $@
+
+.venv/.installed-full: .venv/.installed-servers
+	$(BIN)/python scripts/install_servers.py --full
+	@touch $@

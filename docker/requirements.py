@@ -6,7 +6,7 @@ import tomllib
 from pathlib import Path
 
 # The router and the kvstore use none of these. Only `baton bench` and `baton plan` draw plots.
-NOT_IN_SLIM = {"matplotlib", "numba", "torch", "triton"}
+NOT_IN_SLIM = {"llvmlite", "matplotlib", "numba", "torch", "triton"}
 
 
 def requirements(project: dict, image: str) -> list[str]:

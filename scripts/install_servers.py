@@ -17,10 +17,12 @@ PACKAGES = {
     "valkey": ["valkey-server"],
     "cluster": ["bubblewrap", "etcd", "kubernetes-server 1.34.*", "kubernetes-client 1.34.*", "kubernetes-helm 4.*"],
 }
+# What only `make test-full` needs.
+FULL_PACKAGES = {"oldest-python": ["python 3.11.*"], "newest-python": ["python 3.15.*"]}
 
 
-async def install_from_conda_forge() -> None:
-    for name, specs in PACKAGES.items():
+async def install_from_conda_forge(packages: dict[str, list[str]]) -> None:
+    for name, specs in packages.items():
         records = await rattler.solve(["conda-forge"], specs, virtual_packages=rattler.VirtualPackage.detect())
         await rattler.install(records, SERVERS / name, show_progress=False)
 
@@ -39,7 +41,7 @@ def unpack_prometheus() -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run(install_from_conda_forge())
+    asyncio.run(install_from_conda_forge(FULL_PACKAGES if "--full" in sys.argv else PACKAGES))
     if shutil.which("apt-get") and not (SERVERS / "prometheus/usr/bin/promtool").exists():
         unpack_prometheus()
     os._exit(0)  # rattler's threads can abort the interpreter while it shuts down
