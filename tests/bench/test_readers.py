@@ -42,7 +42,10 @@ SAVED = {
     "clean": str.encode,
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16, big-endian": lambda text: f"\ufeff{text}".encode("utf-16-be"),
     "utf-16 without a bom": lambda text: text.encode("utf-16-be"),
+    "utf-32": lambda text: text.encode("utf-32"),
+    "joined": lambda text: "\ufeff\n\ufeff" + text + "\x1a",
     "crlf": lambda text: text.replace("\n", "\r\n"),
     "cr": lambda text: text.replace("\n", "\r"),
     "blank rows": lambda text: "\n" + text.replace("\n", " \n\n"),
@@ -95,6 +98,11 @@ def test_a_table_reads_the_same_however_it_is_spelled(read, content):
 def test_a_trace_reads_the_same_in_other_shapes(read, content):
     name = "m.csv" if content.startswith("timestamp") else "m.jsonl"
     assert read(name, content) == CLEAN["m.jsonl"][1]
+
+
+@pytest.mark.parametrize("text", ["£5", "1,2 €", "→←↑↓ §§§", "# coding: latin-1 é", "💩"])
+def test_no_other_encoding_is_guessed_for_utf_8(read, text):
+    assert read("p.txt", text + "\n")[0].text == read("p.jsonl", json.dumps({"prompt": text}))[0].text == text
 
 
 def test_conversations_with_no_question_are_counted_aloud(tmp_path):

@@ -1,6 +1,7 @@
 """Workload files, as people save them."""
 
 import gzip
+import io
 import json
 import re
 import zlib
@@ -15,6 +16,8 @@ from baton_bench.readers.rows import Row, to_rows
 _TITLE_LINES = 20
 _JSON_START = re.compile(r'^[ \t]*(?=\{\s*["\'}]|\[\s*(\{|"|\]\s*\Z))', re.MULTILINE)
 _FENCED = re.compile(r"```\w*\n(.*\n)```\s*", re.DOTALL)
+# Joining files with `cat` or `copy` leaves each one's BOM, and an end-of-file mark.
+_LEFTOVERS = re.compile(r"^\ufeff+|\x1a+\Z", re.MULTILINE)
 _JSON_SUFFIXES, _CSV_SUFFIXES = {".json", ".jsonl", ".ndjson"}, {".csv", ".tsv"}
 
 
@@ -42,8 +45,8 @@ def _read_text(file: Path) -> str:
     if data.startswith(b"\x1f\x8b"):
         data = gzip.decompress(data)
     # Bytes of an old code page do no harm in a title or a spare column, so only a prompt is refused for them.
-    text = data.decode(json.detect_encoding(data), "surrogateescape")
-    text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n").lstrip("\ufeff").rstrip("\x1a")
+    text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "surrogateescape").read()
+    text = _LEFTOVERS.sub("", text)
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise BadLine(line, "this is not text; unpack the file, or save it as CSV or JSON")

@@ -81,7 +81,7 @@ def _text(record: Record, name: str) -> str | None:
         return None
     if not isinstance(text, str):
         raise BadLine(record.line, f"the {name} must be text, not {text!r:.40}")
-    if re.search("[\udc80-\udcff]", text := text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")):
+    if re.search("[\udc80-\udcff]", text):
         raise BadLine(record.line, f"the {name} is not UTF-8 or UTF-16; save the file as UTF-8")
     return re.sub("[\ud800-\udfff]", "\ufffd", text)  # scraped text is sometimes cut inside an emoji
 
