@@ -47,6 +47,7 @@ proto: .venv/.installed-dev
 
 docs: .venv/.installed-dev
 	$(BIN)/python scripts/settings_doc.py > docs/settings.md
+	$(BIN)/python scripts/vllm_flags_doc.py
 	$(BIN)/python scripts/chart_schema.py > helm/baton/values.schema.json
 	$(BIN)/python scripts/dashboards.py helm/baton/files/dashboards
 
