@@ -4,16 +4,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from baton.core.beam_search import BeamSearchParams
     from baton.core.errors import BatonError
     from baton.core.sampling_params import SamplingParams
     from baton.core.structured import StructuredOutputsParams
     from baton.llm import LLM
 
-__all__ = ["LLM", "BatonError", "SamplingParams", "StructuredOutputsParams"]
+__all__ = ["LLM", "BatonError", "BeamSearchParams", "SamplingParams", "StructuredOutputsParams"]
 
 _HOMES = {
     "LLM": "baton.llm",
     "BatonError": "baton.core.errors",
+    "BeamSearchParams": "baton.core.beam_search",
     "SamplingParams": "baton.core.sampling_params",
     "StructuredOutputsParams": "baton.core.structured",
 }

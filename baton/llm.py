@@ -4,7 +4,7 @@ import itertools
 import logging
 import os
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields, replace
 from numbers import Integral
 from typing import Any, TypeVar
@@ -14,15 +14,25 @@ from tqdm.auto import tqdm
 from baton.checkpoint.files import open_checkpoint
 from baton.checkpoint.generation_config import sampling_defaults
 from baton.config.engine import EngineConfig, ModelChoice
+from baton.core.beam_search import Beam, BeamSearch, BeamSearchParams, check_beam_params
 from baton.core.errors import BatonError, InvalidRequest
-from baton.core.outputs import CompletionOutput, Logprob, RequestOutput
-from baton.core.request import GRAMMAR_FAILED_MESSAGE, NOT_FINITE_MESSAGE, Finish, Request, TokenLogprobs, split_choices
-from baton.core.sampling_params import SamplingParams
+from baton.core.outputs import BeamSearchOutput, BeamSearchSequence, CompletionOutput, Logprob, RequestOutput, ranked
+from baton.core.request import (
+    GRAMMAR_FAILED_MESSAGE,
+    NOT_FINITE_MESSAGE,
+    RULED_OUT_MESSAGE,
+    Finish,
+    Request,
+    TokenLogprobs,
+    split_choices,
+)
+from baton.core.sampling_params import SamplingParams, check_number
 from baton.engine.start import start_engine
 from baton.text.answer import Answer
 from baton.text.chat import Chat, ChatTemplate
 from baton.text.grammar import GrammarWriter
 from baton.text.history import Message
+from baton.text.prompts import longest_prompt, truncate, with_bad_words
 from baton.text.tokenizer import Tokenizer
 from baton.text.turn import Thinking, Turn
 
@@ -55,10 +65,11 @@ class LLM:
         if not isinstance(model, str | os.PathLike):
             raise BatonError(f"model must be a hub name or a folder, not {model!r}.")
         config = EngineConfig(**settings)
-        checkpoint = open_checkpoint(os.fspath(model), weights=not config.dummy_weights, revision=revision)
+        checkpoint = open_checkpoint(ModelChoice(os.fspath(model), revision=revision), weights=not config.dummy_weights)
         self._tokenizer = Tokenizer(checkpoint)
         self._template = ChatTemplate(self._tokenizer, chat_template)
         self._default_params = SamplingParams(**sampling_defaults(checkpoint))
+        self._eos_token_ids = checkpoint.eos_token_ids
         self._engine = start_engine(checkpoint, config)
         self._ids = itertools.count()
         self._lock = threading.Lock()
@@ -75,9 +86,12 @@ class LLM:
         prompt_list = [_as_dict(prompt) for prompt in _as_list(prompts)]
         all_params = _for_each(sampling_params or self._default_params, len(prompt_list), "sampling_params")
         priorities = _for_each(0 if priority is None else priority, len(prompt_list), "priority")
-        groups = [self._requests(*each) for each in zip(prompt_list, all_params, priorities, strict=True)]
+        groups = [
+            [replace(request, id=next(self._ids), params=choice) for choice in split_choices(request.params)]
+            for request in map(self._request, prompt_list, all_params, priorities)
+        ]
         with self._lock, tqdm(total=sum(map(len, groups)), desc="Generating", unit="seq", disable=not use_tqdm) as bar:
-            answers = self._run([request for group in groups for request in group], bar)
+            answers = self._run([request for group in groups for request in group], bar.update)
         return [
             RequestOutput(
                 prompt=prompt.get("prompt"),
@@ -110,38 +124,84 @@ class LLM:
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
         )
-        max_len = self._engine.limits.max_len
-        prompts = [self._template.encode(replace(chat, messages=turns), max_len).token_ids for turns in conversations]
-        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
+        all_params = _for_each(sampling_params or self._default_params, len(conversations), "sampling_params")
+        prompts = [
+            self._template.encode(replace(chat, messages=turns), self._longest_prompt(params)).token_ids
+            for turns, params in zip(conversations, all_params, strict=True)
+        ]
+        return self.generate(prompts, all_params, use_tqdm=use_tqdm)
 
-    def _requests(self, prompt: Mapping[str, Any], params: SamplingParams, priority: int) -> list[Request]:
+    def beam_search(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        params: BeamSearchParams,
+        *,
+        use_tqdm: bool = False,
+        concurrency_limit: int | None = None,
+        priority: int | Sequence[int] | None = None,
+    ) -> list[BeamSearchOutput]:
+        """The best `beam_width` continuations of each prompt. `concurrency_limit` prompts are searched at a time."""
+        if not isinstance(params, BeamSearchParams):
+            raise InvalidRequest(f"params must be BeamSearchParams, not {params!r:.40}.", "params")
+        prompt_list = [_as_dict(prompt) for prompt in _as_list(prompts)]
+        at_once = max(1, len(prompt_list)) if concurrency_limit is None else concurrency_limit
+        check_number("concurrency_limit", at_once, Integral, 1, 2**63 - 1)
+        width, eos, max_len = params.beam_width, self._eos_token_ids, self._engine.limits.max_len
+        sampling = SamplingParams(n=width, max_tokens=params.max_tokens, ignore_eos=params.ignore_eos, logprobs=width)
+        check_beam_params(sampling, eos, "beam_width")
+        priorities = _for_each(0 if priority is None else priority, len(prompt_list), "priority")
+        requests = map(self._request, prompt_list, itertools.repeat(sampling), priorities)
+        searches = [BeamSearch(request, eos, params.length_penalty, max_len) for request in requests]
+        with self._lock, tqdm(total=len(searches), desc="Searching", unit="prompt", disable=not use_tqdm) as bar:
+            while batch := list(itertools.islice((search for search in searches if search.running), at_once)):
+                self._advance(batch)
+                bar.update(sum(not search.running for search in batch))
+        return [
+            BeamSearchOutput([self._sequence(search.request, beam, params) for beam in search.finished])
+            for search in searches
+        ]
+
+    def _longest_prompt(self, params: SamplingParams) -> int:
         if not isinstance(params, SamplingParams):
             raise InvalidRequest(f"sampling_params must be SamplingParams, not {params!r:.40}.", "sampling_params")
-        limits, salt = self._engine.limits, str(prompt.get("cache_salt") or "")
+        return longest_prompt(params.truncate_prompt_tokens, self._engine.limits.max_len)
+
+    def _request(self, prompt: Mapping[str, Any], params: SamplingParams, priority: int) -> Request:
+        """For all of a prompt's choices."""
+        limits, longest = self._engine.limits, self._longest_prompt(params)
         if isinstance(prompt.get("prompt_token_ids"), Iterable):
-            token_ids = list(prompt["prompt_token_ids"])
+            token_ids = truncate(list(prompt["prompt_token_ids"]), params, limits.max_len)
         else:
-            token_ids = self._tokenizer.encode(prompt["prompt"], limits.max_len)
+            token_ids = truncate(
+                self._tokenizer.encode(prompt["prompt"], longest), params, limits.max_len, added_by=self._tokenizer
+            )
         grammar = ""
         if params.structured_outputs:
             turn = Turn(thinking=Thinking.NEVER, shape=params.structured_outputs)
             grammar = turn.grammar(GrammarWriter(self._tokenizer, self._engine.grammars))
-        requests = [
-            Request(
-                id=next(self._ids),
-                token_ids=token_ids,
-                prompt_len=len(token_ids),
-                params=choice,
-                priority=priority,
-                cache_salt=salt,
-                grammar=grammar,
-            )
-            for choice in split_choices(params)
-        ]
-        limits.check(requests[0])
-        return requests
+        request = Request(
+            id=0,  # each choice gets its own
+            token_ids=token_ids,
+            prompt_len=len(token_ids),
+            params=with_bad_words(params, self._tokenizer),
+            priority=priority,
+            cache_salt=str(prompt.get("cache_salt") or ""),
+            grammar=grammar,
+        )
+        limits.check(request)
+        return request
 
-    def _run(self, requests: list[Request], bar: Any) -> dict[int, Answer]:
+    def _advance(self, searches: list[BeamSearch]) -> None:
+        groups = [[self._step(search, beam) for beam in search.running] for search in searches]
+        answers = self._run([step for group in groups for step in group])
+        for search, group in zip(searches, groups, strict=True):
+            search.advance([answers[step.id].logprobs[0] for step in group])
+
+    def _step(self, search: BeamSearch, beam: Beam) -> Request:
+        token_ids = [*search.request.token_ids, *beam.token_ids]
+        return replace(search.request, id=next(self._ids), token_ids=token_ids, params=search.step_params(beam))
+
+    def _run(self, requests: list[Request], on_finish: Callable[[], object] = lambda: None) -> dict[int, Answer]:
         answers = {request.id: Answer(self._tokenizer, request.params) for request in requests}
         try:
             for request in requests:
@@ -150,11 +210,13 @@ class LLM:
                 for output in self._engine.step():
                     if answers[output.request_id].finish:  # a stop string lay inside a run of drafts
                         continue
+                    if output.finish is Finish.RULED_OUT:
+                        raise InvalidRequest(RULED_OUT_MESSAGE)
                     if output.finish in _FAILURES:
                         raise BatonError(_FAILURES[output.finish])
                     if answers[output.request_id].push(output).finish:
                         self._engine.abort(output.request_id)  # it knows nothing of stop strings
-                        bar.update()
+                        on_finish()
                 if self._engine.has_requests:
                     self._engine.wait_for_work()
         except BaseException:
@@ -165,17 +227,29 @@ class LLM:
     def _completion(self, index: int, answer: Answer) -> CompletionOutput:
         logprobs = [self._logprobs(*each) for each in zip(answer.token_ids, answer.logprobs, strict=False)]
         finish_reason = answer.finish and answer.finish.value
-        return CompletionOutput(index, answer.text, answer.token_ids, finish_reason, logprobs or None)
+        return CompletionOutput(
+            index, answer.text, answer.token_ids, finish_reason, logprobs or None, answer.stop_reason
+        )
 
     def _prompt_logprobs(self, request: Request, answer: Answer) -> list[dict[int, Logprob] | None] | None:
         if request.params.prompt_logprobs is None:
             return None
         return [None, *map(self._logprobs, request.token_ids[1:], answer.prompt_logprobs)]
 
+    def _sequence(self, request: Request, beam: Beam, params: BeamSearchParams) -> BeamSearchSequence:
+        tokens = [*request.token_ids, *beam.token_ids]
+        hidden = self._tokenizer.special_tokens if params.skip_special_tokens else {}
+        return BeamSearchSequence(
+            tokens=tokens,
+            logprobs=list(map(self._logprobs, beam.token_ids, beam.logprobs)),
+            cum_logprob=beam.cum_logprob,
+            text=self._tokenizer.decode([token for token in tokens if token not in hidden]),
+            finish_reason=beam.finish and beam.finish.value,
+        )
+
     def _logprobs(self, token_id: int, logprobs: TokenLogprobs) -> dict[int, Logprob]:
-        ranked = [(token_id, logprobs.logprob, logprobs.rank)]
-        ranked += [(top_id, logprob, rank) for rank, (top_id, logprob) in enumerate(logprobs.top, start=1)]
-        return {token: Logprob(logprob, rank, self._tokenizer.token_text(token)) for token, logprob, rank in ranked}
+        text = self._tokenizer.token_text
+        return {token: Logprob(logprob, rank, text(token)) for token, logprob, rank in ranked(token_id, logprobs)}
 
 
 def _as_list(prompts: Any) -> list[Prompt]:

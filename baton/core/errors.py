@@ -20,6 +20,12 @@ def context_length_exceeded(limit: int, detail: str, param: str = "prompt") -> I
     return InvalidRequest(message, param, "context_length_exceeded")
 
 
+def answer_too_long(limit: int, prompt_len: int, wanted: int, param: str) -> InvalidRequest:
+    # It has neither that code nor those words, since trimming the prompt would not help.
+    room = f"of this model's {limit} tokens, the prompt's {prompt_len} leave {limit - prompt_len} for the answer"
+    return InvalidRequest(f"{param} is too large at {wanted}: {room}.", param)
+
+
 def first_line(error: BaseException) -> str:
     """The gist of a library's error, for use inside a one-line message."""
     return str(error).strip().partition("\n")[0] or type(error).__name__

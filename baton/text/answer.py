@@ -9,7 +9,7 @@ from pydantic_core import from_json
 from baton.core.request import Finish, Output, TokenLogprobs
 from baton.core.sampling_params import SamplingParams
 from baton.text.message import Kind, Part, Piece
-from baton.text.scanner import start_of_partial_match
+from baton.text.stops import StopStrings
 from baton.text.tokenizer import Tokenizer
 from baton.text.turn import Turn, TurnReader
 
@@ -21,11 +21,12 @@ class Delta:
     """What an output added to an answer. All of its text is final."""
 
     text: str
+    """In a chat's turn, all that the model wrote, with its tags and any stop string."""
     tokens: range
     """Indices into the answer's `token_ids` and `logprobs`."""
     finish: Finish | None
     pieces: Sequence[Piece] = ()
-    """The same text, as it divides into the parts of a chat's turn."""
+    """The text, as it divides into the parts of a chat's turn."""
 
 
 class Answer:
@@ -37,17 +38,24 @@ class Answer:
         self.offsets: list[int] = []
         """Where each token begins in the text."""
         self.finish: Finish | None = None
-        self.stop_string: str | None = None
+        self.stop_reason: str | int | None = None
+        """The stop string or token that ended it, unless that was the tokenizer's EOS."""
         self.cached_tokens = 0
         self.prompt_logprobs: Sequence[TokenLogprobs] = ()
-        self.reader = TurnReader(turn) if turn else None
-        self._tokenizer, self._min_tokens, self._stops = tokenizer, params.min_tokens, params.stop_strings
+        self._stops = None
+        if stops := params.stop_strings:
+            self._stops = StopStrings(stops, keep=params.include_stop_str_in_output)
+        self.reader = TurnReader(turn, self._stops) if turn else None
+        self._tokenizer, self._min_tokens = tokenizer, params.min_tokens
         self._hidden = tokenizer.special_tokens if params.skip_special_tokens else {}
-        self._tags, self._keeps_stop = self.reader.tags if self.reader else (), params.include_stop_str_in_output
+        self._tags = self.reader.tags if self.reader else ()
         self._utf8 = _Utf8Decoder(errors="replace")
         self._released: list[str] = []
-        self._held = ""
         self._length = 0
+
+    @property
+    def stop_string(self) -> str | None:
+        return self._stops.found if self._stops else None
 
     @property
     def text(self) -> str:
@@ -67,42 +75,47 @@ class Answer:
             return False
 
     def push(self, output: Output) -> Delta:
-        first, text, reader = len(self.token_ids), "", self.reader
+        first, text, reader, stops = len(self.token_ids), "", self.reader, self._stops
         if not first:  # later legs hit what the first one computed
             self.cached_tokens, self.prompt_logprobs = output.cached_tokens, output.prompt_logprobs
         for index, token_id in enumerate(output.token_ids):
             self.token_ids.append(token_id)
             self.logprobs += output.logprobs[index : index + 1]
             self.offsets.append(self._length)
-            is_stop_token = output.finish is Finish.STOP and index == len(output.token_ids) - 1
-            if not is_stop_token and (token_id not in self._hidden or self._hidden[token_id] in self._tags):
-                text += (new := self._release(self._utf8.decode(self._tokenizer.token_bytes(token_id))))
+            if reader:
+                reader.message.token_count = len(self.token_ids)
+            if output.finish is Finish.STOP and index == len(output.token_ids) - 1:
+                self.stop_reason = None if token_id == self._tokenizer.pretrained.eos_token_id else token_id
+                break
+            if stops:
+                stops.are_active = len(self.token_ids) > self._min_tokens
+            if token_id not in self._hidden or self._hidden[token_id] in self._tags:
+                new = self._utf8.decode(self._tokenizer.token_bytes(token_id))
+                self._length += len(new)
+                text += new if reader or not stops else stops.push(new)
                 if reader:
                     reader.feed(new)
-                    self.finish = Finish.STOP if reader.is_over else self.finish
-            if self.finish:
+            elif stops and not (reader and reader.is_thinking):
+                text += self._match_hidden(token_id, stops)
+            if (stops and stops.found) or (reader and reader.is_over):
+                self.finish = Finish.STOP
                 break
-        rest = ""
-        if not self.finish and output.finish in (Finish.STOP, Finish.LENGTH):
-            # Held text can no longer become a stop string. A character that the limit cut short is dropped.
-            self.finish, rest = output.finish, self._held
-            text += rest
-        if reader and self.finish:
-            reader.end(rest)
+        if self.finish or output.finish in (Finish.STOP, Finish.LENGTH):
+            text += self._end(self.finish or output.finish)
         self._released.append(text)
         return Delta(text, range(first, len(self.token_ids)), self.finish, reader.take_events() if reader else ())
 
-    def _release(self, new: str) -> str:
-        self._length += len(new)
-        if not self._stops:
-            return new
-        text = self._held + new
-        if len(self.token_ids) > self._min_tokens:
-            # Only a stop that ends in the new text counts: one that ended earlier came before min_tokens.
-            starts = [text.find(stop, max(0, len(self._held) - len(stop) + 1)) for stop in self._stops]
-            if found := [(start, stop) for start, stop in zip(starts, self._stops, strict=True) if start >= 0]:
-                (start, self.stop_string), self.finish = min(found), Finish.STOP
-                return text[: start + self._keeps_stop * len(self.stop_string)]
-        cut = min(start_of_partial_match(text, stop) for stop in self._stops)
-        self._held = text[cut:]
-        return text[:cut]
+    def _match_hidden(self, token_id: int, stops: StopStrings) -> str:
+        placeholder = stops.placeholder(token_id, self._hidden[token_id])
+        if not self.reader:
+            return stops.push(placeholder)
+        self.reader.feed(placeholder)
+        return ""
+
+    def _end(self, finish: Finish | None) -> str:
+        """Held text can no longer become a stop string. A character that the limit cut short is dropped."""
+        if self.reader:
+            self.reader.end()
+        self.finish = Finish.STOP if self.stop_string else finish
+        self.stop_reason = self.stop_string or self.stop_reason
+        return self._stops.flush() if self._stops else ""

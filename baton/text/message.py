@@ -19,6 +19,8 @@ class Part:
     """How many calls came before it."""
     id: str = field(default_factory=lambda: secrets.token_hex(12))
     chunks: list[str] = field(default_factory=list)
+    ends: list[int] = field(default_factory=list)
+    """For each chunk, how many tokens the answer had when it was added."""
 
     @property
     def text(self) -> str:
@@ -40,7 +42,7 @@ class Message:
     def __init__(self, *, has_tools: bool, single_call: bool) -> None:
         self.parts: list[Part] = []
         self.unsent: list[Piece] = []
-        self.calls = 0
+        self.calls = self.token_count = 0
         self._has_tools, self._single_call = has_tools, single_call
         self._held_space, self._after_tag = "", False
 
@@ -88,5 +90,6 @@ class Message:
     def _add(self, text: str) -> None:
         part = self.parts[-1]
         part.chunks.append(text)
+        part.ends.append(self.token_count)
         _, before, is_first = self.unsent.pop() if self.unsent else (part, "", False)
         self.unsent.append((part, before + text, is_first))

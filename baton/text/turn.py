@@ -8,6 +8,7 @@ from baton.text.grammar import ANY_TEXT, GrammarWriter
 from baton.text.message import Message, Piece, SecondCall
 from baton.text.reasoning import THINK_TAGS, ReasoningFormat, Thinking
 from baton.text.scanner import Reading, Scanner
+from baton.text.stops import StopStrings
 from baton.text.tools.interface import CallFormat, Tool
 
 __all__ = ["Thinking", "Turn", "TurnReader"]
@@ -51,27 +52,34 @@ class Turn:
 
 
 class TurnReader:
-    def __init__(self, turn: Turn) -> None:
+    """Stop strings apply to its text and its calls, and not to its reasoning."""
+
+    def __init__(self, turn: Turn, stops: StopStrings | None = None) -> None:
         self.message = Message(has_tools=bool(turn.call_format), single_call=not turn.parallel_calls)
         self.tags = (turn.reasoning.opener, turn.reasoning.closer, *(turn.call_format.tags if turn.call_format else ()))
         self.is_over = False
         """It went on to a call that it may not make."""
         self.reasoning_tokens = 0
-        self._turn, self._text, self._is_thinking = turn, Scanner(), turn.thinking is Thinking.BEGUN
-        self._awaits_closer = False
+        self._turn, self._text, self.is_thinking = turn, Scanner(), turn.thinking is Thinking.BEGUN
+        self._awaits_closer, self._stops = False, stops
+        self._filter: StopStrings | None = None
+        """The stop strings, while what arrives is known to be no reasoning."""
         self._reading: Reading[None] | None = self._read()
 
     def feed(self, text: str) -> None:
         """One token's text."""
+        if self._filter:
+            text = self._filter.push(text)
         if not self._reading:
             self.message.add_text(text)
             return
-        was_thinking = self._is_thinking
+        was_thinking = self.is_thinking
         self._text.ahead += text
         self._go_on()
-        self.reasoning_tokens += was_thinking or self._is_thinking
+        self.reasoning_tokens += was_thinking or self.is_thinking
 
-    def end(self, rest: str) -> None:
+    def end(self, rest: str = "") -> None:
+        rest += self._filter.flush() if self._filter else ""
         self._text.ended = True
         if self._reading:
             self._text.ahead += rest
@@ -96,17 +104,36 @@ class TurnReader:
     def _read(self) -> Reading[None]:
         turn = self._turn
         # Some models write the opening tag although their prompt has it.
-        has_tag = turn.thinking is not Thinking.NEVER and (yield from self._text.accept(turn.reasoning.opener))
-        if has_tag or self._is_thinking:
+        has_tag = turn.thinking is not Thinking.NEVER and (yield from self._accept_opener())
+        if has_tag or self.is_thinking:
             yield from self._read_reasoning(has_tag=has_tag)
+        else:
+            self._begin_filtering()
         if format := turn.call_format:
             yield from self._read_calls(format)
         elif turn.reasoning.is_reserved and not turn.shape:
             yield from self._read_text(())
 
+    def _accept_opener(self) -> Reading[bool]:
+        text, stops = self._text, None if self.is_thinking else self._stops
+        while stops and not (text.ahead.strip() or text.ended):  # whitespace may go on and on
+            if stops.occur_in(text.ahead):
+                return False
+            yield
+        return (yield from text.accept(self._turn.reasoning.opener))
+
+    def _begin_filtering(self) -> None:
+        if stops := self._stops:
+            self._filter = stops
+            self._text.ahead = stops.push(self._text.ahead) + (stops.flush() if self._text.ended else "")
+
     def _read_reasoning(self, *, has_tag: bool) -> Reading[None]:
-        turn, text, message = self._turn, self._text, self.message
-        self._is_thinking = True
+        turn, text, message, stops = self._turn, self._text, self.message, self._stops
+        self.is_thinking, self._filter = True, None
+        if stops:
+            text.ahead += stops.flush()
+            if has_tag:
+                stops.meet_tag(turn.reasoning.opener)
         message.pass_tag()
         if has_tag and turn.reasoning.label:
             yield from text.accept(turn.reasoning.label)
@@ -120,8 +147,14 @@ class TurnReader:
                 text.ahead, self._awaits_closer = tag + text.ahead, True
                 break
             message.add_reasoning(tag)
-        self._is_thinking = False
+        self.is_thinking = False
         message.pass_tag()
+        if stops:
+            if tag == closer:
+                stops.meet_tag(closer)
+            while (yield from text.peek()) == "\n":  # these only set the tag apart
+                text.take(1)
+            self._begin_filtering()
 
     def _read_text(self, openers: tuple[str, ...]) -> Reading[str | None]:
         """Up to the opener of a call, which it returns, or to the end."""

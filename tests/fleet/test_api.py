@@ -62,6 +62,7 @@ def test_tokenize_and_detokenize(fleet):
     chat = fleet.call("/tokenize", begun)[1]
     assert fleet.call("/detokenize", chat)[1] == {"prompt": "<s>user: hello</s>assistant: So"}
     assert fleet.call(CHAT, begun | {"max_tokens": 1})[1]["usage"]["prompt_tokens"] == chat["count"]
+    assert fleet.call("/tokenize", {"prompt": "x" * 9 * MAX_LEN})[1]["count"] == 9 * MAX_LEN + 1
     assert fleet.call("/detokenize", {"tokens": [-1]})[1]["error"]["param"] == "tokens"
 
 
@@ -127,7 +128,15 @@ BAD_FIELDS = [
     ("cache_salt", 5),
     ("stop", [""] * 65),
     ("stop_token_ids", [5] * 1025),
-    ("allowed_token_ids", [5]),
+    ("allowed_token_ids", [VOCAB_SIZE]),
+    ("bad_words", [" "]),
+    ("bad_words", "word"),
+    ("prompt_logprobs", 1),  # in a stream
+    ("truncate_prompt_tokens", 0),
+    ("truncate_prompt_tokens", -2),
+    ("truncate_prompt_tokens", MAX_LEN + 1),
+    ("truncation_side", "middle"),
+    ("best_of", 2),
     ("suffix", "z"),
 ]
 BAD_CHAT_FIELDS = [
@@ -139,14 +148,13 @@ BAD_CHAT_FIELDS = [
     ("messages", [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]),
     ("top_logprobs", 2),
     ("max_completion_tokens", -1),
-    ("tools", [{"type": "function", "function": {"name": "f"}}]),
     ("tools", [{"type": "function", "function": {"name": 5}}]),
     ("tools", [{"type": "function", "function": {"name": "a b"}}]),
     ("tools", [{"type": "custom"}]),
     ("tool_choice", "required"),
     ("tool_choice", "always"),
     ("chat_template_kwargs", {"tokenize": True}),
-    ("echo", True),
+    ("add_special_tokens", True),
 ]
 
 
@@ -182,8 +190,7 @@ def test_extreme_but_sound_values_are_served(fleet, colocated, extreme):
         b"[]",
         b"null",
         b"\xff\xfe",
-        b'{"prompt": "\\ud800"}',
-        b'{"prompt": ' + b"[" * 10000 + b"]" * 10000 + b"}",
+        b'{"prompt": "a"',
     ],
     ids=lambda body: repr(body[:24]),
 )
@@ -203,8 +210,8 @@ def test_an_oversized_body_is_refused_unread(fleet):
 
 @pytest.mark.parametrize(
     "body",
-    [{"prompt": [5] * MAX_LEN}, {"prompt": "x" * 10**6}, {"prompt": "a", "max_tokens": 10**18}],
-    ids=["ids", "text", "answer"],
+    [{"prompt": [5] * MAX_LEN}, {"prompt": "x" * 10**6}, {"prompt": [5] * (MAX_LEN - 9), "max_tokens": 10}],
+    ids=["ids", "text", "with the answer"],
 )
 def test_past_the_context_limit(fleet, body):
     with pytest.raises(
@@ -224,5 +231,5 @@ def test_another_model_or_route_is_a_404_with_an_error_body(fleet):
 
 
 def test_a_stream_that_cannot_go_on_ends_in_an_error_that_the_client_raises(fleet):
-    with pytest.raises(openai.APIError, match="ruled out"):
+    with pytest.raises(openai.APIError, match="rule out"):
         list(fleet.complete("a", stream=True, min_tokens=1, stop_token_ids=[*range(VOCAB_SIZE), EOS]))

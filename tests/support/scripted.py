@@ -8,7 +8,7 @@ from dataclasses import replace
 import grpc
 import uvloop
 
-from baton.core.request import EngineStats, Finish, Limits, Output
+from baton.core.request import EngineStats, Finish, Limits, Output, TokenLogprobs
 from baton.rpc import PROTOCOL_VERSION, SERVER_OPTIONS, worker_pb2, worker_pb2_grpc
 from baton.worker.config import WorkerConfig
 from baton.worker.service import WorkerService
@@ -20,6 +20,11 @@ POISON = 13
 def token_at(position):
     """Letters, in the tiny tokenizer, so that a lost or repeated token shows."""
     return 66 + position % 26
+
+
+def logprobs_of(token, width):
+    """It is the likeliest, and the ids after it follow."""
+    return TokenLogprobs(-0.5, 1, [(token + rank, -0.5 - rank) for rank in range(width)])
 
 
 class ScriptedWorker:
@@ -91,7 +96,10 @@ class ScriptedWorker:
         finish = Finish.STOP if self.script and done == len(self.script) else Finish.LENGTH if done == limit else None
         if finish or self.failing:
             del self.requests[request.id]
-        return Output(request.id, finish=Finish.NOT_FINITE) if self.failing else Output(request.id, new, finish=finish)
+        if self.failing:
+            return Output(request.id, finish=Finish.NOT_FINITE)
+        width = request.params.logprobs
+        return Output(request.id, new, [] if width is None else [logprobs_of(token, width) for token in new], finish)
 
 
 @contextmanager

@@ -1,20 +1,22 @@
 """What every API's request comes down to, and the calls by which it is made and answered."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 from pydantic_core import to_json
 
-from baton.core.errors import context_length_exceeded
+from baton.core.errors import answer_too_long, context_length_exceeded
 from baton.core.request import Limits, Request
 from baton.core.sampling_params import SamplingParams
 from baton.text.answer import Answer, Delta
+from baton.text.prompts import with_bad_words
 from baton.text.turn import Turn
 from baton_router.api.bodies import Json
 from baton_router.api.sampling import GenerationBody
 from baton_router.model import ServedModel
+from baton_router.serving.beams import BeamSettings
 from baton_router.serving.generation import Generation
 
 # Escaped, since some clients take U+2028 and its like for the end of a line.
@@ -22,7 +24,7 @@ encode_json = partial(to_json, ensure_ascii=True, inf_nan_mode="null")
 
 
 class Writer(Protocol):
-    """Writes one reply, whole or as server-sent events."""
+    """Writes one reply, whole or as server-sent events. A list with an item for each token should be an iterator."""
 
     def whole(self, generation: Generation) -> Json: ...
 
@@ -39,6 +41,9 @@ class Plan:
     """One for each prompt."""
     writer: Writer
     turn: Turn | None = None
+    repeats_prompt: bool = False
+    """The reply holds the prompt's text, ids or logprobs, so it may be large."""
+    beam_search: BeamSettings | None = None
 
 
 class PlannedBody(GenerationBody, ABC):
@@ -46,13 +51,29 @@ class PlannedBody(GenerationBody, ABC):
     def plan(self, model: ServedModel, max_len: int) -> Plan:
         """It tokenizes and compiles, so it runs off the event loop."""
 
+    @property
+    def max_tokens_field(self) -> str:
+        return "max_tokens"
+
+    def sampling_params(self, model: ServedModel, defaults: Json, **own: Any) -> SamplingParams:
+        """`own` are those that the route spells in a way of its own."""
+        params = SamplingParams(**defaults | self.sampling_fields() | own)
+        if model.max_new_tokens and (params.max_tokens or 0) > model.max_new_tokens:
+            params = replace(params, max_tokens=model.max_new_tokens)
+        return with_bad_words(params, model.tokenizer)
+
     def request(
-        self, token_ids: list[int], field: str, params: SamplingParams, limits: Limits, grammar: str
+        self, token_ids: list[int], field: str, params: SamplingParams, model: ServedModel, max_len: int
     ) -> Request:
         length, wanted = len(token_ids), params.max_tokens or max(params.min_tokens, 1)
-        if length + wanted > limits.max_len:
-            detail = f"it has {length} tokens, and the answer needs {wanted}"
-            raise context_length_exceeded(limits.max_len, detail, field)
+        if length + wanted > max_len:
+            if length < min(wanted, max_len):  # the larger of the two is blamed
+                raise answer_too_long(
+                    max_len, length, wanted, self.max_tokens_field if params.max_tokens else "min_tokens"
+                )
+            raise context_length_exceeded(max_len, f"it has {length} tokens, and the answer needs {wanted}", field)
+        if params.max_tokens is None and model.max_new_tokens and length + model.max_new_tokens < max_len:
+            params = replace(params, max_tokens=model.max_new_tokens)
         request = Request(
             id=0,  # each leg gets its own
             token_ids=token_ids,
@@ -60,7 +81,6 @@ class PlannedBody(GenerationBody, ABC):
             params=params,
             priority=self.priority,
             cache_salt=self.cache_salt,
-            grammar=grammar,
         )
-        limits.check(request)
+        Limits(max_len, model.vocab_size).check(request)
         return request

@@ -3,18 +3,23 @@
 import asyncio
 import math
 import time
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from baton.config.logs import log_request
+from baton.text.answer import Delta
 from baton_router import metrics
 from baton_router.api.errors import EXPECTED, record_failure
-from baton_router.api.plan import Plan, Writer, encode_json
+from baton_router.api.pieces import PIECE_BYTES, json_pieces, next_piece
+from baton_router.api.plan import Plan, encode_json
 from baton_router.model import ServedModel
 from baton_router.serving.admission import Ticket
+from baton_router.serving.beams import BeamGeneration
 from baton_router.serving.dispatcher import Dispatcher
 from baton_router.serving.generation import Generation
 
@@ -22,6 +27,8 @@ from baton_router.serving.generation import Generation
 KEEP_ALIVE_SECONDS, _KEEP_ALIVE = 10.0, b": waiting\n\n"
 # A client that has read nothing for this long is taken to have hung up.
 LONGEST_PAUSE_SECONDS = 300
+# What covers more tokens than this is written off the event loop. With logprobs, a token costs a hundred times more.
+_MANY_TOKENS, _MANY_WITH_LOGPROBS = 4096, 32
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -30,9 +37,12 @@ _STREAM_HEADERS = [
 
 
 class Reply(Response):
-    def __init__(self, generation: Generation, writer: Writer, request_id: str, *, stream: bool) -> None:
+    def __init__(self, generation: Generation, plan: Plan, request_id: str, *, stream: bool) -> None:
         super().__init__()
-        self._generation, self._writer, self._request_id, self._stream = generation, writer, request_id, stream
+        self._generation, self._writer, self._request_id, self._stream = generation, plan.writer, request_id, stream
+        self._repeats_prompt, self._has_logprobs = plan.repeats_prompt, plan.requests[0].params.logprobs is not None
+        self._many_tokens = _MANY_WITH_LOGPROBS if self._has_logprobs else _MANY_TOKENS
+        self._may_have_large_events = self._repeats_prompt or self._has_logprobs or bool(plan.beam_search)
         self._silent = self._sent = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -65,13 +75,14 @@ class Reply(Response):
         await self._generation.start()
         async for _ in self._generation.deltas():
             pass
-        # With logprobs, a batch of long prompts makes a body that takes seconds to build.
-        is_large = any(answer.logprobs for answer in self._generation.answers)
-        body = await asyncio.to_thread(self._whole_body) if is_large else self._whole_body()
-        await Response(body, media_type="application/json")(scope, receive, send)
-
-    def _whole_body(self) -> bytes:
-        return encode_json(self._writer.whole(self._generation))
+        if not (self._repeats_prompt or self._generation.completion_tokens > self._many_tokens):
+            body = encode_json(self._writer.whole(self._generation))
+            await Response(body, media_type="application/json")(scope, receive, send)
+            return
+        pieces = json_pieces(await asyncio.to_thread(self._writer.whole, self._generation))
+        await send({"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"application/json")]})
+        await self._send_pieces(pieces, send)
+        await send({"type": "http.response.body", "body": b""})
 
     async def _send_events(self, scope: Scope, send: Send) -> None:
         await self._generation.start()
@@ -80,15 +91,32 @@ class Reply(Response):
         answers, write = self._generation.answers, self._writer.events
         try:
             async for deltas in self._generation.deltas():
+                if self._may_have_large_events and self._are_large(deltas):
+                    await self._send_pieces((write(index, answers[index], delta) for index, delta in deltas), send)
+                    continue
                 events = b"".join([write(index, answers[index], delta) for index, delta in deltas])
                 if events or self._silent:
                     body, self._silent, self._sent = events or _KEEP_ALIVE, False, True
                     await send({"type": "http.response.body", "body": body, "more_body": True})
-            last = self._writer.last_events(self._generation)
+            is_large, end = self._generation.completion_tokens > self._many_tokens, self._writer.last_events
+            last = await asyncio.to_thread(end, self._generation) if is_large else end(self._generation)
         except EXPECTED as error:  # the status has gone out
             record_failure(self._request_id, error)
             last = self._writer.failure_events(error)
         await send({"type": "http.response.body", "body": last})
+
+    def _are_large(self, deltas: list[tuple[int, Delta]]) -> bool:
+        has_prompt = self._repeats_prompt and any(not delta.tokens.start for _, delta in deltas)
+        return has_prompt or sum(len(delta.tokens) for _, delta in deltas) > self._many_tokens
+
+    async def _send_pieces(self, pieces: Iterator[bytes], send: Send) -> None:
+        """Each is made only when the client has room for it."""
+        while True:
+            if piece := await asyncio.to_thread(next_piece, pieces):
+                self._silent, self._sent = False, True
+                await send({"type": "http.response.body", "body": piece, "more_body": True})
+            if len(piece) < PIECE_BYTES:
+                return
 
     async def _wait_for_hang_up(self, receive: Receive) -> None:
         while True:
@@ -116,5 +144,6 @@ def make_reply(
 ) -> Reply:
     """It hashes the prompts, so it runs off the event loop."""
     requests = (replace(each, log_id=request_id) for each in plan.requests)
-    generation = Generation(dispatcher, model.tokenizer, requests, plan.turn, max_len, ticket, arrived)
-    return Reply(generation, plan.writer, request_id, stream=stream)
+    kind = partial(BeamGeneration, plan.beam_search) if plan.beam_search else Generation
+    generation = kind(dispatcher, model.tokenizer, requests, plan.turn, max_len, ticket, arrived)
+    return Reply(generation, plan, request_id, stream=stream)

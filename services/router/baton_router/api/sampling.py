@@ -15,10 +15,11 @@ class GenerationBody(Body):
     """A sampling field that is left out takes the model's default, or else that of `SamplingParams`."""
 
     unsupported = {  # noqa: RUF012 - a ClassVar
-        **dict.fromkeys(("audio", "chat_template", "prompt_embeds", "prompt_logprobs", "truncate_prompt_tokens"), ()),
-        **dict.fromkeys(("allowed_token_ids", "bad_words", "functions", "logits_processors"), ([],)),
+        **dict.fromkeys(("audio", "chat_template", "prompt_embeds", "structural_tag", "web_search_options"), ()),
+        **dict.fromkeys(("functions", "logits_processors"), ([],)),
+        # Completions and chats declare these, so only the other routes refuse them.
         **dict.fromkeys(("echo", "use_beam_search", "return_tokens_as_token_ids"), (False,)),
-        **dict.fromkeys(("structural_tag", "web_search_options"), ()),
+        "prompt_logprobs": (),
         "best_of": (1,),
         "modalities": ([], ["text"]),
         "suffix": ("",),
@@ -43,6 +44,9 @@ class GenerationBody(Body):
     ignore_eos: bool | None = None
     stop: str | Items[str] | None = None
     stop_token_ids: Items[StrictInt] | None = None
+    allowed_token_ids: Items[StrictInt] | None = None
+    bad_words: Items[str] | None = None
+    truncate_prompt_tokens: int | None = None
     skip_special_tokens: bool | None = None
     include_stop_str_in_output: bool | None = None
 

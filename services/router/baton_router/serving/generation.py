@@ -72,11 +72,12 @@ class Generation:
         """Returns once workers have accepted every choice, so that a refusal can still be an HTTP status."""
         for prompt in self._prompts:
             prompt.common_blocks = self._dispatcher.common_blocks(prompt.keys)
-        for choice in self._choices:
+        choices = self._starting()
+        for choice in choices:
             if not self._error:
                 self._dispatcher.dispatch(choice)
                 await asyncio.sleep(0)  # many long prompts take a while to place and serialize
-        while not all(choice.accepted for choice in self._choices):
+        while not all(choice.accepted for choice in choices):
             await self._next_change()
 
     async def deltas(self) -> AsyncIterator[list[tuple[int, Delta]]]:
@@ -126,6 +127,9 @@ class Generation:
         self._error = self._error or error
         self.stop()
         self.nudge()
+
+    def _starting(self) -> Sequence[Choice]:
+        return self._choices
 
     def _next_change(self) -> asyncio.Future[None]:
         """A bare future, which costs a token less than an asyncio.Event does."""

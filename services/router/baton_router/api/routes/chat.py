@@ -6,52 +6,59 @@ from typing import Annotated
 from pydantic import Field
 
 from baton.core.errors import InvalidRequest
-from baton.core.request import Finish, Limits, Request
-from baton.core.sampling_params import MAX_LOGPROBS, SamplingParams
+from baton.core.request import Finish, Request
+from baton.core.sampling_params import MAX_LOGPROBS
 from baton.text.answer import Answer, Delta
 from baton.text.chat import Chat, ChatPrompt
+from baton.text.history import plain_text
 from baton.text.message import Kind, Part, Piece
+from baton.text.prompts import longest_prompt, truncate
 from baton.text.turn import Thinking, Turn
 from baton_router.api.bodies import Items, Json
-from baton_router.api.choices import ChoicesWriter, StreamOptions, finite
-from baton_router.api.plan import Plan, PlannedBody
-from baton_router.api.shapes import ShapeFields
+from baton_router.api.choices import ChoicesBody, ChoicesWriter
+from baton_router.api.plan import Plan, encode_json
 from baton_router.api.tools import ToolFields
 from baton_router.model import ServedModel
+from baton_router.serving.generation import Generation
 
 
-class ChatBody(PlannedBody, ShapeFields, ToolFields):
-    unsupported = {**PlannedBody.unsupported, "add_special_tokens": (False,)}  # noqa: RUF012 - a ClassVar
+class ChatBody(ChoicesBody, ToolFields):
+    unsupported = {**ChoicesBody.unsupported, "add_special_tokens": (False,)}  # noqa: RUF012 - a ClassVar
 
     messages: Items[Json]
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] = 0
-    stream_options: StreamOptions = StreamOptions()
     reasoning_effort: str | None = None
     documents: Items[Json] | None = None
     chat_template_kwargs: Json = Field(default_factory=dict)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 
+    @property
+    def max_tokens_field(self) -> str:
+        return "max_completion_tokens" if self.max_completion_tokens else "max_tokens"
+
     def plan(self, model: ServedModel, max_len: int) -> Plan:
         request, turn = self.request_and_turn(model, max_len)
-        return Plan([request], ChatWriter(model, self.stream_options), turn)
+        return self.make_plan(model, ChatWriter(self, model, [request]), turn)
 
     def request_and_turn(
         self, model: ServedModel, max_len: int, *, cut_max_tokens: bool = False
     ) -> tuple[Request, Turn]:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequest("top_logprobs needs logprobs to be true.", "top_logprobs")
-        given = model.sampling_defaults | self.sampling_fields()
-        given["max_tokens"] = self.max_completion_tokens or self.max_tokens
+        own: Json = {"max_tokens": self.max_completion_tokens or self.max_tokens}
         if model.chat_stop_token_ids and not self.ignore_eos:
-            given["stop_token_ids"] = [*(self.stop_token_ids or ()), *model.chat_stop_token_ids]
-        params = SamplingParams(**given, logprobs=self.top_logprobs if self.logprobs else None)
+            own["stop_token_ids"] = [*(self.stop_token_ids or ()), *model.chat_stop_token_ids]
+        logprobs = self.top_logprobs if self.logprobs else None
+        scores_prompt = self.echo and not self.stream and self.prompt_logprobs is None
+        params = self.params_with_logprobs(model, logprobs, logprobs if scores_prompt else None, **own)
         prompt, (shape, shape_field) = self.prompt(model, max_len), self.shape()
-        if cut_max_tokens and len(prompt.token_ids) + (params.max_tokens or 0) > max_len:
+        token_ids = truncate(prompt.token_ids, params, max_len, self.truncation_side)
+        if cut_max_tokens and len(token_ids) + (params.max_tokens or 0) > max_len:
             params = replace(params, max_tokens=None)
-        request = self.request(prompt.token_ids, "messages", params, Limits(max_len, model.vocab_size), "")
+        request = self.request(token_ids, "messages", params, model, max_len)
         turn = Turn(thinking=prompt.thinking, reasoning=model.template.reasoning, shape=shape, shape_field=shape_field)
         turn = self.with_calls(turn, model.template.call_format)
         if shape and self.continue_final_message and turn.thinking is not Thinking.BEGUN:
@@ -71,52 +78,60 @@ class ChatBody(PlannedBody, ShapeFields, ToolFields):
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
         )
-        return model.template.encode(chat, max_len)
+        return model.template.encode(chat, longest_prompt(self.truncate_prompt_tokens, max_len))
+
+    def echoed_text(self) -> str:
+        """The last message's, if the answer has its role."""
+        last, opens_turn = self.messages[-1], self.add_generation_prompt and not self.continue_final_message
+        is_echoed = self.echo and (last.get("role") == "assistant" or not opens_turn)
+        return plain_text(last.get("content") or "", "messages") if is_echoed else ""
 
 
 class ChatWriter(ChoicesWriter):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, model: ServedModel, options: StreamOptions) -> None:
-        super().__init__(model.name, options)
-        self._tokenizer = model.tokenizer
+    def __init__(self, body: ChatBody, model: ServedModel, requests: list[Request]) -> None:
+        super().__init__(body, model, requests)
+        self._echo = body.echoed_text()
+
+    def whole(self, generation: Generation) -> Json:
+        return super().whole(generation) | self._about_prompt(0, generation.answers[0])
 
     def choice(self, index: int, answer: Answer) -> Json:
-        text, reasoning = (_joined(answer, kind) for kind in (Kind.TEXT, Kind.REASONING))
+        text, reasoning = self._echo + _joined(answer, Kind.TEXT), _joined(answer, Kind.REASONING)
         calls = [_call(part, part.text) for part in answer.parts if part.kind is Kind.CALL]
         message = {"role": "assistant", "content": text or (None if calls else ""), "refusal": None}
         extras = (_reasoning(reasoning) if reasoning else {}) | ({"tool_calls": calls} if calls else {})
-        logprobs = self._logprobs(answer, range(len(answer.token_ids)))
-        return {"index": index, "message": message | extras, "logprobs": logprobs, "finish_reason": _reason(answer)}
+        choice = {"index": index, "message": message | extras, "token_ids": None}
+        return choice | self._about_tokens(answer, range(len(answer.token_ids)), is_last=True)
+
+    def events(self, index: int, answer: Answer, delta: Delta) -> bytes:
+        events = super().events(index, answer, delta)
+        # Sent with the first token, not sooner, so that a client that times its first chunk measures something.
+        return events if delta.tokens.start else self._opening(index) + events
 
     def chunks(self, index: int, answer: Answer, delta: Delta) -> list[Json]:
-        changes, logprobs = list(map(_change, delta.pieces)), self._logprobs(answer, delta.tokens)
-        if not changes and (delta.finish or logprobs):
-            changes.append({})
-        chunks: list[Json] = [
-            {"index": index, "delta": change, "logprobs": None, "finish_reason": None} for change in changes
-        ]
-        if delta.finish or logprobs:
-            chunks[-1] |= {"logprobs": logprobs, "finish_reason": delta.finish and _reason(answer)}
-        # Sent with the first token, not sooner, so that a client that times its first chunk measures something.
-        if not delta.tokens.start:
-            opening = {"role": "assistant", "content": ""}
-            chunks.insert(0, {"index": index, "delta": opening, "logprobs": None, "finish_reason": None})
+        chunks = [_chunk(index, _change(piece)) for piece in delta.pieces]
+        if delta.finish or answer.logprobs or self._returns_ids:
+            chunks = chunks or [_chunk(index, {})]
+            chunks[-1] |= self._about_tokens(answer, delta.tokens, is_last=bool(delta.finish))
         return chunks
 
-    def _logprobs(self, answer: Answer, tokens: range) -> Json | None:
-        if not answer.logprobs:
-            return None
-        content = [
-            self._token(answer.token_ids[i], answer.logprobs[i].logprob)
-            | {"top_logprobs": [self._token(*candidate) for candidate in answer.logprobs[i].top]}
-            for i in tokens
-        ]
-        return {"content": content, "refusal": None}
+    def _opening(self, index: int) -> bytes:
+        before, after = self._before, self._ending(index, 0)
+        ids = b'],"prompt_token_ids":' + encode_json(self.requests[0].token_ids) if self._returns_ids else b"]"
+        opening = before + encode_json(_chunk(index, {"role": "assistant", "content": ""})) + ids + after[1:]
+        return opening + (before + encode_json(_chunk(index, {"content": self._echo})) + after if self._echo else b"")
 
-    def _token(self, token_id: int, logprob: float) -> Json:
-        text, data = self._tokenizer.token_text(token_id), self._tokenizer.token_bytes(token_id)
-        return {"token": text, "logprob": finite(logprob), "bytes": list(data)}
+    def _about_tokens(self, answer: Answer, tokens: range, *, is_last: bool) -> Json:
+        logprobs = {"content": self._tokens.chat_entries(answer, tokens), "refusal": None} if answer.logprobs else None
+        ids = {"token_ids": answer.token_ids[tokens.start : tokens.stop]} if self._returns_ids else {}
+        ending = {"finish_reason": _reason(answer), "stop_reason": answer.stop_reason} if is_last else {}
+        return {"logprobs": logprobs} | ending | ids
+
+
+def _chunk(index: int, change: Json) -> Json:
+    return {"index": index, "delta": change, "logprobs": None, "finish_reason": None}
 
 
 def _change(piece: Piece) -> Json:

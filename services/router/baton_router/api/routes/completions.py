@@ -1,29 +1,25 @@
 """/v1/completions."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any
 
 from pydantic import StrictInt
 
 from baton.core.errors import InvalidRequest
-from baton.core.request import Finish, Limits, TokenLogprobs
-from baton.core.sampling_params import SamplingParams
+from baton.core.request import Finish, Request, TokenLogprobs
 from baton.text.answer import Answer, Delta
+from baton.text.prompts import count_bos, longest_prompt, truncate
 from baton.text.tokenizer import Tokenizer
 from baton.text.turn import Thinking, Turn
 from baton_router.api.bodies import Items, Json
-from baton_router.api.choices import ChoicesWriter, StreamOptions, finite
-from baton_router.api.plan import Plan, PlannedBody
+from baton_router.api.choices import ChoicesBody, ChoicesWriter
+from baton_router.api.logprobs import finite
+from baton_router.api.plan import Plan
 from baton_router.api.sampling import MAX_CHOICES_IN_ALL
-from baton_router.api.shapes import ShapeFields
 from baton_router.model import ServedModel
-from baton_router.serving.generation import Generation
-
-Scored = tuple[int, TokenLogprobs | None, int]
-"""A token's id, its logprobs, and where it begins in the text."""
 
 
 @dataclass(frozen=True)
@@ -33,14 +29,12 @@ class Echo:
     offsets: list[int]
 
 
-class CompletionBody(PlannedBody, ShapeFields):
-    unsupported = {**PlannedBody.unsupported, "tools": ([],)}  # noqa: RUF012 - a ClassVar
+class CompletionBody(ChoicesBody):
+    unsupported = {**ChoicesBody.unsupported, "tools": ([],)}  # noqa: RUF012 - a ClassVar
 
     prompt: str | Items[StrictInt] | Items[str] | Items[Items[StrictInt]]
     logprobs: int | None = None
-    echo: bool = False
     add_special_tokens: bool = True
-    stream_options: StreamOptions = StreamOptions()
 
     @property
     def only_echoes(self) -> bool:
@@ -51,9 +45,10 @@ class CompletionBody(PlannedBody, ShapeFields):
         return min(super().count_choices() * len(self._prompts()), MAX_CHOICES_IN_ALL)
 
     def plan(self, model: ServedModel, max_len: int) -> Plan:
-        given: Json = model.sampling_defaults | self.sampling_fields() | ({"max_tokens": 1} if self.only_echoes else {})
-        params, prompts = SamplingParams(**given, logprobs=self.logprobs), self._prompts()
-        params = replace(params, prompt_logprobs=self.logprobs) if self.echo else params
+        own: Json = {"max_tokens": 1} if self.only_echoes else {}
+        echoes_text = self.echo and not self.return_token_ids  # or else the ids stand for it
+        params = self.params_with_logprobs(model, self.logprobs, self.logprobs if echoes_text else None, **own)
+        prompts = self._prompts()
         if len(prompts) * params.n > MAX_CHOICES_IN_ALL:
             raise InvalidRequest(f"The number of prompts times n must be {MAX_CHOICES_IN_ALL} or less.", "prompt")
         shape, shape_field = self.shape()
@@ -62,13 +57,15 @@ class CompletionBody(PlannedBody, ShapeFields):
         for prompt in prompts:
             # Empty text stays empty, and is refused, even where the tokenizer would add a BOS.
             is_text = prompt and isinstance(prompt, str)
-            ids = (
-                tokenizer.encode(prompt, max_len, add_special_tokens=self.add_special_tokens) if is_text else [*prompt]
-            )
-            requests.append(self.request(ids, "prompt", params, Limits(max_len, model.vocab_size), grammar))
-            if self.echo:
-                echoes += [_echo(prompt if is_text else tokenizer.decode(ids), ids, tokenizer)] * params.n
-        return Plan(requests, CompletionWriter(self, model, echoes))
+            bound, special = longest_prompt(params.truncate_prompt_tokens, max_len), self.add_special_tokens
+            whole = tokenizer.encode(prompt, bound, add_special_tokens=special) if is_text else [*prompt]
+            added_by = tokenizer if is_text and special else None
+            ids = truncate(whole, params, max_len, self.truncation_side, added_by)
+            requests.append(replace(self.request(ids, "prompt", params, model, max_len), grammar=grammar))
+            if echoes_text:
+                text = prompt if is_text and ids is whole else tokenizer.decode(ids[count_bos(ids, added_by) :])
+                echoes += [_echo(text, ids, tokenizer)] * params.n
+        return self.make_plan(model, CompletionWriter(self, model, requests, echoes))
 
     def _prompts(self) -> list[Any]:
         is_batch = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
@@ -85,37 +82,50 @@ def _echo(text: str, token_ids: list[int], tokenizer: Tokenizer) -> Echo:
 class CompletionWriter(ChoicesWriter):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, body: CompletionBody, model: ServedModel, echoes: Sequence[Echo] = ()) -> None:
-        super().__init__(model.name, body.stream_options)
-        self._text, self._echoes, self._only_echoes = model.tokenizer.token_text, echoes, body.only_echoes
+    def __init__(
+        self, body: CompletionBody, model: ServedModel, requests: list[Request], echoes: Sequence[Echo] = ()
+    ) -> None:
+        super().__init__(body, model, requests)
+        self._echoes, self._only_echoes, self._width = echoes, body.only_echoes, body.logprobs
 
     def choice(self, index: int, answer: Answer) -> Json:
-        return self.chunks(index, answer, Delta(answer.text, range(len(answer.token_ids)), answer.finish))[0]
+        [choice] = self.chunks(index, answer, Delta(answer.text, range(len(answer.token_ids)), answer.finish))
+        return choice | {"token_ids": choice.get("token_ids")} | self._about_prompt(index, answer)
 
     def chunks(self, index: int, answer: Answer, delta: Delta) -> list[Json]:
+        reason = answer.stop_reason if delta.finish else None
         if self._only_echoes:
-            delta = Delta("", range(0), Finish.LENGTH)
-        echo = self._echoes[index] if self._echoes else None
-        text = echo.text + delta.text if echo and not delta.tokens.start else delta.text
-        logprobs = self._logprobs(answer, delta.tokens, echo) if answer.logprobs else None
-        choice = {"index": index, "text": text, "logprobs": logprobs, "finish_reason": delta.finish}
+            delta, reason = Delta("", range(0), Finish.LENGTH), None
+        echo, tokens = self._echoes[index] if self._echoes else None, delta.tokens
+        text = echo.text + delta.text if echo and not tokens.start else delta.text
+        logprobs = self._logprobs(answer, tokens, echo) if answer.logprobs else None
+        choice = {
+            "index": index,
+            "text": text,
+            "logprobs": logprobs,
+            "finish_reason": delta.finish,
+            "stop_reason": reason,
+        }
+        if self._returns_ids:
+            prompt = None if tokens.start else self._request(index).token_ids
+            return [choice | {"prompt_token_ids": prompt, "token_ids": answer.token_ids[tokens.start : tokens.stop]}]
         return [choice] if text or delta.finish or logprobs else []
 
-    def usage(self, generation: Generation) -> Json:
-        nothing = {"completion_tokens": 0, "total_tokens": generation.prompt_tokens}
-        return super().usage(generation) | (nothing if self._only_echoes else {})
+    def _counts(self, prompt_tokens: int, completion_tokens: int) -> Json:
+        return super()._counts(prompt_tokens, 0 if self._only_echoes else completion_tokens)
 
     def _logprobs(self, answer: Answer, tokens: range, echo: Echo | None) -> Json:
-        shift = len(echo.text) if echo else 0
-        scored: list[Scored] = [(answer.token_ids[i], answer.logprobs[i], shift + answer.offsets[i]) for i in tokens]
-        if echo and not tokens.start:
-            scored[:0] = zip(echo.token_ids, [None, *answer.prompt_logprobs], echo.offsets, strict=True)
-        return {
-            "tokens": [self._text(token_id) for token_id, _, _ in scored],
-            "token_logprobs": [logprobs and finite(logprobs.logprob) for _, logprobs, _ in scored],
-            "top_logprobs": [logprobs and self._top(token_id, logprobs) for token_id, logprobs, _ in scored],
-            "text_offset": [offset for _, _, offset in scored],
-        }
+        shift, writer, own = len(echo.text) if echo else 0, self._tokens, slice(tokens.start, tokens.stop)
+        echo = None if tokens.start else echo
+        token_ids = (echo.token_ids if echo else []) + answer.token_ids[own]
 
-    def _top(self, token_id: int, logprobs: TokenLogprobs) -> dict[str, float]:
-        return {self._text(each): finite(logprob) for each, logprob in [*logprobs.top, (token_id, logprobs.logprob)]}
+        def reports() -> Iterator[TokenLogprobs | None]:
+            return chain([None], answer.prompt_logprobs, answer.logprobs[own]) if echo else iter(answer.logprobs[own])
+
+        scored = zip(token_ids, reports(), strict=True)
+        return {
+            "tokens": map(writer.text, token_ids),
+            "token_logprobs": (report and finite(report.logprob) for report in reports()),
+            "top_logprobs": (report and writer.by_text(token_id, report, self._width) for token_id, report in scored),
+            "text_offset": (echo.offsets if echo else []) + [shift + offset for offset in answer.offsets[own]],
+        }

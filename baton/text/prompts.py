@@ -1,0 +1,57 @@
+"""The sampling fields that the edge turns into token ids: `truncate_prompt_tokens` and `bad_words`."""
+
+from dataclasses import replace
+from typing import Literal
+
+from baton.core.errors import InvalidRequest
+from baton.core.sampling_params import SamplingParams
+from baton.text.tokenizer import MAX_TOKENIZED, Tokenizer
+
+Side = Literal["left", "right"]
+
+
+def longest_prompt(truncate_prompt_tokens: int | None, max_len: int) -> int:
+    """What the tokenizer may refuse text past."""
+    return max_len if truncate_prompt_tokens is None else max(max_len, MAX_TOKENIZED)
+
+
+def truncate(
+    token_ids: list[int], params: SamplingParams, max_len: int, side: Side = "left", added_by: Tokenizer | None = None
+) -> list[int]:
+    """Cut from one side to `truncate_prompt_tokens`. A BOS that was `added_by` a tokenizer stays."""
+    if (count := params.truncate_prompt_tokens) is None:
+        return token_ids
+    if count > max_len:
+        message = f"truncate_prompt_tokens must be at most {max_len}, the model's limit, or -1 for as many as fit."
+        raise InvalidRequest(message, "truncate_prompt_tokens")
+    if count in (-1, max_len):
+        answer = params.max_tokens or max(params.min_tokens, 1)
+        count = max_len - (answer if answer < max_len else 1)
+    if len(token_ids) <= count:
+        return token_ids
+    if side == "right":
+        return token_ids[:count]
+    bos = count_bos(token_ids, added_by)
+    return token_ids[:bos] + token_ids[len(token_ids) - count + bos :]
+
+
+def count_bos(token_ids: list[int], added_by: Tokenizer | None) -> int:
+    return int(added_by is not None and added_by.encode("", 1)[:1] == token_ids[:1])
+
+
+def with_bad_words(params: SamplingParams, tokenizer: Tokenizer) -> SamplingParams:
+    """A word has one spelling at the start of a text and another after a space."""
+    if not params.bad_words:
+        return params
+    spellings = dict.fromkeys(map(tuple, params.bad_words_token_ids or ()))
+    for word in params.bad_words:
+        try:
+            bare, spaced = (
+                tokenizer.encode(space + word.lstrip(), MAX_TOKENIZED, add_special_tokens=False) for space in ("", " ")
+            )
+        except InvalidRequest as error:
+            raise InvalidRequest(str(error).replace("prompt", "bad_words", 1), "bad_words") from error
+        if not bare:
+            raise InvalidRequest(f"bad_words holds {word!r:.40}, which comes to no token.", "bad_words")
+        spellings |= dict.fromkeys(map(tuple, (bare, spaced)))
+    return replace(params, bad_words_token_ids=list(spellings))
