@@ -1,19 +1,19 @@
 """Offline inference: an engine and a tokenizer in the caller's process."""
 
 import itertools
-import logging
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from numbers import Integral
 from typing import Any, TypeVar
 
 from tqdm.auto import tqdm
 
 from baton.checkpoint.files import open_checkpoint
-from baton.checkpoint.generation_config import sampling_defaults
-from baton.config.engine import EngineConfig, ModelChoice
+from baton.checkpoint.generation_config import max_new_tokens, sampling_defaults
+from baton.config.engine import ModelChoice
+from baton.config.keywords import read_keywords
 from baton.core.beam_search import Beam, BeamSearch, BeamSearchParams, check_beam_params
 from baton.core.errors import BatonError, InvalidRequest
 from baton.core.outputs import BeamSearchOutput, BeamSearchSequence, CompletionOutput, Logprob, RequestOutput, ranked
@@ -27,6 +27,7 @@ from baton.core.request import (
     split_choices,
 )
 from baton.core.sampling_params import SamplingParams, check_number
+from baton.core.seeds import Seeds
 from baton.engine.start import start_engine
 from baton.text.answer import Answer
 from baton.text.chat import Chat, ChatTemplate
@@ -41,8 +42,6 @@ Prompt = str | Sequence[int] | Mapping[str, Any]
 
 Item = TypeVar("Item")
 
-log = logging.getLogger(__name__)
-
 _FAILURES = {Finish.NOT_FINITE: NOT_FINITE_MESSAGE, Finish.GRAMMAR_FAILED: GRAMMAR_FAILED_MESSAGE}
 
 
@@ -55,20 +54,17 @@ class LLM:
         chat_template: str | None = None,
         **settings: Any,
     ) -> None:
-        """`settings` are the engine's flags, spelled with underscores: `dtype="float32"`, `max_model_len=2048`."""
-        if settings.pop("trust_remote_code", False):
-            log.warning("trust_remote_code has no effect: Baton never runs a checkpoint's code")
-        settings.pop("language_model_only", None)  # only the text model is ever loaded
-        known = [field.name for field in fields(EngineConfig)]
-        if unknown := settings.keys() - known:
-            raise BatonError(f"LLM has no setting {min(unknown)!r}; it takes {', '.join(known)}.")
+        """`settings` are flags, spelled with underscores: `dtype="float32"`, `max_model_len=2048`."""
         if not isinstance(model, str | os.PathLike):
             raise BatonError(f"model must be a hub name or a folder, not {model!r}.")
-        config = EngineConfig(**settings)
-        checkpoint = open_checkpoint(ModelChoice(os.fspath(model), revision=revision), weights=not config.dummy_weights)
+        choice, config, sampling = read_keywords(model, settings | {"revision": revision})
+        checkpoint = open_checkpoint(choice, weights=not config.dummy_weights)
         self._tokenizer = Tokenizer(checkpoint)
         self._template = ChatTemplate(self._tokenizer, chat_template)
-        self._default_params = SamplingParams(**sampling_defaults(checkpoint))
+        source, overrides = sampling.generation_config, sampling.override_generation_config
+        max_tokens = max_new_tokens(source, overrides) or SamplingParams.max_tokens
+        self._default_params = SamplingParams(**sampling_defaults(checkpoint, source, overrides), max_tokens=max_tokens)
+        self._seeds = Seeds(sampling.seed)
         self._eos_token_ids = checkpoint.eos_token_ids
         self._engine = start_engine(checkpoint, config)
         self._ids = itertools.count()
@@ -88,7 +84,7 @@ class LLM:
         priorities = _for_each(0 if priority is None else priority, len(prompt_list), "priority")
         groups = [
             [replace(request, id=next(self._ids), params=choice) for choice in split_choices(request.params)]
-            for request in map(self._request, prompt_list, all_params, priorities)
+            for request in map(self._seeds.give, map(self._request, prompt_list, all_params, priorities))
         ]
         with self._lock, tqdm(total=sum(map(len, groups)), desc="Generating", unit="seq", disable=not use_tqdm) as bar:
             answers = self._run([request for group in groups for request in group], bar.update)
