@@ -137,6 +137,16 @@ def test_a_long_prompt_is_blamed(refusal, length, max_tokens):
     assert all(phrase in str(error) for phrase in ("maximum context length is", "prompt is too long"))
 
 
+@pytest.mark.parametrize("given", [{"prompt_logprobs": 20}, {"echo": True, "logprobs": 20}], ids=str)
+def test_a_request_may_not_score_more_than_the_router_can_hold(model, given):
+    def plan(n):
+        return CompletionBody.parse(given | {"prompt": [[5] * 1000] * 2, "n": n}).plan(model, 2000)
+
+    assert plan(99).requests[0].params.prompt_logprobs == 20
+    with pytest.raises(InvalidRequest, match=f"^{next(iter(given))} asks for 4200000 logprobs"):
+        plan(100)
+
+
 @pytest.mark.parametrize("body", SOUND)
 def test_the_servers_max_new_tokens_caps_every_answer(plan, model, monkeypatch, body):
     monkeypatch.setattr(model, "max_new_tokens", 7)

@@ -22,6 +22,8 @@ from baton_router.model import ServedModel
 from baton_router.serving.beams import BeamSettings
 from baton_router.serving.generation import Generation
 
+# The router holds them all until the reply is written, at over 100 bytes each.
+MAX_PROMPT_LOGPROBS = 2**22
 _DONE = b"data: [DONE]\n\n"
 
 
@@ -60,9 +62,18 @@ class ChoicesBody(PlannedBody, ShapeFields):
     def make_plan(self, model: ServedModel, writer: "ChoicesWriter", turn: Turn | None = None) -> Plan:
         if self.use_beam_search and writer.requests[0].grammar:
             raise not_with_beam_search(field := self.shape()[1] or "tools", f"The grammar that {field} asks for")
+        self._check_prompt_logprobs(writer.requests)
         beams = BeamSettings(model.eos_token_ids, self.length_penalty) if self.use_beam_search else None
         repeats_prompt = self.echo or self.return_token_ids or self.prompt_logprobs is not None
         return Plan(writer.requests, writer, turn, repeats_prompt, beams)
+
+    def _check_prompt_logprobs(self, requests: list[Request]) -> None:
+        if (width := requests[0].params.prompt_logprobs) is None:
+            return
+        if (count := sum(each.prompt_len * each.params.n for each in requests) * (1 + width)) > MAX_PROMPT_LOGPROBS:
+            field = "echo" if self.prompt_logprobs is None else "prompt_logprobs"
+            message = f"{field} asks for {count} logprobs over all choices, and the most is {MAX_PROMPT_LOGPROBS}."
+            raise InvalidRequest(message, field)
 
 
 class ChoicesWriter(ABC):
