@@ -14,8 +14,10 @@ INTRO = """\
 
 `make docs` writes this page from the declarations in the code.
 
-Each flag can also be set by a variable: `--max-model-len` is `BATON_MAX_MODEL_LEN`. A flag wins over its variable.
-The flags from `--dtype` to `--threads` are also arguments of `LLM`, as in `LLM(model, max_model_len=2048)`.
+Each flag can also be set by a variable: `--max-model-len` is `BATON_MAX_MODEL_LEN`. A flag wins over
+[a config file](vllm-flags.md#config-files), which wins over a variable. The flags from `--model` to `--download-dir`,
+from `--generation-config` to `--seed` and from `--device` to `--threads` are also arguments of `LLM`, as in
+`LLM(model, max_model_len=2048)`. [vllm-flags.md](vllm-flags.md) covers the flags that only vLLM has.
 
 | Flag | Commands | Default | Meaning |
 |---|---|---|---|"""
@@ -29,9 +31,10 @@ def main() -> None:
                 flags = ", ".join(f"`{name}`" for name in argument.names)
                 default = "required" if argument.required else argument.field_info.default
                 choices = get_args(argument.hint) if get_origin(argument.hint) is Literal else ()
+                default = " ".join(f"`{each}`" for each in default) if isinstance(default, tuple) else default
                 meaning = " ".join(f"{argument.parameter.help}".split())
                 meaning += f" One of {', '.join(choices)}." if choices else ""
-                row = flags, "" if default in (None, ()) else str(default), meaning
+                row = flags, "" if default is None else str(default), meaning
                 commands_by_row.setdefault(row, []).append(command)
     print(INTRO)
     for (flags, default, meaning), commands in commands_by_row.items():

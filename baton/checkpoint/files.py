@@ -1,5 +1,6 @@
 """A model's files, found in a folder or fetched from the Hugging Face hub."""
 
+import io
 import json
 import os
 import re
@@ -196,8 +197,7 @@ def read_text(path: Path) -> str:
     """The file's text, in UTF-8 or in the UTF-16 that some Windows tools write, with plain newlines."""
     try:
         data = path.read_bytes()
-        encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except OSError as error:
         raise BatonError(f"cannot read {path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:

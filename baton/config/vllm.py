@@ -37,7 +37,8 @@ SHORT_FLAGS = {
 
 NO_EFFECT = {
     "a model may always choose to call a tool": "enable-auto-tool-choice",
-    "it is always on": "enable-prompt-tokens-details enable-request-id-headers enable-tokenizer-info-endpoint",
+    "it is always on": """
+        enable-prompt-tokens-details enable-request-id-headers enable-tokenizer-info-endpoint enable-reasoning""",
     "Baton never runs a checkpoint's code": "trust-remote-code code-revision=",
     "only the text model of a checkpoint is ever loaded": """
         language-model-only limit-mm-per-prompt= media-io-kwargs= video-pruning-rate= mm-processor-kwargs=
@@ -98,9 +99,11 @@ REFUSED = {
         enable-expert-parallel enable-eplb eplb-config= expert-placement-strategy=""",
     "there is no context parallelism; leave it out, and use --tensor-parallel-size or --pipeline-parallel-size": """
         decode-context-parallel-size=1 prefill-context-parallel-size=1""",
+    "only `baton serve` starts replicas; use that, or leave it out and start each worker yourself": """
+        data-parallel-size=1""",
     "run `baton decode` for each replica, and `baton router --workers` in front of them": """
-        data-parallel-size=1 data-parallel-size-local= data-parallel-rank= data-parallel-start-rank=
-        data-parallel-address= data-parallel-rpc-port= data-parallel-hybrid-lb data-parallel-external-lb""",
+        data-parallel-size-local= data-parallel-rank= data-parallel-start-rank= data-parallel-address=
+        data-parallel-rpc-port= data-parallel-hybrid-lb data-parallel-external-lb""",
     "adapters are not applied; merge the adapter into the model, and serve that": """
         enable-lora lora-modules=... max-loras= max-lora-rank= max-cpu-loras= lora-dtype= lora-extra-vocab-size=
         fully-sharded-loras default-mm-loras=""",
@@ -112,8 +115,7 @@ REFUSED = {
     "plugins are not loaded; leave it out, with any flag that names what the plugin adds": """
         tool-parser-plugin= tool-call-parser-plugin= reasoning-parser-plugin= io-processor-plugin=
         logits-processors=... logits-processor-pattern= worker-cls=auto worker-extension-cls= scheduler-cls=""",
-    "the marks of reasoning come from --reasoning-parser or the chat template; leave it out": """
-        reasoning-config= enable-reasoning""",
+    "the marks of reasoning come from --reasoning-parser or the chat template; leave it out": "reasoning-config=",
     "the router runs no tools; let the client run them": "tool-server=",
     "give it as a field of --speculative-config": """
         speculative-model= num-speculative-tokens= ngram-prompt-lookup-max= ngram-prompt-lookup-min=

@@ -28,7 +28,7 @@ def convert(history: Sequence[Given], hint: Any) -> Any:
     """The last time that a flag is given counts, but a list may be given in pieces, and JSON a key at a time."""
     last, name = history[-1], history[-1].flag.name
     if last.flag.takes is not Takes.NOTHING and not last.values:
-        raise BatonError(f"{'.'.join([name, *last.keys])} needs a value.")
+        raise BatonError(f"{name} needs a value.")
     if last.flag.takes is Takes.JSON:
         is_text = plain_type(hint) is str
         if is_text and not last.keys:
@@ -59,7 +59,7 @@ def _object(history: Sequence[Given]) -> dict[str, Any]:
     whole: dict[str, Any] = {}
     for each in history:
         if not each.values:
-            raise BatonError(f"{'.'.join([each.flag.name, *each.keys])} needs a value.")
+            raise BatonError(f"{each.flag.name} needs a value for each of its keys.")
         if not each.keys:
             whole = read_json(each.flag.name, each.values[0], dict)
             continue

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, get_origin
 
-from cyclopts import App, Argument
+from cyclopts import App, Argument, ArgumentCollection
 
 from baton.config.engine import ModelChoice
 from baton.config.values import build, quoted
@@ -20,6 +20,7 @@ from baton_cli.flags.sources import CONFIG, load_config, read_environment
 from baton_cli.flags.words import MODEL, Flag, Given, Takes, read_words, with_trailing_model
 
 _SERVICES = ("serve", "prefill", "decode", "router")
+_DECLARED: dict[object, ArgumentCollection] = {}
 
 
 class UsageError(BatonError):
@@ -42,7 +43,7 @@ def parse(app: App, words: Sequence[str], environment: Mapping[str, str]) -> Cal
     chain, apps, rest = app.parse_commands(words)
     if not (function := (command := apps[-1]).default_command):
         raise UsageError([f"give a command: {', '.join(name for name in command if name[0] != '-')}."], chain)
-    arguments = command.assemble_argument_collection()
+    arguments = _declared(command)
     own = {argument.name: argument for argument in arguments if not argument.children}
     has_model = any(argument.hint is ModelChoice for argument in arguments)
     own_flags = _own_flags(own)
@@ -73,6 +74,13 @@ def parse(app: App, words: Sequence[str], environment: Mapping[str, str]) -> Cal
     return Call(function, bound, notes, line.doubtful)
 
 
+def _declared(command: App) -> ArgumentCollection:
+    """cyclopts takes tens of milliseconds for each command, and every unknown flag is looked for in four."""
+    if command.default_command not in _DECLARED:
+        _DECLARED[command.default_command] = command.assemble_argument_collection()
+    return _DECLARED[command.default_command]
+
+
 def _own_flags(own: Mapping[str, Argument]) -> dict[str, Flag]:
     flags = {}
     for name, argument in own.items():
@@ -97,7 +105,7 @@ def _unknown(app: App, name: str) -> str:
     homes = [
         f"`baton {service}`"
         for service in _SERVICES
-        if any(name in argument.names for argument in app[service].assemble_argument_collection())
+        if any(name in argument.names for argument in _declared(app[service]))
     ]
     return f"{name} is not for this command, but for {' or '.join(homes)}." if homes else f"{name} is not a flag."
 

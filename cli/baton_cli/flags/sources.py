@@ -1,6 +1,7 @@
 """The places other than the command line that can give a flag: a YAML file, and variables."""
 
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,13 @@ from baton_cli.flags.words import Flag, Given, Reading, Takes, is_safe_to_show, 
 CONFIG = Flag("--config", Takes.ONE)
 VERBATIM = ("--api-key", "--served-model-name")
 """Each of their values is one item, whatever spaces or brackets it has."""
+
+
+class _Loader(yaml.SafeLoader):
+    """It reads 1e6 as a number, as JSON and YAML 1.2 do."""
+
+
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"-?[0-9]+(\.[0-9]+)?[eE][-+]?[0-9]+$"), None)
 
 
 def read_environment(environment: Mapping[str, str], flags: Mapping[str, Flag]) -> list[Given]:
@@ -44,10 +52,9 @@ def read_config(content: bytes, path: str, flags: Mapping[str, Flag]) -> Reading
     """A mapping from flags' names, without their dashes, to their values."""
     reading = Reading()
     try:
-        loader = yaml.SafeLoader(content)
-        if (root := loader.get_single_node()) is None:
-            return reading
-        if not isinstance(root, yaml.MappingNode):
+        loader = _Loader(content)
+        # An empty file is refused too, or one that was cut short would start a server with no key.
+        if not isinstance(root := loader.get_single_node(), yaml.MappingNode):
             raise BatonError("it must have a line for each flag, like `port: 8000`")
         loader.flatten_mapping(root)
         for key, node in root.value:
@@ -65,7 +72,8 @@ def read_config(content: bytes, path: str, flags: Mapping[str, Flag]) -> Reading
                 reading.given.append(Given(flag, values, keys, path))
     except yaml.YAMLError as error:  # its own message quotes the line, which may hold a key
         mark = getattr(error, "problem_mark", None)
-        cause = f"at line {mark.line + 1}, column {mark.column + 1}" if mark else "in UTF-8 or UTF-16"
+        advice = "look for a tab, an odd space or a missing quote"
+        cause = f"at line {mark.line + 1}, column {mark.column + 1}; {advice}" if mark else "in UTF-8 or UTF-16"
         reading.problems.append(f"--config: {path} is not valid YAML {cause}.")
     except (BatonError, ValueError, TypeError, RecursionError) as error:
         cause = str(error) if isinstance(error, BatonError) else "it holds a value that JSON cannot"

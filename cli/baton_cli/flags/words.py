@@ -73,7 +73,7 @@ def read_words(words: Sequence[str], flags: Mapping[str, Flag], *, has_model: bo
                 reading.problems.append(
                     f"argument {position} is not a flag; if it is a value that begins with a dash, write --flag=VALUE."
                 )
-                name = previous
+                name = name if _SECRET.search(name) else previous
             values, after = (value,) if equals else after, []
         else:
             name, values = previous, ("",)
