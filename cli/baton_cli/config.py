@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from baton.config.engine import require_range
+from baton.core.errors import BatonError
 from baton.stores.url import parse_store_url
 from baton_router.config import RouterConfig
 
@@ -29,3 +30,21 @@ class FleetConfig:
         require_range(self, "decode", 1, MAX_WORKERS)
         if self.kv:
             parse_store_url(self.kv)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClientConfig:
+    url: str = DEFAULT_URL
+    """The router's URL."""
+    api_key: str | None = field(default=None, repr=False)
+    """The router's API key, if it has one."""
+    tls_ca: str | None = None
+    """A PEM file of the authority that signed the router's certificate. By default, the system's authorities."""
+    tls_cert: str | None = None
+    """A PEM certificate to present, for a router with --ssl-cert-reqs 2."""
+    tls_key: str | None = None
+    """Its key, unless --tls-cert holds that too."""
+
+    def __post_init__(self) -> None:
+        if self.tls_key and not self.tls_cert:
+            raise BatonError("--tls-key needs --tls-cert.")

@@ -15,7 +15,7 @@ from baton.config.logs import LogConfig, set_up_logging
 from baton.config.values import without_passwords
 from baton.core.errors import BatonError
 from baton.worker.config import WorkerConfig
-from baton_cli.config import DEFAULT_URL, ENV_PREFIX, ERROR_PREFIX, SUPERVISED, FleetConfig
+from baton_cli.config import ENV_PREFIX, ERROR_PREFIX, SUPERVISED, ClientConfig, FleetConfig
 from baton_cli.flags.parse import Call, UsageError, parse
 from baton_cli.pod.container import adapt_to_container
 from baton_kvstore.config import KVStoreConfig
@@ -34,9 +34,8 @@ Scaling = Annotated[ScalingConfig, _FLAT]
 Cluster = Annotated[ClusterConfig, _FLAT]
 KVStore = Annotated[KVStoreConfig, _FLAT]
 Logs = Annotated[LogConfig, _FLAT]
-ApiKey = Annotated[str | None, Parameter(help="The router's API key, if it has one.")]
+Remote = Annotated[ClientConfig, _FLAT]
 Headless = Annotated[bool, Parameter(help="Only lend this host's devices to the worker whose --node-rank is 0.")]
-Url = Annotated[str, Parameter(help="The router's URL.")]
 
 app = cyclopts.App(
     name="baton",
@@ -67,9 +66,7 @@ def serve(
 
 
 @app.command(sort_key=2)
-def chat(
-    *, url: Url = DEFAULT_URL, api_key: ApiKey = None, system_prompt: str | None = None, quick: str | None = None
-) -> None:
+def chat(*, remote: Remote = ClientConfig(), system_prompt: str | None = None, quick: str | None = None) -> None:
     """Talk to a running fleet.
 
     Parameters
@@ -80,13 +77,13 @@ def chat(
         Send this one message, print the answer and exit.
     """
     from baton_cli.chat import run_chat
-    from baton_cli.client import Client
+    from baton_cli.client import connect
 
-    run_chat(Client(url, api_key), system_prompt, quick)
+    run_chat(connect(remote), system_prompt, quick)
 
 
 @app.command(sort_key=3)
-def status(*, url: Url = DEFAULT_URL, api_key: ApiKey = None, watch: bool = False) -> None:
+def status(*, remote: Remote = ClientConfig(), watch: bool = False) -> None:
     """Show the workers of a running fleet.
 
     Parameters
@@ -94,10 +91,10 @@ def status(*, url: Url = DEFAULT_URL, api_key: ApiKey = None, watch: bool = Fals
     watch
         Keep the table up to date, until Ctrl-C.
     """
-    from baton_cli.client import Client
+    from baton_cli.client import connect
     from baton_cli.status import print_status, watch_status
 
-    (watch_status if watch else print_status)(Client(url, api_key))
+    (watch_status if watch else print_status)(connect(remote))
 
 
 @app.command(sort_key=4)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import secrets
 import shlex
 import signal
@@ -12,6 +13,7 @@ from pathlib import Path
 
 from baton.checkpoint.auto_config import block_torch
 from baton.checkpoint.files import open_checkpoint
+from baton.checkpoint.generation_config import sampling_defaults
 from baton.checkpoint.speculative import open_speculation
 from baton.config.engine import PREFILL_BUDGET, EngineConfig, ModelChoice
 from baton.config.logs import LogConfig
@@ -21,18 +23,19 @@ from baton.core.host.network import LOOPBACK, join_address, reserve_port
 from baton.engine.kv_cache.capacity import plan_capacity
 from baton.text.chat import load_template
 from baton.worker.config import WorkerConfig
-from baton_cli.client import Client
+from baton_cli.client import Client, OverUnixSocket
 from baton_cli.config import DEFAULT_URL, MAX_WORKERS, FleetConfig
 from baton_cli.fleet_folder import fleet_folder, remove_dead_fleets
 from baton_cli.local_pools import LocalPools
 from baton_cli.sharing import share_machine, usable_gpus
 from baton_cli.supervisor import Supervisor
-from baton_router.config import RouterConfig
+from baton_router.config import SUPERVISOR_SOCKET, RouterConfig
 from baton_router.scaling.config import ROLES, ScalingConfig
 
 log = logging.getLogger(__name__)
 
 _REACHED_AT = {"": LOOPBACK, "0.0.0.0": LOOPBACK, "::": "::1"}
+_SOCKET = "router.sock"
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,7 @@ def serve_fleet(launch: Launch) -> None:
             launch.engine.require_gpus(len(gpus))
         launch = replace(launch, scaling=_settle_budget(launch, gpus))
         model = _check_and_fetch(launch, on_cpu=not gpus and launch.engine.device != "cuda")
-        log.info("Starting %s with %d prefill and %d decode workers", model.name, fleet.prefill, fleet.decode)
+        log.info("Starting %s with %d prefill and %d decode workers", launch.model.model, fleet.prefill, fleet.decode)
         remove_dead_fleets()
         folder = cleanup.enter_context(fleet_folder())
         if fleet.prefill and not fleet.kv:
@@ -71,9 +74,11 @@ def serve_fleet(launch: Launch) -> None:
         cleanup.callback(supervisor.stop)
         pools = _start_services(supervisor, replace(launch, model=model, fleet=fleet, router=router), gpus, folder)
 
-        url = f"http://{join_address(_REACHED_AT.get(router.host, router.host), router.port)}"
-        client = Client(url, next(iter(router.api_keys), None), use_proxy=False)
+        address = join_address(_REACHED_AT.get(router.host, router.host), router.port)
+        handler = OverUnixSocket(str(folder / _SOCKET)) if router.ssl_certfile else None
+        client = Client(address, next(iter(router.api_key), None), use_proxy=False, handler=handler)
         supervisor.wait_until(lambda: _all_ready(client))
+        url = f"{'https' if router.ssl_certfile else 'http'}://{address}"
         print(_welcome(url, model.name, time.monotonic() - started, has_key=bool(router.api_key)), flush=True)
         supervisor.keep_running(lambda: pools.follow(client))
 
@@ -87,6 +92,7 @@ def _check_and_fetch(launch: Launch, *, on_cpu: bool) -> ModelChoice:
         load_template(router.chat_template)
     checkpoint = open_checkpoint(model, weights=False)
     checkpoint.config.check_split(engine.split)
+    sampling_defaults(checkpoint, router.generation_config, router.override_generation_config)
     if engine.nnodes > 1 and (launch.most_workers > 1 or launch.scaling.autoscale):
         raise BatonError("--nnodes spreads one worker over hosts; add --prefill 0, or start each service by itself.")
     speculation = open_speculation(engine, checkpoint)
@@ -123,7 +129,8 @@ def _start_services(supervisor: Supervisor, launch: Launch, gpus: list[str], fol
     pools = LocalPools(supervisor, common, worker, shares, folder / "workers" if launch.scaling.autoscale else None)
     pools.grow({"prefill": fleet.prefill, "decode": fleet.decode})
     router = common | asdict(launch.router) | asdict(launch.scaling) | {"workers": pools.source}
-    supervisor.start("router", "router", router, {})
+    environment = {SUPERVISOR_SOCKET: str(folder / _SOCKET)} if launch.router.ssl_certfile else {}
+    supervisor.start("router", "router", router, environment)
     return pools
 
 
@@ -139,7 +146,8 @@ def _all_ready(client: Client) -> bool:
 
 
 def _welcome(url: str, model_name: str, seconds: float, *, has_key: bool) -> str:
-    key = ' -H "Authorization: Bearer $BATON_API_KEY"' if has_key else ""
+    variable = "VLLM_API_KEY" if "VLLM_API_KEY" in os.environ else "BATON_API_KEY"
+    key = f' -H "Authorization: Bearer ${variable}"' if has_key else ""
     body = {"model": model_name, "messages": [{"role": "user", "content": "Tell me a joke."}], "max_tokens": 64}
     chat = "baton chat" if url == DEFAULT_URL else f"baton chat --url {shlex.quote(url)}"
     return (

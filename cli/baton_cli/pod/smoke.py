@@ -6,6 +6,7 @@ import sys
 from baton.core.errors import BatonError
 from baton_cli.client import Client
 from baton_cli.config import ERROR_PREFIX
+from baton_cli.pod.service import service_client
 
 _PROMPT_TOKENS, _ANSWER_TOKENS = 200, 8
 
@@ -30,6 +31,6 @@ def check(client: Client) -> str:
 
 if __name__ == "__main__":
     try:
-        print(check(Client(sys.argv[1], os.environ.get("BATON_API_KEY"), use_proxy=False)))
+        print(check(service_client(sys.argv[1])))
     except BatonError as error:
         sys.exit(f"{ERROR_PREFIX}{error}")

@@ -12,6 +12,7 @@ from typing import Any
 
 from baton.core.errors import BatonError
 from baton_cli.client import Client, Refused
+from baton_cli.pod.service import service_client
 
 _POLL_SECONDS = 1
 # Two workers could each count on the other. Whichever goes first has stopped before the other has asked this often.
@@ -42,5 +43,4 @@ def wait_for_relief(client: Client, own_id: str, seconds: float) -> None:
 
 
 if __name__ == "__main__":
-    router = Client(sys.argv[1], os.environ.get("BATON_API_KEY"), use_proxy=False)
-    wait_for_relief(router, os.environ["BATON_WORKER_ID"], float(sys.argv[2]))
+    wait_for_relief(service_client(sys.argv[1]), os.environ["BATON_WORKER_ID"], float(sys.argv[2]))

@@ -9,6 +9,9 @@ from baton.config.values import as_tuple
 from baton.core.errors import BatonError
 from baton.core.host.network import LOOPBACK
 
+# A private variable, with which `baton serve` names a Unix socket on which its router also answers, without TLS.
+SUPERVISOR_SOCKET = "_BATON_SUPERVISOR_SOCKET"
+
 
 @dataclass(frozen=True, kw_only=True)
 class RouterConfig(SamplingConfig):

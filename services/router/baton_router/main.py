@@ -11,6 +11,7 @@ import sys
 from contextlib import closing
 from dataclasses import dataclass
 
+import uvicorn
 import uvloop
 
 from baton.checkpoint.auto_config import block_torch
@@ -22,8 +23,9 @@ from baton.core.host.network import join_address, listen
 from baton.rpc.tls import channel_credentials
 from baton_router import metrics
 from baton_router.api.app import create_app
-from baton_router.config import RouterConfig
+from baton_router.config import SUPERVISOR_SOCKET, RouterConfig
 from baton_router.discovery import Source, follow
+from baton_router.http.protocol import HttpProtocol
 from baton_router.http.server import create_server, tls_context
 from baton_router.kube import Kube
 from baton_router.model import ServedModel
@@ -103,6 +105,8 @@ async def _serve(
     # A collection of all that was imported would pause every stream, and frequent small ones tax every token.
     gc.freeze()
     gc.set_threshold(3000, 10, 100)
+    if path := os.environ.get(SUPERVISOR_SOCKET):
+        await _also_listen(server, path)
     log.info("Listening on %s://%s", "https" if tls else "http", join_address(config.host, config.port))
 
     async with asyncio.TaskGroup() as group:
@@ -125,3 +129,13 @@ async def _serve(
         dispatch.cancel()
     if forks.has_ended:  # another cannot safely be forked from a running router
         raise BatonError("the router's fork server was killed, so the router must restart.")
+
+
+async def _also_listen(server: uvicorn.Server, path: str) -> None:
+    """The supervisor has no client certificate, and the router's own need not name a loopback address."""
+    try:
+        await asyncio.get_running_loop().create_unix_server(
+            lambda: HttpProtocol(config=server.config, server_state=server.server_state, app_state={}), path
+        )
+    except OSError as error:
+        raise BatonError(f"cannot listen on {path} ({error}); set TMPDIR to a short path.") from error
