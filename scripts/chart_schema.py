@@ -5,8 +5,9 @@ from dataclasses import fields
 from types import NoneType, UnionType
 from typing import Literal, Union, get_args, get_origin, get_type_hints
 
-from baton.config.engine import EngineConfig
+from baton.config.engine import EngineConfig, flag
 from baton.config.logs import LogConfig
+from baton.config.values import COUNTS
 from baton.core.errors import BatonError
 from baton.worker.config import WorkerConfig
 from baton_kvstore.config import KVStoreConfig
@@ -19,9 +20,11 @@ NOT_FOR_USERS = {
     *("pipeline_parallel_size", "api_key", "worker_secret", "secret", "tls_cert", "tls_key"),
     *("nnodes", "node_rank", "master_addr", "master_port", "disk_path", "disk_size"),
 }
+ADDED_LATER = {"tokenizer", "tokenizerRevision", "hfOverrides"}
 JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string"}
 
 TEXT, SWITCH, MAP = {"type": "string"}, {"type": "boolean"}, {"type": "object"}
+TEXTS = {"type": ["string", "array"], "items": TEXT}
 LABELS = MAP | {"additionalProperties": TEXT}
 NAME = TEXT | {"pattern": "^([a-z0-9]([a-z0-9.-]*[a-z0-9])?)?$", "maxLength": 253}
 # Helm's --set makes a string of every fraction.
@@ -61,6 +64,8 @@ def describe_flag(settings, name, hint):
         hint = kinds[0] if len(kinds) == 1 else None
     if get_origin(hint) is Literal:
         return one_of(*get_args(hint))
+    if get_origin(hint) is tuple:
+        return TEXTS
     schema = {"type": JSON_TYPES.get(hint, ["string", "object"])}
     # The settings check their own ranges, so they are asked where those end.
     if hint is int and not accepts(settings, name, -1):
@@ -69,6 +74,10 @@ def describe_flag(settings, name, hint):
         schema = ABOVE_ZERO if accepts(settings, name, 1.01) else ABOVE_ZERO | {"maximum": 1, "pattern": SHARE}
     if name == "speculative_config":
         schema = {"type": ["string", "object"]}
+    if flag(name) in COUNTS:
+        schema |= {"type": ["integer", "string"], "pattern": r"^\d+((\.\d+)?[kmgKMG])?$"}
+    if name == "max_model_len":
+        schema = {"anyOf": [schema, one_of("auto", -1)]}
     return schema
 
 
@@ -112,7 +121,10 @@ def values():
     schema = record(
         model=TEXT | {"minLength": 1},
         revision=TEXT,
-        servedModelName=TEXT,
+        servedModelName=TEXTS,
+        tokenizer=TEXT,
+        tokenizerRevision=TEXT,
+        hfOverrides=MAP,
         device=one_of("cuda", "cpu"),
         gpuResource=TEXT | {"pattern": "^[a-z0-9.-]+/[A-Za-z0-9._-]+$"},
         image=record(
@@ -159,6 +171,8 @@ def values():
         networkPolicy=record(enabled=SWITCH, clients=list_of(MAP)),
         monitoring=record(podMonitor=SWITCH, alerts=SWITCH, dashboards=SWITCH, labels=LABELS),
     )
+    # `helm upgrade --reuse-values` from a release that lacked them gives them no default.
+    schema["required"] = [name for name in schema["required"] if name not in ADDED_LATER]
     schema["properties"]["global"] = MAP  # Helm adds it to a subchart
     return {"$schema": "http://json-schema.org/draft-07/schema#", **schema, "definitions": definitions}
 

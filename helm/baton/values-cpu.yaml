@@ -14,7 +14,7 @@ decode:
   tolerations: []
 router:
   resources:
-    requests: {cpu: 250m}
+    requests: {cpu: 250m, memory: 512Mi}
 kvstore:
   memoryGiB: 1
   resources:

@@ -2,8 +2,13 @@
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 # A commit on the hub. Without one, each new pod takes the newest, and pods with different weights cannot hand off.
 revision: ""
-# The model's name in the API. By default, `model`.
+# The model's name in the API, or a list of names. By default, `model`.
 servedModelName: ""
+# A hub name or a folder whose tokenizer and chat template replace the model's, and its commit.
+tokenizer: ""
+tokenizerRevision: ""
+# Fields that replace those of the model's config.json.
+hfOverrides: {}
 # cuda or cpu. values-cpu.yaml goes with the latter.
 device: cuda
 # What a worker asks the scheduler for, such as nvidia.com/mig-3g.40gb.
@@ -109,11 +114,12 @@ decode:
 
 router:
   replicas: 2
-  # Flags of `baton router`.
+  # Flags of `baton router`. With ssl-certfile, the probes, the hooks, the Ingress and the PodMonitor speak HTTPS.
   flags:
     drain-seconds: 120
+  # For the router and its preprocessing processes. If you set a memory limit, make it 2Gi or more.
   resources:
-    requests: {cpu: "1", memory: 512Mi}
+    requests: {cpu: "1", memory: 1Gi}
   env: []
   podAnnotations: {}
   # The chart's hooks are scheduled as the routers are.
@@ -152,7 +158,7 @@ service:
   type: ClusterIP
   annotations: {}
 
-# Either of these publishes /v1 alone.
+# Either of these publishes /v1 alone, under router.flags.root-path if that is set.
 ingress:
   enabled: false
   className: ""

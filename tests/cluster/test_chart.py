@@ -10,6 +10,7 @@ import pytest
 import yaml
 
 from baton import BatonError
+from baton.config.engine import ModelChoice
 from baton_cli.flags.parse import parse
 from baton_cli.main import app
 from tests.cluster.support.programs import CHART, ROOT, find, render, run, selects, template
@@ -148,6 +149,35 @@ def test_fractions_by_set_a_revision_a_gpus_name_and_json_in_a_flag():
     assert [*container(objects, "decode")["resources"]["limits"]] == ["nvidia.com/mig-1g"]
 
 
+def test_names_overrides_a_tokenizer_lists_and_lengths_reach_the_commands():
+    overrides = {"rope_scaling": {"rope_type": "yarn", "factor": 1.5}, "max_position_embeddings": 2000000}
+    values = {"servedModelName": ["a b", "[c]"], "tokenizer": "org/other", "tokenizerRevision": "abc"}
+    values |= {"hfOverrides": overrides, "router": {"flags": {"allowed-origins": ["https://a", "https://b"]}}}
+    values |= {"prefill": {"flags": {"max-model-len": "32K"}}, "decode": {"flags": {"max-model-len": -1}}}
+    objects = render(values)
+    prefill, decode, router = (parsed_flags(objects, name) for name in ("prefill", "decode", "router"))
+    others = {"tokenizer": "org/other", "tokenizer_revision": "abc", "hf_overrides": overrides}
+    assert prefill["model"] == router["model"] == ModelChoice(served_model_name=("a b", "[c]"), **others)
+    assert (prefill["engine"].max_model_len, decode["engine"].max_model_len) == (32768, None)
+    assert router["http"].allowed_origins == ("https://a", "https://b")
+
+
+def test_all_that_calls_the_routers_follows_their_tls_and_root_path():
+    values = {"router": {"flags": {"ssl-certfile": "/tls/both.pem", "root-path": "llm/"}}}
+    values |= {"ingress": EVERYTHING["ingress"], "httpRoute": {"enabled": True, "parentRefs": [{"name": "gateway"}]}}
+    # As after --reuse-values from a release that lacked them.
+    objects = render(values | {"monitoring": {"podMonitor": True}}, "--set", "tokenizer=null,hfOverrides=null")
+    router, ingress, url = container(objects, "router"), find(objects, "Ingress"), "https://baton-router:8000"
+    assert {router[f"{kind}Probe"]["httpGet"]["scheme"] for kind in ("startup", "readiness", "liveness")} == {"HTTPS"}
+    assert container(objects, "test")["command"][-1] == url
+    assert url in container(objects, "decode")["lifecycle"]["preStop"]["exec"]["command"]
+    assert ingress["metadata"]["annotations"]["nginx.ingress.kubernetes.io/backend-protocol"] == "HTTPS"
+    assert ingress["spec"]["rules"][0]["http"]["paths"][0]["path"] == "/llm/v1"
+    assert find(objects, "HTTPRoute")["spec"]["rules"][0]["matches"][0]["path"]["value"] == "/llm/v1"
+    scheme = find(objects, "PodMonitor")["spec"]["podMetricsEndpoints"][0]["relabelings"][0]
+    assert (scheme["regex"], scheme["replacement"]) == (router["name"], "https")
+
+
 def test_a_split_model_gets_its_flags_and_its_gpus_and_the_budget_counts_them():
     split = {"tensorParallelSize": 2, "pipelineParallelSize": 3}
     objects = render({"decode": split, "autoscaler": {"enabled": True, "gpuBudget": 7}})
@@ -189,6 +219,7 @@ def test_a_route_has_no_timeout_and_leads_to_the_routers():
         ("decode.flags.gpu-memory-utilization=90", "gpu-memory-utilization"),
         ("workers.flags.dtype=int3", "dtype"),
         ("router.flags.port=80", "port"),
+        ("router.flags.ssl-cert-reqs=2", "probe has no certificate"),
         ("store.type=volume", "store.existingClaim"),
         ("store.type=external", "store.url"),
         ("store.url=redis://redis", "store.type=external"),

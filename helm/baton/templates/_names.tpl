@@ -40,8 +40,22 @@ labels:
 {{ .Values.existingSecret | default (printf "%s-keys" (include "baton.name" .)) }}
 {{- end }}
 
+{{/* As a JSON list. */}}
+{{- define "baton.modelNames" -}}
+{{- $names := .Values.servedModelName | default .Values.model -}}
+{{ ternary (list $names) $names (kindIs "string" $names) | toJson }}
+{{- end }}
+
+{{- define "baton.scheme" -}}
+{{ ternary "http" "https" (empty (get .Values.router.flags "ssl-certfile")) }}
+{{- end }}
+
+{{- define "baton.publicPath" -}}
+{{ printf "/%s/v1" (get .Values.router.flags "root-path") | clean }}
+{{- end }}
+
 {{- define "baton.url" -}}
-http://{{ include "baton.name" . }}-router:8000
+{{ include "baton.scheme" . }}://{{ include "baton.name" . }}-router:8000
 {{- end }}
 
 {{/* Prometheus's `job` label, by which the dashboards and the alerts tell fleets apart. */}}

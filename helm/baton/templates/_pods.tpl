@@ -13,7 +13,13 @@
 {{- end }}
 
 {{- define "baton.modelFlags" -}}
-{{ include "baton.flags" (dict "model" .Values.model "revision" (.Values.revision | default nil) "served-model-name" (.Values.servedModelName | default .Values.model)) }}
+{{- $flags := dict "model" .Values.model "revision" .Values.revision "hf-overrides" .Values.hfOverrides }}
+{{- range $name, $value := merge $flags (dict "tokenizer" .Values.tokenizer "tokenizer-revision" .Values.tokenizerRevision) }}
+{{- with $value }}{{ include "baton.flags" (dict $name .) }}{{ end }}
+{{- end }}
+{{- range include "baton.modelNames" . | fromJsonArray }}
+{{- include "baton.flags" (dict "served-model-name" .) }}
+{{- end }}
 {{- end }}
 
 {{/* What every pod's spec has. Takes (list $ VALUES), with a component's values. */}}

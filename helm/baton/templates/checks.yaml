@@ -23,6 +23,9 @@
 {{- if and .httpRoute.enabled (not .httpRoute.parentRefs) }}
 {{- fail "httpRoute.enabled needs httpRoute.parentRefs, which name the Gateway." }}
 {{- end }}
+{{- if eq (int (get .router.flags "ssl-cert-reqs")) 2 }}
+{{- fail "router.flags.ssl-cert-reqs may not be 2, since a kubelet's probe has no certificate. Require clients' certificates at the ingress." }}
+{{- end }}
 
 {{- $least := 0 }}
 {{- $first := 0 }}

@@ -10,7 +10,7 @@ spec:
   {{- end }}
   rules:
     - matches:
-        - path: {type: PathPrefix, value: /v1}
+        - path: {type: PathPrefix, value: {{ include "baton.publicPath" $ | quote }}}
       backendRefs:
         - {name: {{ include "baton.name" $ }}-router, port: 8000}
       # No limit, since it would cover the whole stream.

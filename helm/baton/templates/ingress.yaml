@@ -4,6 +4,9 @@
 {{- range $key, $value := dict "read-timeout" "3600" "send-timeout" "3600" "buffering" "off" "body-size" "16m" }}
 {{- $_ := set $annotations (print "nginx.ingress.kubernetes.io/proxy-" $key) $value }}
 {{- end }}
+{{- if eq (include "baton.scheme" $) "https" }}
+{{- $_ := set $annotations "nginx.ingress.kubernetes.io/backend-protocol" "HTTPS" }}
+{{- end }}
 apiVersion: networking.k8s.io/v1
 kind: Ingress
 metadata:
@@ -21,7 +24,7 @@ spec:
     - host: {{ quote .host }}
       http:
         paths:
-          - path: /v1
+          - path: {{ include "baton.publicPath" $ | quote }}
             pathType: Prefix
             backend:
               service: {name: {{ include "baton.name" $ }}-router, port: {name: http}}

@@ -16,7 +16,15 @@ spec:
   podMetricsEndpoints:
     - port: http
       interval: 15s
+      {{- $tls := eq (include "baton.scheme" .) "https" }}
+      {{- if $tls }}
+      # A pod is scraped by its address, which its certificate does not name.
+      tlsConfig: {insecureSkipVerify: true}
+      {{- end }}
       relabelings:
+        {{- if $tls }}
+        - {action: replace, targetLabel: __scheme__, replacement: https, sourceLabels: [__meta_kubernetes_pod_container_name], regex: router}
+        {{- end }}
         - {action: replace, targetLabel: job, replacement: {{ include "baton.job" . | quote }}}
         - {action: replace, targetLabel: instance, sourceLabels: [__meta_kubernetes_pod_name]}
 {{- end }}

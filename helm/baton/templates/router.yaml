@@ -1,5 +1,6 @@
 {{- $name := include "baton.name" . }}
 {{- $router := .Values.router }}
+{{- $scheme := include "baton.scheme" . }}
 {{- $flags := dict "host" "0.0.0.0" "port" 8000 "drain-seconds" 30 "workers" (printf "k8s:%s-workers:50051" $name) }}
 {{- $flags = mergeOverwrite $flags (dict "target-ttft" .Values.targets.ttft "target-tpot" .Values.targets.tpot) $router.flags }}
 {{- with .Values.autoscaler }}
@@ -58,9 +59,9 @@ spec:
             {{- end }}
           ports:
             - {name: http, containerPort: 8000}
-          startupProbe: {httpGet: {path: /health, port: 8000}, periodSeconds: 2, timeoutSeconds: 2, failureThreshold: 300}
-          readinessProbe: {httpGet: {path: /ready, port: 8000}, periodSeconds: 2, timeoutSeconds: 5, failureThreshold: 5}
-          livenessProbe: {httpGet: {path: /health, port: 8000}, periodSeconds: 10, timeoutSeconds: 10, failureThreshold: 6}
+          startupProbe: {httpGet: {path: /health, port: 8000, scheme: {{ upper $scheme }}}, periodSeconds: 2, timeoutSeconds: 2, failureThreshold: 300}
+          readinessProbe: {httpGet: {path: /ready, port: 8000, scheme: {{ upper $scheme }}}, periodSeconds: 2, timeoutSeconds: 5, failureThreshold: 5}
+          livenessProbe: {httpGet: {path: /health, port: 8000, scheme: {{ upper $scheme }}}, periodSeconds: 10, timeoutSeconds: 10, failureThreshold: 6}
           lifecycle:
             # It goes on listening until the proxies have heard that it is leaving.
             preStop: {sleep: {seconds: 5}}
