@@ -16,18 +16,20 @@ pytestmark = [pytest.mark.full, pytest.mark.timeout(3600)]  # a first run downlo
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "baton-tests")
 OLDEST_PYTHON, NEWEST_PYTHON = "python3.11", "python3.15"
 TEST_TOOLS = ["anthropic", "hypothesis", "jsonschema", "openai", "psutil", "pyroute2", "pytest", "pytest-timeout"]
-# The main job, and for each dependency that it hardly uses, tests that do.
+MAIN_JOB = "tests/versions/test_main_job.py"
+# These use what the main job hardly does, or lean on a library's details.
 TESTS = [
-    "tests/versions/test_main_job.py",
     "tests/versions/test_spaces.py",
+    "tests/router/test_http.py",
+    "tests/router/test_preprocessing.py",
+    "tests/router/test_bodies.py",
+    "tests/text",
     "tests/bench/test_readers.py",
-    "tests/cli/test_errors.py",
+    "tests/cli/test_flags.py",
     "tests/cluster/test_api_server.py",
     "tests/fleet/test_api.py",
     "tests/models/test_families.py",
-    "tests/plan/test_commands.py",
     "tests/stores/test_contract.py",
-    "tests/text",
 ]
 LEFT_OUT = "not lmcache"  # it has one allowed version, and caps many of the others
 
@@ -54,9 +56,11 @@ def check_environment(folder, python, *pins):
     subprocess.run([*install, "--editable", ROOT, *TEST_TOOLS, *pins], check=True)
     (environment / "servers").unlink(missing_ok=True)
     (environment / "servers").symlink_to(Path(sys.prefix, "servers"))
-    command = [environment / "bin/python", "-m", "pytest", "-p", "no:cacheprovider", "-m", "", "-k", LEFT_OUT, *TESTS]
+    command = [environment / "bin/python", "-m", "pytest", "-p", "no:cacheprovider", "-k", LEFT_OUT]
     # Each version of Numba would overwrite the kernels that another has compiled.
-    subprocess.run(command, cwd=ROOT, env=os.environ | {"NUMBA_CACHE_DIR": str(folder / "kernels")}, check=True)
+    variables = os.environ | {"NUMBA_CACHE_DIR": str(folder / "kernels")}
+    for tests in (["-m", "full", MAIN_JOB], TESTS):
+        subprocess.run([*command, *tests], cwd=ROOT, env=variables, check=True)
 
 
 def test_the_lowest_versions_on_the_oldest_python(tmp_path):
@@ -83,6 +87,8 @@ def test_make_run_on_the_newest_python():
     subprocess.run([*make, ".venv/.installed"], cwd=clone, check=True)
     # The shell hands the fixture's `--port N` to make as ARGS.
     with serve(command=["sh", "-c", 'exec make run ARGS="$*"'], cwd=clone) as fleet:
-        assert fleet.complete("one two three four", max_tokens=2, temperature=0).choices[0].text == " five six"
+        assert (
+            fleet.complete("Monday, Tuesday, Wednesday,", max_tokens=2, temperature=0).choices[0].text == " Thursday,"
+        )
         assert fleet.total("generated_tokens", "decode") == 1
         assert {Path(child.exe()).name for child in fleet.children()} == {NEWEST_PYTHON}

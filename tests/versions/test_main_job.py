@@ -55,7 +55,7 @@ def test_a_chat_is_handed_off_and_streamed(fleet):
 
 
 def test_completions_responses_and_messages(fleet):
-    assert fleet.complete("one two three four", max_tokens=2, temperature=0).choices[0].text == " five six"
+    assert fleet.complete("Monday, Tuesday, Wednesday,", max_tokens=2, temperature=0).choices[0].text == " Thursday,"
     with fleet.client.responses.stream(input=QUESTION, max_output_tokens=200, **GREEDY) as stream:
         assert stream.get_final_response().output_text.startswith(ANSWER)
     client = anthropic.Anthropic(base_url=fleet.url, api_key="unused", max_retries=0)
