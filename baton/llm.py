@@ -4,6 +4,7 @@ import itertools
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from numbers import Integral
 from typing import Any, TypeVar
@@ -33,7 +34,7 @@ from baton.text.answer import Answer
 from baton.text.chat import Chat, ChatTemplate
 from baton.text.grammar import GrammarWriter
 from baton.text.history import Message
-from baton.text.prompts import longest_prompt, truncate, with_bad_words
+from baton.text.prompts import longest_text, truncate, with_bad_words
 from baton.text.tokenizer import Tokenizer
 from baton.text.turn import Thinking, Turn
 
@@ -121,10 +122,10 @@ class LLM:
             continue_final_message=continue_final_message,
         )
         all_params = _for_each(sampling_params or self._default_params, len(conversations), "sampling_params")
-        prompts = [
-            self._template.encode(replace(chat, messages=turns), self._longest_prompt(params)).token_ids
-            for turns, params in zip(conversations, all_params, strict=True)
-        ]
+        prompts = []
+        for turns, params in zip(conversations, all_params, strict=True):
+            with self._longest_text(params) as longest:
+                prompts.append(self._template.encode(replace(chat, messages=turns), longest).token_ids)
         return self.generate(prompts, all_params, use_tqdm=use_tqdm)
 
     def beam_search(
@@ -157,20 +158,17 @@ class LLM:
             for search in searches
         ]
 
-    def _longest_prompt(self, params: SamplingParams) -> int:
+    def _longest_text(self, params: SamplingParams) -> AbstractContextManager[int]:
         if not isinstance(params, SamplingParams):
             raise InvalidRequest(f"sampling_params must be SamplingParams, not {params!r:.40}.", "sampling_params")
-        return longest_prompt(params.truncate_prompt_tokens, self._engine.limits.max_len)
+        return longest_text(self._engine.limits.max_len, must_fit=params.truncate_prompt_tokens is None)
 
     def _request(self, prompt: Mapping[str, Any], params: SamplingParams, priority: int) -> Request:
         """For all of a prompt's choices."""
-        limits, longest = self._engine.limits, self._longest_prompt(params)
-        if isinstance(prompt.get("prompt_token_ids"), Iterable):
-            token_ids = truncate(list(prompt["prompt_token_ids"]), params, limits.max_len)
-        else:
-            token_ids = truncate(
-                self._tokenizer.encode(prompt["prompt"], longest), params, limits.max_len, added_by=self._tokenizer
-            )
+        limits, is_text = self._engine.limits, not isinstance(prompt.get("prompt_token_ids"), Iterable)
+        with self._longest_text(params) as longest:
+            whole = self._tokenizer.encode(prompt["prompt"], longest) if is_text else list(prompt["prompt_token_ids"])
+        token_ids = truncate(whole, params, limits.max_len, added_by=self._tokenizer if is_text else None)
         grammar = ""
         if params.structured_outputs:
             turn = Turn(thinking=Thinking.NEVER, shape=params.structured_outputs)

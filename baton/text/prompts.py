@@ -1,18 +1,28 @@
 """The sampling fields that the edge turns into token ids: `truncate_prompt_tokens` and `bad_words`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Literal
 
-from baton.core.errors import InvalidRequest
+from baton.core.errors import InvalidRequest, context_length_exceeded
 from baton.core.sampling_params import SamplingParams
 from baton.text.tokenizer import MAX_TOKENIZED, Tokenizer
 
 Side = Literal["left", "right"]
 
 
-def longest_prompt(truncate_prompt_tokens: int | None, max_len: int) -> int:
-    """What the tokenizer may refuse text past."""
-    return max_len if truncate_prompt_tokens is None else max(max_len, MAX_TOKENIZED)
+@contextmanager
+def longest_text(max_len: int, *, must_fit: bool) -> Iterator[int]:
+    """What the tokenizer may refuse text past. Text that is only counted, or will be truncated, need not fit."""
+    longest = max_len if must_fit else max(max_len, MAX_TOKENIZED)
+    try:
+        yield longest
+    except InvalidRequest as error:
+        if longest == max_len or error.code != "context_length_exceeded":
+            raise
+        detail = f"it has over {longest} tokens, which is too many to count or to truncate"
+        raise context_length_exceeded(max_len, detail, error.param or "prompt") from error
 
 
 def truncate(

@@ -18,6 +18,7 @@ from baton_router.api.routes.chat import ChatBody
 from baton_router.api.routes.completions import CompletionBody
 from baton_router.api.routes.messages import MessagesBody
 from baton_router.api.routes.responses import ResponsesBody
+from baton_router.api.routes.tokens import CountTokensBody, TokenizeBody
 from baton_router.config import RouterConfig
 from baton_router.model import ServedModel
 from tests.support.tiny import BOS
@@ -111,6 +112,22 @@ def test_truncating_text_far_past_the_context(plan, tiny_tokenizer):
     [request] = plan(ChatBody, messages=[{"role": "user", "content": text}], truncate_prompt_tokens=20).requests
     assert request.prompt_len == 20
     assert tiny_tokenizer.decode(request.token_ids).endswith("345</s>assistant:")
+
+
+@pytest.mark.parametrize("body", [TokenizeBody, CountTokensBody, CompletionBody, ChatBody])
+def test_counting_and_truncating_take_long_texts_but_not_endless_ones(model, monkeypatch, body):
+    monkeypatch.setattr("baton.text.prompts.MAX_TOKENIZED", 100 * MAX_LEN)
+
+    def read(text):
+        given = {"prompt": text} if "prompt" in body.model_fields else {"messages": [{"role": "user", "content": text}]}
+        if body in SOUND:
+            return body.parse(given | {"truncate_prompt_tokens": 9}).plan(model, MAX_LEN).requests[0].prompt_len
+        reply = body.parse(given).answer(model, MAX_LEN)
+        return reply.get("count", reply.get("input_tokens")) - len(text)
+
+    assert read("x" * 99 * MAX_LEN) == read("x" * 20)
+    with pytest.raises(InvalidRequest, match=f"length is {MAX_LEN} tokens.* over 10000 tokens"):
+        read("x" * 10**6)
 
 
 @pytest.mark.parametrize(

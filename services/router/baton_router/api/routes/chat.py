@@ -12,7 +12,7 @@ from baton.text.answer import Answer, Delta
 from baton.text.chat import Chat, ChatPrompt
 from baton.text.history import plain_text
 from baton.text.message import Kind, Part, Piece
-from baton.text.prompts import longest_prompt, truncate
+from baton.text.prompts import longest_text, truncate
 from baton.text.turn import Thinking, Turn
 from baton_router.api.bodies import Items, Json
 from baton_router.api.choices import ChoicesBody, ChoicesWriter
@@ -67,7 +67,7 @@ class ChatBody(ChoicesBody, ToolFields):
             turn = replace(turn, thinking=Thinking.NEVER)  # it would have a way out of the grammar
         return replace(request, grammar=model.grammar(turn)), turn
 
-    def prompt(self, model: ServedModel, max_len: int) -> ChatPrompt:
+    def prompt(self, model: ServedModel, max_len: int, *, must_fit: bool = True) -> ChatPrompt:
         variables: Json = {"documents": self.documents} if self.documents else {}
         if self.reasoning_effort:
             variables |= {"reasoning_effort": self.reasoning_effort, "enable_thinking": self.reasoning_effort != "none"}
@@ -78,7 +78,8 @@ class ChatBody(ChoicesBody, ToolFields):
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
         )
-        return model.template.encode(chat, longest_prompt(self.truncate_prompt_tokens, max_len))
+        with longest_text(max_len, must_fit=must_fit and self.truncate_prompt_tokens is None) as longest:
+            return model.template.encode(chat, longest)
 
     def echoed_text(self) -> str:
         """The last message's, if the answer has its role."""

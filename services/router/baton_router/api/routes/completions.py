@@ -11,7 +11,7 @@ from pydantic import StrictInt
 from baton.core.errors import InvalidRequest
 from baton.core.request import Finish, Request, TokenLogprobs
 from baton.text.answer import Answer, Delta
-from baton.text.prompts import count_bos, longest_prompt, truncate
+from baton.text.prompts import count_bos, longest_text, truncate
 from baton.text.tokenizer import Tokenizer
 from baton.text.turn import Thinking, Turn
 from baton_router.api.bodies import Items, Json
@@ -56,9 +56,9 @@ class CompletionBody(ChoicesBody):
         requests, echoes, tokenizer = [], [], model.tokenizer
         for prompt in prompts:
             # Empty text stays empty, and is refused, even where the tokenizer would add a BOS.
-            is_text = prompt and isinstance(prompt, str)
-            bound, special = longest_prompt(params.truncate_prompt_tokens, max_len), self.add_special_tokens
-            whole = tokenizer.encode(prompt, bound, add_special_tokens=special) if is_text else [*prompt]
+            is_text, special = prompt and isinstance(prompt, str), self.add_special_tokens
+            with longest_text(max_len, must_fit=params.truncate_prompt_tokens is None) as longest:
+                whole = tokenizer.encode(prompt, longest, add_special_tokens=special) if is_text else [*prompt]
             added_by = tokenizer if is_text and special else None
             ids = truncate(whole, params, max_len, self.truncation_side, added_by)
             requests.append(replace(self.request(ids, "prompt", params, model, max_len), grammar=grammar))

@@ -6,7 +6,7 @@ from pydantic import Field, StrictInt
 
 from baton.core.errors import InvalidRequest
 from baton.core.request import Limits
-from baton.text.tokenizer import MAX_TOKENIZED
+from baton.text.prompts import longest_text
 from baton_router.api.bodies import Body, Items, Json
 from baton_router.api.routes.chat import ChatBody
 from baton_router.api.routes.messages import MessagesBody
@@ -24,12 +24,12 @@ class TokenizeBody(Body):
     return_token_strs: bool = False
 
     def answer(self, model: ServedModel, max_len: int) -> Json:
-        longest = max(max_len, MAX_TOKENIZED)  # clients count a text to learn whether it fits
         if self.messages is not None:
             chat = ChatBody.parse((self.model_extra or {}) | {"messages": self.messages})
-            tokens = chat.prompt(model, longest).token_ids
+            tokens = chat.prompt(model, max_len, must_fit=False).token_ids
         elif self.prompt is not None:
-            tokens = model.tokenizer.encode(self.prompt, longest, add_special_tokens=self.add_special_tokens)
+            with longest_text(max_len, must_fit=False) as longest:
+                tokens = model.tokenizer.encode(self.prompt, longest, add_special_tokens=self.add_special_tokens)
         else:
             raise InvalidRequest("Give prompt or messages.", "prompt")
         spellings = model.tokenizer.pretrained.convert_ids_to_tokens(tokens) if self.return_token_strs else None
@@ -47,4 +47,4 @@ class DetokenizeBody(Body):
 class CountTokensBody(MessagesBody):
     def answer(self, model: ServedModel, max_len: int) -> Json:
         with self.as_chat() as chat:
-            return {"input_tokens": len(chat.prompt(model, max(max_len, MAX_TOKENIZED)).token_ids)}
+            return {"input_tokens": len(chat.prompt(model, max_len, must_fit=False).token_ids)}
