@@ -63,6 +63,35 @@ def test_queue_order(by_priority, order):
     assert [step(scheduler)[0][0] for _ in requests] == [requests[index] for index in order]
 
 
+def test_a_stream_that_began_here_is_not_preempted_for_later_ones_that_began_elsewhere():
+    stream = make_request(random_tokens(16, 0), max_tokens=30)
+    scheduler = make_scheduler(stream, num_blocks=4, max_len=64)
+    step(scheduler)
+    for seed in range(1, 30):
+        scheduler.add(make_request(random_tokens(14, seed), generated=[5], max_tokens=30))
+        assert (stream, 15 + seed, 16 + seed) in step(scheduler)
+    assert scheduler.stats().preemptions
+
+
+def test_a_stream_that_is_preempted_or_resumed_goes_on_ahead_of_requests_with_no_token():
+    first, second = (make_request(random_tokens(16, seed), max_tokens=3) for seed in range(2))
+    new, resumed = make_request([7], max_tokens=1), make_request([8], generated=[5], max_tokens=2)
+    scheduler = make_scheduler(first, second, num_blocks=2, max_len=32)
+    step(scheduler)
+    scheduler.add(new)
+    scheduler.add(resumed)
+    order = [[request for request, *_ in step(scheduler)] for _ in range(5)]
+    assert order == [[first], [first], [second], [second], [resumed, new]]
+
+
+@pytest.mark.parametrize(("threshold", "ends"), [(0, [64]), (20, [20, 20, 8]), (99, [64])])
+def test_the_long_prefill_threshold_lets_short_prompts_start_beside_long_ones(threshold, ends):
+    requests = [make_request(random_tokens(length, seed)) for seed, length in enumerate((500, 500, 8))]
+    scheduler = make_scheduler(*requests, long_prefill_token_threshold=threshold)
+    assert step(scheduler) == [(request, 0, end) for request, end in zip(requests, ends, strict=False)]
+    assert (requests[0], ends[0], 2 * ends[0]) in step(scheduler)
+
+
 def test_the_lowest_priority_is_preempted_and_starts_again_from_its_tokens():
     low, high = (make_request(random_tokens(16, seed), priority=-seed, max_tokens=2) for seed in range(2))
     scheduler = make_scheduler(low, high, num_blocks=2, max_len=32)
