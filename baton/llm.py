@@ -19,7 +19,7 @@ from baton.core.beam_search import Beam, BeamSearch, BeamSearchParams, check_bea
 from baton.core.errors import BatonError, InvalidRequest
 from baton.core.outputs import BeamSearchOutput, BeamSearchSequence, CompletionOutput, Logprob, RequestOutput, ranked
 from baton.core.request import (
-    GRAMMAR_FAILED_MESSAGE,
+    GRAMMAR_MESSAGES,
     NOT_FINITE_MESSAGE,
     RULED_OUT_MESSAGE,
     Finish,
@@ -43,7 +43,8 @@ Prompt = str | Sequence[int] | Mapping[str, Any]
 
 Item = TypeVar("Item")
 
-_FAILURES = {Finish.NOT_FINITE: NOT_FINITE_MESSAGE, Finish.GRAMMAR_FAILED: GRAMMAR_FAILED_MESSAGE}
+
+_FAILURES = {Finish.NOT_FINITE: NOT_FINITE_MESSAGE} | GRAMMAR_MESSAGES
 
 
 class LLM:

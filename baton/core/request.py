@@ -8,7 +8,7 @@ from numbers import Integral
 
 from baton.core.errors import InvalidRequest, context_length_exceeded
 from baton.core.hashing import derive_seed
-from baton.core.sampling_params import PACKED_FIELDS, SamplingParams, check_number
+from baton.core.sampling_params import PACKED_FIELDS, SamplingParams, check_number, given_as
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +47,7 @@ class Limits:
         self.check_ids("stop_token_ids", params.stop_token_ids or ())
         for name in PACKED_FIELDS:
             if tokens := getattr(params, name):
-                self.check_ids(name, [tokens.largest])
+                self.check_ids(given_as(name), [tokens.largest])
 
     def check_ids(self, field: str, token_ids: Iterable[int]) -> None:
         for token in token_ids:
@@ -62,6 +62,7 @@ class Finish(StrEnum):
     HANDED_OFF = "handed_off"
     NOT_FINITE = "not_finite"
     GRAMMAR_FAILED = "grammar_failed"
+    GRAMMAR_TOO_COSTLY = "grammar_too_costly"
     RULED_OUT = "ruled_out"
     """The request's own parameters leave no token to choose."""
     HANDED_BACK = "handed_back"
@@ -72,7 +73,13 @@ NOT_FINITE_MESSAGE = "No token could be chosen: the model's logits were not fini
 RULED_OUT_MESSAGE = (
     "No token could be chosen: allowed_token_ids, bad_words, min_tokens and any grammar rule out all between them."
 )
-GRAMMAR_FAILED_MESSAGE = "The grammar could not be followed further: it is too complex, or no text can end it."
+GRAMMAR_MESSAGES = {
+    Finish.GRAMMAR_FAILED: "The grammar could not be followed further: it is too complex, or no text can end it.",
+    Finish.GRAMMAR_TOO_COSTLY: (
+        "The grammar is too complex: finding the tokens that it allows took more than its budget of CPU time. "
+        "The usual cause is an ambiguous rule, such as `e: e e`, which can match the same text in many ways."
+    ),
+}
 
 
 @dataclass(frozen=True, slots=True)

@@ -21,7 +21,6 @@ MAX_BAD_WORD_LENGTH = 256
 
 # Marks a field that is dealt with before or after the engine. Any other is a worker's, and must be on the wire.
 _EDGE = {"edge": True}
-_GIVEN_AS = {"bad_words_token_ids": "bad_words"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,7 +87,7 @@ class SamplingParams:
             check_number("truncate_prompt_tokens", self.truncate_prompt_tokens, Integral, 1, 2**63 - 1)
         for name, kind in PACKED_FIELDS.items():
             if (given := getattr(self, name)) is not None:
-                tokens = given if isinstance(given, kind) else kind.pack(_GIVEN_AS.get(name, name), given)
+                tokens = given if isinstance(given, kind) else kind.pack(given_as(name), given)
                 object.__setattr__(self, name, tokens if tokens.packed else None)  # an empty list is as none
 
     def for_choice(self, seed: int) -> Self:
@@ -116,6 +115,11 @@ WORKER_FIELDS = tuple(each for each in fields(SamplingParams) if "edge" not in e
 PACKED_FIELDS: dict[str, type[PackedTokens]] = {
     each.name: each.metadata["packed"] for each in WORKER_FIELDS if "packed" in each.metadata
 }
+
+
+def given_as(name: str) -> str:
+    """The field that a user set, for an error to name."""
+    return "bad_words" if name == "bad_words_token_ids" else name
 
 
 def check_number(name: str, value: float, kind: type, low: float, high: float) -> None:

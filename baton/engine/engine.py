@@ -16,6 +16,7 @@ from baton.engine.connector.scheduler_side import SchedulerConnector
 from baton.engine.connector.worker_side import WorkerConnector
 from baton.engine.executor.interface import Executor
 from baton.engine.runner import Step
+from baton.engine.sampling.masks import MaskBuilder, Unmasked
 from baton.engine.sampling.structured_output import StructuredOutputManager
 from baton.engine.scheduler import Scheduler, SchedulerConfig
 from baton.engine.sequence import Chunk, Samples
@@ -32,6 +33,7 @@ class _InFlight:
     """A step that has been sampled, and whose tokens have not been read."""
 
     step: Step
+    unmasked: Unmasked
     read: Callable[[], Samples]
 
 
@@ -65,7 +67,7 @@ class Engine:
         self.grammars, self.namespace, self.failed_kernels = grammars, namespace, failed_kernels
         self.wakeup = threading.Event()
         self._executor, self._speculator, self._overlaps = executor, speculator, overlaps
-        self._guides = StructuredOutputManager(grammars, self.wakeup)
+        self._guides, self._masks = StructuredOutputManager(grammars, self.wakeup), MaskBuilder(self.wakeup)
         self._rate, self._prompt_rate = ComputeRate(), ComputeRate()
         self._store, self._lookups = store, IoThread("lookup", self.wakeup)
         self._transfers = WorkerConnector(store, executor.blocks, self._rate, self.wakeup)
@@ -105,7 +107,9 @@ class Engine:
             ConnectorMeta(cancelled_loads=[each.request.id for each in self._scheduler.running])
         )
         self._queued_at.clear()
-        self._guides.waiting.clear()
+        for request_id in list(self._guides.waiting):
+            self._guides.cancel(request_id)
+        self._masks.reset()
         self._in_flight = None
         self._start_scheduling(self._scheduler.config)
 
@@ -113,6 +117,9 @@ class Engine:
         for request_id, num_tokens in self._transfers.get_finished():
             self._scheduler.finish_load(request_id, num_tokens)
         refused = self._admit_guided() if self._guides.waiting else []
+        for sequence, failure in self._masks.plan(self._scheduler.running).items():
+            self.abort(sequence.request.id)
+            refused.append(Output(sequence.request.id, finish=failure))
         chunks = self._scheduler.schedule()
         meta = self._connector.build_connector_meta(chunks)
         self._transfers.start_load_kv(meta)
@@ -131,7 +138,7 @@ class Engine:
         outputs = self._land()
         if self._launched and (len(self._launched) == self._scheduler.config.stages or not chunks):
             step = self._launched.popleft()
-            self._in_flight = _InFlight(step, self._executor.sample(step))
+            self._in_flight = _InFlight(step, self._masks.build(step.chunks), self._executor.sample(step))
         return refused + self._hold_handoffs(outputs if self._overlaps else self._land())
 
     def wait_for_work(self) -> None:
@@ -176,11 +183,11 @@ class Engine:
     def _admit_guided(self) -> list[Output]:
         refused = []
         for request, guide in self._guides.collect():
-            if guide:
-                self._scheduler.add(request, guide)
-            else:
+            if isinstance(guide, Finish):
                 del self._queued_at[request.id]
-                refused.append(Output(request.id, finish=Finish.GRAMMAR_FAILED))
+                refused.append(Output(request.id, finish=guide))
+            else:
+                self._scheduler.add(request, guide)
         return refused
 
     def _land(self) -> list[Output]:
@@ -195,6 +202,8 @@ class Engine:
         if step.tokens >= BLOCK_SIZE * len(step.chunks) and not step.chunks[0].drafts:
             self._prompt_rate.record(step.tokens, now - self._busy_since)
         self._busy_since = now
+        if (unmasked := flight.unmasked).failed or unmasked.late:
+            samples = replace(samples, failed={**samples.failed, **unmasked.failed}, late=unmasked.late)
         return self._scheduler.apply(samples)
 
     def _hold_handoffs(self, outputs: list[Output]) -> list[Output]:

@@ -13,7 +13,7 @@ from baton.core.cache_spec import BLOCK_SIZE
 from baton.core.request import EngineStats, Finish, Output, Request
 from baton.engine.kv_cache.groups import PoolConfig
 from baton.engine.kv_cache.manager import KVCacheManager
-from baton.engine.sampling.structured_output import Guide
+from baton.engine.sampling.guide import Guide
 from baton.engine.sequence import MAX_EXTRA_ROWS, Chunk, Samples, Sequence, SortKey
 
 _SORT_KEY = attrgetter("sort_key")
@@ -104,7 +104,7 @@ class Scheduler:
         # Preemption shortens the list, but only from its end.
         for sequence in self.running if self.config.stages == 1 else self._next_in_pipeline():
             length = sequence.num_tokens
-            has_work = length < sequence.final_length and not sequence.loading
+            has_work = length < sequence.final_length and not (sequence.loading or sequence.awaits_mask)
             if has_work and (length <= sequence.room or self._grow(sequence)):
                 ready.append(sequence)
 
@@ -140,9 +140,14 @@ class Scheduler:
             if not sequence.ended:
                 outputs.append(Output(sequence.request.id, finish=reason))
                 self._remove(sequence)
-        failed = len(outputs)
+        failed, late = len(outputs), samples.late
+        for sequence in late:
+            sequence.num_tokens = len(sequence.token_ids)
+            if sequence.tables:  # recurrent state cannot go back by a token
+                self.running.remove(sequence)
+                self._preempt(sequence)
         for index, (sequence, token_id) in enumerate(zip(samples.sequences, samples.token_ids, strict=True)):
-            if sequence.ended:
+            if sequence.ended or sequence in late:
                 continue
             sequence.token_ids.append(token_id)
             length, finish = len(sequence.token_ids), None
@@ -214,9 +219,7 @@ class Scheduler:
                     self.kv_cache.allocate(other, other.num_computed, other.num_computed)
             if self._has_room(sequence):
                 break
-            self._requeue(victim := self.running.pop())
-            victim.starting = "recomputed_after_preemption"
-            self._totals["preemptions"] += 1
+            self._preempt(victim := self.running.pop())
             if victim is sequence:
                 return False
         return True
@@ -234,7 +237,8 @@ class Scheduler:
         for sequence in self.waiting[:places]:
             if not budget or (ahead_of and sequence.sort_key > ahead_of.sort_key):
                 break
-            if len(sequence.token_ids) < sequence.num_tokens:  # it was preempted, and its token is still in flight
+            # One that was preempted may still have a token in flight.
+            if len(sequence.token_ids) < sequence.num_tokens or sequence.awaits_mask:
                 continue
             # A hit never covers the last token, whose logits are needed, nor any whose logprob is.
             most = sequence.num_tokens - 1 if sequence.prompt_logprobs is None else 0
@@ -289,6 +293,11 @@ class Scheduler:
         del self._by_id[sequence.request.id]
         sequence.ended = True
         self._release(sequence)
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._requeue(sequence)
+        sequence.starting = "recomputed_after_preemption"
+        self._totals["preemptions"] += 1
 
     def _requeue(self, sequence: Sequence) -> None:
         self._release(sequence)

@@ -2,7 +2,7 @@
 
 import struct
 from array import array
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from collections.abc import Sequence as Items
 from dataclasses import dataclass, field
 from itertools import chain, islice
@@ -14,8 +14,8 @@ from baton.core.hashing import UINT64
 from baton.core.request import Finish, Request, TokenLogprobs
 
 if TYPE_CHECKING:
-    from baton.engine.sampling.structured_output import Guide
-    from baton.engine.sampling.token_filter import TokenFilter
+    from baton.engine.sampling.guide import Guide
+    from baton.engine.sampling.token_filter import Mask, TokenFilter
 
 SAMPLING_RECORD = np.dtype(
     [("seed", "<u8"), ("top_k", "<i8"), ("temperature", "<f4"), ("top_p", "<f4"), ("min_p", "<f4")]
@@ -74,6 +74,8 @@ class Sequence:
     final_length: int = 0
     final_reason: Finish = Finish.LENGTH
     guide: "Guide | None" = None
+    awaits_mask: bool = False
+    """It sits out, while its grammar's next mask is built in the background."""
     token_filter: "TokenFilter | None" = None
     """The sampler makes it when it is first needed."""
     num_tokens: int = field(init=False)
@@ -135,6 +137,8 @@ class Chunk:
     """How many of its first tokens predict a token of the prompt whose logprob is wanted."""
     drafts: Items[int] = ()
     """Guesses at the tokens from `end` on, which the step computes too. They count only once accepted."""
+    masks: "Mask | None" = None
+    """From its grammar: a row for the token after it, and for those after as many drafts as fit."""
 
     @property
     def size(self) -> int:
@@ -168,3 +172,5 @@ class Samples:
     """By place in those lists."""
     failed: Mapping[Sequence, Finish] = field(default_factory=dict)
     scores: list[tuple[Chunk, list[TokenLogprobs]]] = field(default_factory=list)
+    late: Set[Sequence] = frozenset()
+    """Those that were sampled without their masks."""

@@ -12,7 +12,7 @@ from baton.rpc import worker_pb2 as pb
 _SAMPLING_FIELDS = [pb.Sampling.DESCRIPTOR.fields_by_name[field.name] for field in WORKER_FIELDS]
 _FINISH_BY_NUMBER = {pb.Finish.Value(finish.name): finish for finish in Finish}
 # A router takes a reason that it does not know for none, and would wait for ever.
-_OLDER_FINISH = {Finish.RULED_OUT: Finish.GRAMMAR_FAILED}
+_OLDER_FINISH = {Finish.RULED_OUT: Finish.GRAMMAR_FAILED, Finish.GRAMMAR_TOO_COSTLY: Finish.GRAMMAR_FAILED}
 
 
 def request_to_wire(request: Request, *, may_refuse: bool = False) -> pb.Submit:

@@ -8,7 +8,10 @@ from baton.rpc import worker_pb2 as pb
 
 _REQUEST_FIELDS = [field for field in fields(Request) if field.default is not MISSING]
 
-FEATURES = frozenset(field.name for field in (*_REQUEST_FIELDS, *WORKER_FIELDS))
+LARGE_GRAMMARS = "large_grammars"
+"""The parser has the router's limits. Only running a grammar shows whether it needs them; without them it fails."""
+
+FEATURES = frozenset(field.name for field in (*_REQUEST_FIELDS, *WORKER_FIELDS)) | {LARGE_GRAMMARS}
 """Those of this version's workers."""
 
 # Those of a worker that lists none. Nothing may ever be added here.

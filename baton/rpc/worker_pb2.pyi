@@ -23,6 +23,7 @@ class Finish(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     HANDED_BACK: _ClassVar[Finish]
     GRAMMAR_FAILED: _ClassVar[Finish]
     RULED_OUT: _ClassVar[Finish]
+    GRAMMAR_TOO_COSTLY: _ClassVar[Finish]
 SERVING: State
 DRAINING: State
 STUCK: State
@@ -34,6 +35,7 @@ NOT_FINITE: Finish
 HANDED_BACK: Finish
 GRAMMAR_FAILED: Finish
 RULED_OUT: Finish
+GRAMMAR_TOO_COSTLY: Finish
 
 class ToWorker(_message.Message):
     __slots__ = ("submit", "abort", "resend_cache")

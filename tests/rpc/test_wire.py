@@ -7,6 +7,7 @@ from baton import SamplingParams
 from baton.core.request import Finish, Output, Request, TokenLogprobs
 from baton.core.sampling_params import WORKER_FIELDS
 from baton.rpc import convert, worker_pb2
+from baton.rpc.features import FEATURES, features_offered, features_used
 
 ROOT = Path(__file__).parents[2]
 
@@ -34,6 +35,25 @@ def test_requests_survive_the_wire():
     for each in (replace(params, logprobs=0), replace(params, max_tokens=None), listed, SamplingParams(seed=0)):
         request = Request(id=3, token_ids=[1, 2], prompt_len=1, params=each, priority=-4, cache_salt="é", hand_off=True)
         assert convert.request_from_wire(convert.request_to_wire(request)) == request
+
+
+def test_each_field_reaches_a_worker_and_is_a_feature_only_when_it_is_set():
+    values = {"logit_bias": {1: 2}, "stop_token_ids": [1], "allowed_token_ids": [1], "bad_words_token_ids": [[1]]}
+    values |= {"temperature": 0.5, "top_p": 0.5, "repetition_penalty": 0.5, "ignore_eos": True}
+    plain = Request(id=0, token_ids=[1], prompt_len=1, params=SamplingParams(seed=0))
+    assert features_used(plain) == {"seed"}
+    for field in WORKER_FIELDS:
+        request = replace(plain, params=replace(plain.params, **{field.name: values.get(field.name, 1)}))
+        assert convert.request_from_wire(convert.request_to_wire(request)) == request
+        assert features_used(request) == {"seed", field.name}
+
+
+def test_a_worker_that_lists_no_features_lacks_those_since_the_first_release():
+    assert FEATURES - features_offered(worker_pb2.Hello()) == {
+        "allowed_token_ids",
+        "bad_words_token_ids",
+        "large_grammars",
+    }
 
 
 def test_outputs_survive_the_wire():

@@ -108,10 +108,12 @@ class Sampler:
         masks = np.full((len(places), mask_bytes(vocab_size)), 255, np.uint8)
         for chunk, rows in masked:
             sequence, own = chunk.sequence, masks[first : (first := first + len(rows))]
-            written = sequence.guide.write_masks(sequence.token_ids, chunk.drafts, own) if sequence.guide else len(own)
+            written = len(own if chunk.masks is None else chunk.masks)
+            if chunk.masks is not None:
+                own[:written] = chunk.masks[:, : own.shape[1]]  # a tokenizer may have tokens that the model lacks
             usable = next((i for i in range(written) if not _narrow(own[i], rows[i], vocab_size)), written)
             if not usable:
-                failed[sequence] = Finish.RULED_OUT if written else Finish.GRAMMAR_FAILED
+                failed[sequence] = Finish.RULED_OUT
             elif usable < len(rows):  # no token equals these, so no row past the usable ones is accepted
                 chunk.drafts = [draft if index < usable - 1 else -1 for index, draft in enumerate(chunk.drafts)]
         biases = self._byte_biases.index_select(0, self._device.upload(masks).view(-1).int()).view(len(places), -1)

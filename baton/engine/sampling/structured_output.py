@@ -1,79 +1,55 @@
-"""Keeps answers to their grammars. A grammar's state is rebuilt from the tokens, so it spans a handoff or a resume."""
+"""Compiles grammars on other threads than the step's."""
 
 import threading
-import time
-from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TYPE_CHECKING
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import NamedTuple
 
 from baton.checkpoint.grammar import GrammarCompiler, GrammarError
-from baton.core.request import Request
-
-if TYPE_CHECKING:
-    from llguidance import LLMatcher
-
-# Every stream of the step waits for a mask. llguidance bounds most of its work, and this catches the rest.
-_LONGEST_MASK_SECONDS = 1.0
+from baton.core.request import Finish, Request
+from baton.engine.sampling.guide import Guide
 
 
-class Guide:
-    def __init__(self, matcher: "LLMatcher", request: Request, vocab_size: int) -> None:
-        self._matcher, self._consumed = matcher, request.prompt_len
-        self.mask_bytes = 4 * -(-vocab_size // 32)
-        self._catch_up(request.token_ids)
-
-    def write_masks(self, token_ids: Sequence[int], drafts: Sequence[int], masks: NDArray[np.uint8]) -> int:
-        """A bit for each token that may follow `token_ids`, and then each draft. Returns how many rows it wrote."""
-        deadline = time.thread_time() + _LONGEST_MASK_SECONDS
-        self._catch_up(token_ids)
-        matcher, masks[1:] = self._matcher, 255
-        for row, mask in enumerate(masks):
-            if row:
-                draft = drafts[row - 1]
-                if not masks[row - 1, draft // 8] >> draft % 8 & 1:
-                    return row
-                matcher = matcher.deep_copy() if row == 1 else matcher  # not every grammar can be rolled back
-                matcher.consume_token(draft)
-            matcher.unsafe_compute_mask_ptr(mask.ctypes.data, len(mask))
-            if matcher.is_error() or time.thread_time() >= deadline:
-                return row
-        return len(masks)
-
-    def _catch_up(self, token_ids: Sequence[int]) -> None:
-        if len(token_ids) > self._consumed:
-            self._matcher.consume_tokens(list(token_ids[self._consumed :]))
-            self._consumed = len(token_ids)
+class _Job(NamedTuple):
+    request: Request
+    guide: Future[Guide | Finish]
+    cancelled: threading.Event
 
 
 class StructuredOutputManager:
-    """Holds requests while their grammars compile, on other threads than the step's."""
+    """Holds requests until their guides are ready.
+
+    A compile cannot be interrupted, but the router has done the same one within a budget, where it could be killed.
+    """
 
     def __init__(self, compiler: GrammarCompiler, wakeup: threading.Event) -> None:
-        self.waiting: dict[int, tuple[Request, Future[Guide | None]]] = {}
+        self.waiting: dict[int, _Job] = {}
         self._compiler, self._wakeup = compiler, wakeup
         self._threads = ThreadPoolExecutor(2, "grammar")
 
     def submit(self, request: Request) -> None:
-        future = self._threads.submit(self._make, request)
-        self.waiting[request.id] = request, future
-        future.add_done_callback(lambda _: self._wakeup.set())
+        cancelled = threading.Event()
+        self.waiting[request.id] = job = _Job(request, self._threads.submit(self._make, request, cancelled), cancelled)
+        job.guide.add_done_callback(lambda _: self._wakeup.set())
 
     def cancel(self, request_id: int) -> None:
-        if entry := self.waiting.pop(request_id, None):
-            entry[1].cancel()
+        if job := self.waiting.pop(request_id, None):
+            job.cancelled.set()
+            job.guide.cancel()
 
-    def collect(self) -> list[tuple[Request, Guide | None]]:
-        """The requests that wait no longer. One whose grammar does not compile has no guide."""
-        done = [(request, future.result()) for request, future in self.waiting.values() if future.done()]
+    def collect(self) -> list[tuple[Request, Guide | Finish]]:
+        """The requests that wait no longer, each with its guide or with why it has none."""
+        done = [(job.request, job.guide.result()) for job in self.waiting.values() if job.guide.done()]
         for request, _ in done:
             del self.waiting[request.id]
         return done
 
-    def _make(self, request: Request) -> Guide | None:
+    def _make(self, request: Request, cancelled: threading.Event) -> Guide | Finish:
         try:
-            return Guide(self._compiler.start(request.grammar), request, self._compiler.tokenizer.vocab_size)
+            guide = Guide(self._compiler.start(request.grammar), request, self._compiler.tokenizer.vocab_size)
         except GrammarError:
-            return None
+            return Finish.GRAMMAR_FAILED
+        for token_id in request.token_ids[request.prompt_len :]:
+            if guide.failure or cancelled.is_set():
+                break
+            guide.replay(token_id)
+        return guide.failure or guide

@@ -10,8 +10,8 @@ from baton.config.logs import log_request
 from baton.core.cache_spec import BLOCK_SIZE
 from baton.core.errors import InvalidRequest
 from baton.core.hashing import extend_block_hashes, short_key
-from baton.core.request import GRAMMAR_FAILED_MESSAGE, NOT_FINITE_MESSAGE, RULED_OUT_MESSAGE, Finish, Output, Request
-from baton.rpc.features import features_used
+from baton.core.request import GRAMMAR_MESSAGES, NOT_FINITE_MESSAGE, RULED_OUT_MESSAGE, Finish, Output, Request
+from baton.rpc.features import LARGE_GRAMMARS, features_used
 from baton.text.answer import Answer, Delta
 from baton_router import metrics
 from baton_router.errors import Cause, GenerationFailed, Overloaded
@@ -147,8 +147,8 @@ class Choice:
             self._dispatcher.dispatch(self)
         elif output.finish is Finish.HANDED_BACK:
             self.on_lost(Cause.DRAIN)
-        elif output.finish is Finish.GRAMMAR_FAILED:
-            self.fail(InvalidRequest(GRAMMAR_FAILED_MESSAGE, code="invalid_grammar"))
+        elif output.finish in GRAMMAR_MESSAGES:
+            self._on_grammar_failure(GRAMMAR_MESSAGES[output.finish])
         elif output.finish is Finish.RULED_OUT:
             self.fail(InvalidRequest(RULED_OUT_MESSAGE))
         elif output.finish is Finish.NOT_FINITE:
@@ -164,6 +164,15 @@ class Choice:
             self.fail(GenerationFailed(f"{self._crashes} workers died under this request, the last with no other."))
         else:
             self.resume(cause)
+
+    def _on_grammar_failure(self, message: str) -> None:
+        if self._leg and LARGE_GRAMMARS not in self._leg[2].worker.features:
+            if any(LARGE_GRAMMARS in worker.features for worker in self._dispatcher.fleet.ready):
+                self._features |= {LARGE_GRAMMARS}
+                self.resume(Cause.FAILURE)
+                return
+            message += " The workers are of an older release, whose limits are lower."
+        self.fail(InvalidRequest(message, code="invalid_grammar"))
 
     def _on_failure(self, error: Exception) -> None:
         if self._leg:

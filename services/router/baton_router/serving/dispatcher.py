@@ -6,6 +6,7 @@ import time
 from contextlib import suppress
 from typing import Protocol
 
+from baton.core.sampling_params import given_as
 from baton_router.errors import Cause, Unavailable
 from baton_router.placement.index import Popularity
 from baton_router.placement.policy import learn, place, unsupported
@@ -95,7 +96,7 @@ class Dispatcher:
             choice.fail(Unavailable("The router is shutting down."))
 
     def _no_worker(self, demand: Demand) -> Unavailable:
-        if lacking := ", ".join(sorted(unsupported(self.fleet.ready, demand))):
+        if lacking := ", ".join(sorted(map(given_as, unsupported(self.fleet.ready, demand)))):
             return Unavailable(f"No worker that is ready supports {lacking}; upgrade the workers, or leave that out.")
         return Unavailable("No worker that could go on with this request is ready.")
 
