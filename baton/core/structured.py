@@ -32,5 +32,10 @@ class StructuredOutputsParams:
             raise _refusal("takes a list of one or more strings as choice")
 
 
+@dataclass(frozen=True, kw_only=True)
+class LooseSchema(StructuredOutputsParams):
+    """A schema that is not strict: a keyword that cannot be enforced is left out, and not refused."""
+
+
 def _refusal(problem: str) -> InvalidRequest:
     return InvalidRequest(f"structured_outputs {problem}.", "structured_outputs")

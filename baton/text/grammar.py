@@ -1,8 +1,10 @@
 """Writes grammars in llguidance's form: one Lark grammar, with each of a client's schemas as a part of its own."""
 
+import functools
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from llguidance import regex_to_lark
@@ -11,20 +13,18 @@ from pydantic_core import from_json
 
 from baton.checkpoint.grammar import GrammarCompiler, GrammarError
 from baton.core.errors import InvalidRequest, first_line
-from baton.core.structured import StructuredOutputsParams
-from baton.text.schemas import MAX_DEPTH, is_too_deep
+from baton.core.structured import LooseSchema, StructuredOutputsParams
+from baton.text.schemas.repair import repair
+from baton.text.schemas.schema import Node, Schema, unenforceable
 from baton.text.tokenizer import Tokenizer
 
 MAX_GRAMMAR_BYTES = 2**19
-# The time to compile an object grows with the square of this.
-MAX_PROPERTIES = 1000
-# And so does the time to convert GBNF, which holds the GIL.
+# The time to convert GBNF, which holds the GIL, grows with the square of these.
 MAX_GBNF_RULES, MAX_GBNF_BYTES = 400, 2**16
-TOO_DEEP = f"it is more than {MAX_DEPTH} levels deep, with its references followed"
 ANY_TEXT = "/(?s:.*)/"
 
 # At most one space between JSON's tokens, so that no model can pad an answer for ever.
-_SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_SPACING = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}}
 # Looking ahead for forced text has no limit in llguidance: /((a{1000}){1000}){1000}/ would take minutes.
 _OPTIONS = '%llguidance {"no_forcing": true}'
 
@@ -33,14 +33,26 @@ def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
+@dataclass(frozen=True)
+class _JsonPart:
+    schema: Schema
+    node: Node
+
+    def written(self) -> dict[str, Any]:
+        return _json_part(self.schema.standalone(self.node))
+
+
 class GrammarWriter:
-    """Each method returns a Lark expression. Whatever comes from a client is checked alone, so an error can name it."""
+    """Each method returns a Lark expression. Only if the whole fails are a client's parts compiled one by one."""
 
     def __init__(self, tokenizer: Tokenizer, compiler: GrammarCompiler) -> None:
         self._tokenizer, self._compiler = tokenizer, compiler
         self._rules: dict[str, str] = {}
-        self._parts: list[dict[str, Any]] = []
+        self._json_parts: dict[str, _JsonPart] = {}
+        self._lark_parts: dict[str, tuple[str, str]] = {}
+        self._names: dict[tuple[str, bool], str] = {}
         self._size = 0
+        self._problem = functools.cache(self._compile)
 
     def is_token(self, text: str) -> bool:
         return text in self._tokenizer.added_token_ids
@@ -69,22 +81,40 @@ class GrammarWriter:
         return name
 
     def schema(self, schema: Any, field: str, *, strict: bool = True, otherwise: Any = True) -> str:
-        """Unless it is strict, keywords that cannot be enforced are passed over, or at worst it is `otherwise`."""
-        options = _SPACING | {"lenient": not strict, "coerce_one_of": not strict}
+        """Unless it is strict, each keyword that cannot be enforced is left out. `otherwise` has their stand-ins."""
+        read = self.read(schema, field, strict=strict)
+        if isinstance(otherwise, Mapping) and not strict:
+            read.root.update(dict(otherwise) | read.root)
+        return self.json(read, read.root)
+
+    def read(self, schema: Any, field: str, *, strict: bool) -> Schema:
         if not isinstance(schema, Mapping) and schema is not True:
             raise InvalidRequest(f"{field} must be a JSON schema, which is an object.", field)
-        schema = {} if schema is True else schema
         try:
-            return self._part({"json_schema": {**schema, "x-guidance": options}}, field)
-        except InvalidRequest as error:
-            if strict or error.code != "invalid_grammar":
-                raise
-            return self.schema(otherwise, field)
+            spelled = json.dumps({} if schema is True else dict(schema), ensure_ascii=False).encode()
+        except (TypeError, ValueError, RecursionError) as error:
+            raise InvalidRequest(f"{field} is not plain JSON: {first_line(error)}", field) from error
+        _check_size(len(spelled), field)
+        return Schema(json.loads(spelled), field, strict=strict)
+
+    def json(self, schema: Schema, node: Node) -> str:
+        """A value in JSON that fits that part of the schema."""
+        part = _JsonPart(schema, node)
+        spelled = json.dumps(part.written(), ensure_ascii=False)
+        if (key := (spelled, schema.strict)) not in self._names:
+            self._count(len(spelled.encode()), schema.field)
+            self._names[key] = name = f"json_{len(self._json_parts)}"
+            self._json_parts[name] = part
+        return f"@{self._names[key]}"
+
+    def terminal_problem(self, body: str) -> str:
+        """Why it does not compile, or nothing."""
+        return self._problem(_alone({"lark_grammar": f"start: TEXT\nTEXT: {body}"}))
 
     def structured(self, params: StructuredOutputsParams, field: str) -> str:
         if params.json_object:
             return self.schema({"type": "object"}, field)
-        self._count(len(params.json if isinstance(params.json, str) else params.grammar or ""), field, keep=False)
+        _check_size(len(params.json if isinstance(params.json, str) else params.grammar or ""), field)
         try:
             if params.json is not None:
                 schema = from_json(params.json) if isinstance(params.json, str) else params.json
@@ -97,40 +127,59 @@ class GrammarWriter:
                 lark = _as_lark(params.grammar or "")
         except Exception as error:  # the converter from GBNF raises nothing narrower
             raise InvalidRequest(f"{field} cannot be read: {first_line(error):.400}", field) from error
-        return self.schema(schema, field) if params.json is not None else self._part({"lark_grammar": lark}, field)
+        if params.json is not None:
+            return self.schema(schema, field, strict=not isinstance(params, LooseSchema))
+        try:
+            self._count(len(lark.encode()), field)
+        except UnicodeError as error:
+            raise InvalidRequest(f"{field} cannot be read: {first_line(error)}", field) from error
+        self._lark_parts[name := f"lark_{len(self._lark_parts)}"] = lark, field
+        return f"@{name}"
 
     def finish(self, start: str, field: str) -> str:
         rules = [f"{name}: {body}" for name, body in {"start": start, **self._rules}.items()]
         self._count(sum(map(len, rules)), field)
-        grammar = _whole(rules, self._parts)
+        try:
+            self._compiler.tokenizer  # noqa: B018 - if it cannot be had, no keyword is to blame
+        except GrammarError as error:
+            raise unenforceable(field, error) from error
+        grammar = self._whole(rules)
+        # Nearly every fault shows without the vocabulary, and far sooner.
+        for problem in (functools.cache(self._compiler.problem), self._problem):
+            if self._problem(grammar):
+                self._repair(problem)
+                grammar = self._whole(rules)
+        if cause := self._problem(grammar):
+            raise unenforceable(field, cause)
+        return grammar
+
+    def _repair(self, problem: Callable[[str], str]) -> None:
+        for lark, field in self._lark_parts.values():
+            if cause := problem(_alone({"lark_grammar": lark})):
+                raise unenforceable(field, cause)
+        for part in self._json_parts.values():
+            repair(part.schema, part.node, lambda tried: problem(_alone(_json_part(tried))))
+
+    def _compile(self, grammar: str) -> str:
         try:
             self._compiler.start(grammar)
         except GrammarError as error:
-            raise unenforceable(field, error) from error
-        return grammar
+            return str(error)
+        return ""
 
-    def _part(self, part: dict[str, Any], field: str) -> str:
-        part["name"] = name = f"part_{len(self._parts)}"
-        try:
-            alone = _whole([f"start: @{name}"], [part])
-            self._count(len(alone.encode()), field)
-        except (TypeError, RecursionError, UnicodeError) as error:
-            raise InvalidRequest(f"{field} is not plain JSON: {first_line(error)}", field) from error
-        if _most_properties(part) > MAX_PROPERTIES:
-            raise InvalidRequest(f"{field} is too big: an object may have {MAX_PROPERTIES} properties.", field)
-        if is_too_deep(part.get("json_schema")):
-            raise unenforceable(field, TOO_DEEP)
-        try:
-            self._compiler.compile(alone)
-        except GrammarError as error:
-            raise unenforceable(field, error) from error
-        self._parts.append(part)
-        return f"@{name}"
+    def _whole(self, rules: list[str]) -> str:
+        parts = [{"name": name} | part.written() for name, part in self._json_parts.items()]
+        parts += [{"name": name, "lark_grammar": lark} for name, (lark, _) in self._lark_parts.items()]
+        return _grammar(rules, parts)
 
-    def _count(self, size: int, field: str, *, keep: bool = True) -> None:
-        if self._size + size > MAX_GRAMMAR_BYTES:
-            raise InvalidRequest(f"{field} is too big: a request's grammar may have {MAX_GRAMMAR_BYTES} bytes.", field)
-        self._size += size * keep
+    def _count(self, size: int, field: str) -> None:
+        self._size += size
+        _check_size(self._size, field)
+
+
+def _check_size(size: int, field: str) -> None:
+    if size > MAX_GRAMMAR_BYTES:
+        raise InvalidRequest(f"{field} is too big: a request's grammar may have {MAX_GRAMMAR_BYTES} bytes.", field)
 
 
 def _as_lark(grammar: str) -> str:
@@ -141,21 +190,13 @@ def _as_lark(grammar: str) -> str:
     return gbnf_to_lark(re.sub(r"\n[ \t]*\|", " |", grammar))  # it takes no line that begins with an alternative
 
 
-def _whole(rules: list[str], parts: list[dict[str, Any]]) -> str:
+def _json_part(schema: dict[str, Any]) -> dict[str, Any]:
+    return {"json_schema": schema | _SPACING}
+
+
+def _alone(part: dict[str, Any]) -> str:
+    return _grammar(["start: @part"], [{"name": "part"} | part])
+
+
+def _grammar(rules: list[str], parts: list[dict[str, Any]]) -> str:
     return json.dumps({"grammars": [{"lark_grammar": "\n".join([_OPTIONS, *rules])}, *parts]}, ensure_ascii=False)
-
-
-def unenforceable(field: str, cause: GrammarError | str) -> InvalidRequest:
-    return InvalidRequest(f"{field} cannot be enforced: {cause}", field, "invalid_grammar")
-
-
-def _most_properties(schema: Any) -> int:
-    most, unseen = 0, [schema]
-    while unseen:
-        if isinstance(value := unseen.pop(), Mapping):
-            lists = (value.get("properties"), value.get("required"))
-            most = max(most, *(len(each) if isinstance(each, Mapping | list) else 0 for each in lists))
-            unseen += value.values()
-        elif isinstance(value, list):
-            unseen += value
-    return most

@@ -49,7 +49,8 @@ OTHERS = [
 
 
 def as_format(schema):
-    return {"response_format": {"type": "json_schema", "json_schema": {"name": "n", "schema": schema}}}
+    described = {"name": "n", "schema": schema, "strict": True}
+    return {"response_format": {"type": "json_schema", "json_schema": described}}
 
 
 def chat(fleet, **options):

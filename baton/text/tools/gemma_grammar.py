@@ -1,7 +1,7 @@
 """A tool's JSON schema as a grammar in Gemma 4's notation.
 
 llguidance enforces schemas only on JSON. So objects, arrays and strings are spelled out here, and it is given what is
-spelled alike in both, such as numbers, and whatever else a strict schema asks for, which is then written as JSON.
+spelled alike in both, such as numbers, and whatever else a schema asks for, which is then written as JSON.
 """
 
 import json
@@ -9,9 +9,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from baton.core.errors import InvalidRequest
-from baton.text.grammar import ANY_TEXT, MAX_PROPERTIES, TOO_DEEP, GrammarWriter, literal, unenforceable
-from baton.text.schemas import is_too_deep, resolve
+from baton.text.grammar import GrammarWriter, literal
+from baton.text.schemas.keywords import APPLICATORS, BOUNDS, types_of
+from baton.text.schemas.schema import Node, unenforceable
+from baton.text.tools.bare_strings import BareStrings
 from baton.text.tools.interface import Tool
 
 QUOTE = '<|"|>'
@@ -20,91 +21,87 @@ _BARE_KEY = r'[^\s:,{}<"\x00-\x1f\x7f]+'
 _SCALARS = {"number": f"/{JSON_NUMBER}/", "integer": "/-?(0|[1-9][0-9]*)/", "boolean": "/true|false/", "null": '"null"'}
 _PYTHON_TYPES: dict[str, tuple[type, ...]] = {"object": (dict,), "array": (list,), "string": (str,)}
 _PYTHON_TYPES |= {"number": (int, float), "integer": (int,), "boolean": (bool,), "null": (type(None),)}
-
-_BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
-_COUNTS = {"minLength", "maxLength", "minItems", "maxItems"}
-_FORMS: dict[str, Any] = {"type": (str, list), "enum": list, "const": object, "properties": Mapping, "required": list}
-_FORMS |= dict.fromkeys(("items", "additionalProperties"), (Mapping, bool)) | dict.fromkeys(_COUNTS, int)
-_BRANCHES = {"$ref", "anyOf", "oneOf", "allOf"}
-_ONLY_IN_JSON = {"pattern", "format", "prefixItems", "additionalItems", "uniqueItems", "not", "if", "then", "else"}
-_ONLY_IN_JSON |= {"contains", "minContains", "maxContains", "patternProperties", "propertyNames", "$dynamicRef"}
-_ONLY_IN_JSON |= {"minProperties", "maxProperties", "dependencies", "dependentRequired", "dependentSchemas"}
-_ONLY_IN_JSON |= {"unevaluatedItems", "unevaluatedProperties"}
-_KEYWORDS = _BOUNDS | _FORMS.keys() | _BRANCHES | _ONLY_IN_JSON
-_MOST_COUNTED = 2**20
+_ONLY_IN_JSON = {"prefixItems", "patternProperties", "minProperties", "maxProperties", "oneOf"}
 
 
 class ArgumentsGrammar:
     """Each method returns a Lark expression."""
 
     def __init__(self, writer: GrammarWriter) -> None:
-        self._writer = writer
-        self._unquoted = writer.terminal(f"{ANY_TEXT} & ~({ANY_TEXT} {literal(QUOTE)} {ANY_TEXT})")
-        self._string = self._quoted(self._unquoted)
+        self._writer, self._strings = writer, BareStrings(writer, QUOTE)
+        self._string = self._quoted(self._strings.any)
         self._any = writer.rule("")
         self._any_object = self._object({})
         writer.define(self._any, " | ".join([self._any_object, self._array({}), self._string, *_SCALARS.values()]))
 
     def of(self, tool: Tool) -> str:
-        self._tool, self._root = tool, tool.schema
+        self._schema = self._writer.read(tool.schema, tool.field, strict=tool.strict)
         self._references: dict[str, str] = {}
-        self._unwritten: list[tuple[str, Any]] = []
-        if is_too_deep(schema := self._root):
-            if tool.strict:
-                raise unenforceable(tool.field, TOO_DEEP)
-            return self._any_object
-        if schema.keys() & _BRANCHES and schema.keys() & _KEYWORDS <= _BRANCHES | {"type"}:
+        self._unwritten: list[str] = []
+        root = self._schema.root
+        if root.keys() & APPLICATORS and root.keys() <= {*APPLICATORS, "type"}:
             # `only` holds each branch to this type.
-            schema = {key: value for key, value in schema.items() if key != "type"}
-        start = self._value(schema, only="object")
+            root = Node(root.path, {key: value for key, value in root.items() if key != "type"})
+        start = self._value(root, only="object")
         while self._unwritten:
-            name, target = self._unwritten.pop()
-            self._writer.define(name, self._value(target))
+            pointer = self._unwritten.pop()
+            self._writer.define(self._references[pointer], self._value(self._schema.definitions[pointer]))
         return start
 
-    def _value(self, schema: Any, only: str | None = None) -> str:
+    def _value(self, node: Node | bool, only: str | None = None) -> str:
         anything = self._any_object if only else self._any
-        if not isinstance(schema, Mapping):
-            return self._json(schema) if self._tool.strict and schema is not True else anything
-        known = {key: value for key, value in schema.items() if key in _KEYWORDS and _is_well_formed(key, value)}
-        if self._tool.strict and not _is_exact(schema, known):
-            return self._json({"type": only, **schema} if only and "type" not in schema else schema)
-        if "$ref" in known:
+        if isinstance(node, bool):
+            return anything if node else self._impossible("one of its parts", anything)
+        if not node:
+            return anything
+        if not self._is_exact(node):
+            return self._json(node, only)
+        if "$ref" in node:
             if not only:
-                return self._reference(known["$ref"])
-            target = self._resolve(known["$ref"])
-            if isinstance(target, Mapping) and not target.keys() & _BRANCHES:
-                return self._value(target, only)
-            return self._json({"type": only, **schema}) if self._tool.strict else anything
-        branches = known.get("anyOf") or known.get("oneOf") or known.get("allOf")
-        if branches and "properties" not in known and len(known.get("allOf", ())) < 2:
-            return self._writer.rule(" | ".join(self._value(branch, only) for branch in branches))
-        if not known:
-            return anything
-        options = [self._typed(kind, known) for kind in _types(known) if only in (None, kind)]
+                return self._reference(node["$ref"])
+            target = self._schema.definitions[node["$ref"]]
+            is_plain = isinstance(target, bool) or not target.keys() & APPLICATORS
+            return self._value(target, only) if is_plain else self._json(node, only)
+        if node.keys() & APPLICATORS:
+            branches = node.get("anyOf", node.get("allOf"))
+            options = [self._value(branch, only) for branch in branches if branch is not False]
+        else:
+            kinds = ["object"] if "properties" in node and "type" not in node else types_of(node)
+            options = [self._typed(kind, node) for kind in kinds if only in (None, kind)]
         if not any(options):
-            if self._tool.strict:
-                raise unenforceable(self._tool.field, "no value fits a part of it")
-            return anything
+            return self._impossible(node.path, anything)
         return self._writer.rule(" | ".join(filter(None, options)))
 
-    def _typed(self, kind: str, schema: Mapping[str, Any]) -> str:
+    def _is_exact(self, node: Node) -> bool:
+        """Whether all that is written for it here is sure to fit it."""
+        keys = node.keys()
+        if keys & _ONLY_IN_JSON or (self._schema.strict and keys & {"pattern", "format"}):
+            return False
+        if keys & APPLICATORS:
+            return len(keys) == 1 and len(node.get("allOf", [True])) == 1
+        if (listed := _listed(node)) is None:
+            return True
+        return len(keys - {"type"}) == 1 and not any(isinstance(value, dict | list) for value in listed)
+
+    def _impossible(self, place: str, instead: str) -> str:
+        if self._schema.strict:
+            raise unenforceable(self._schema.field, f"at {place:.200}, no value fits")
+        return instead
+
+    def _typed(self, kind: str, node: Node) -> str:
         """Empty if no value of that type fits."""
-        if listed := [schema["const"]] if "const" in schema else schema.get("enum"):
+        if (listed := _listed(node)) is not None:
             values = [value for value in listed if type(value) in _PYTHON_TYPES[kind]]
             return " | ".join(filter(None, self._choices(values)))
         if kind == "object":
-            return self._object(schema)
+            return self._object(node)
         if kind == "array":
-            return self._array(schema)
+            return self._array(node)
         if kind == "string":
-            least, most = schema.get("minLength", 0), schema.get("maxLength", "")
-            if not least and most == "":
-                return self._string
-            fits = most == "" or least <= most
-            return self._quoted(f"/(?s:.{{{least},{most}}})/ & {self._unquoted}") if fits else ""
-        if kind in ("number", "integer") and (bounds := {key: schema[key] for key in schema if key in _BOUNDS}):
-            return self._json({"type": kind} | bounds, otherwise={"type": kind})
+            text = self._strings.fitting(self._schema, node)
+            return self._string if text == self._strings.any else text and self._quoted(text)
+        if kind in ("number", "integer") and (bounds := {key: node[key] for key in BOUNDS if key in node}):
+            return self._json(Node(node.path, bounds), kind)
         return _SCALARS[kind]
 
     def _choices(self, values: list[Any]) -> tuple[str, str]:
@@ -130,10 +127,6 @@ class ArgumentsGrammar:
         # Where some keys are listed, no function would take others unless it says so.
         other = schema.get("additionalProperties", not listed)
         properties = dict.fromkeys(required, schema.get("additionalProperties", True)) | dict(listed)
-        if len(properties) > MAX_PROPERTIES:
-            raise InvalidRequest(
-                f"{self._tool.field} is too big: an object may have {MAX_PROPERTIES} properties.", self._tool.field
-            )
         # The template sorts keys, so the model does. In any other order it would skip optional ones for good.
         names = [
             name for name in sorted(properties, key=str.lower) if properties[name] is not False or name in required
@@ -171,51 +164,15 @@ class ArgumentsGrammar:
     def _reference(self, pointer: str) -> str:
         if pointer not in self._references:
             self._references[pointer] = self._writer.rule("")
-            self._unwritten.append((self._references[pointer], self._resolve(pointer)))
+            self._unwritten.append(pointer)
         return self._references[pointer]
 
-    def _resolve(self, pointer: str) -> Any:
-        target = resolve(self._root, pointer)
-        if target is None and self._tool.strict:
-            raise unenforceable(self._tool.field, f"its $ref {pointer!r:.80} leads nowhere")
-        return target
-
-    def _json(self, schema: Any, otherwise: Any = True) -> str:
-        tool = self._tool
-        if isinstance(schema, Mapping) and schema is not self._root and '"$ref": ' in (spelled := json.dumps(schema)):
-            definitions = {key: self._root[key] for key in ("$defs", "definitions") if key in self._root}
-            # In a grammar of its own, any other reference would lead into the value and not into the arguments.
-            if re.search(r'"\$ref": "#(?!/\$defs/|/definitions/)', spelled + json.dumps(definitions)):
-                raise unenforceable(self._tool.field, "a $ref beside other keywords must lead into $defs")
-            schema = dict(schema) | definitions
-        return self._writer.schema(schema, tool.field, strict=tool.strict, otherwise=otherwise)
+    def _json(self, node: Node, only: str | None) -> str:
+        return self._writer.json(self._schema, Node(node.path, {"type": only} | node) if only else node)
 
 
-def _is_well_formed(key: str, value: Any) -> bool:
-    if key in _COUNTS:
-        return type(value) is int and 0 <= value <= _MOST_COUNTED
-    if key in _BRANCHES:
-        return isinstance(value, str if key == "$ref" else list) and bool(value)
-    if not isinstance(value, _FORMS.get(key, object)):
-        return False
-    if key == "type":
-        return all(isinstance(name, str) and name in _PYTHON_TYPES for name in _types({key: value}))
-    return all(isinstance(name, str) for name in value) if key == "required" else key != "enum" or bool(value)
-
-
-def _is_exact(schema: Mapping[str, Any], known: Mapping[str, Any]) -> bool:
-    """Whether all that is written for it here is sure to fit it."""
-    keys = schema.keys() & _KEYWORDS
-    if keys != known.keys() or keys & _ONLY_IN_JSON:
-        return False
-    if keys & _BRANCHES:
-        return len(keys) == 1 and "oneOf" not in keys and len(known.get("allOf", ())) < 2
-    return not keys & {"enum", "const"} or len(keys - {"type"}) == 1
-
-
-def _types(schema: Mapping[str, Any]) -> list[str]:
-    given = schema.get("type", ["object"] if "properties" in schema else [*_PYTHON_TYPES])
-    return [given] if isinstance(given, str) else list(given)
+def _listed(node: Node) -> list[Any] | None:
+    return [node["const"]] if "const" in node else node.get("enum")
 
 
 def _can_be_quoted(value: Any) -> bool:

@@ -12,10 +12,13 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from baton.core.errors import InvalidRequest
 from baton.text.grammar import GrammarWriter, literal
 from baton.text.message import Message
 from baton.text.scanner import Reading, Scanner
+from baton.text.schemas.formats import ANY_STRING
+from baton.text.schemas.references import below, resolve
+from baton.text.schemas.schema import Node, Schema, unenforceable
+from baton.text.tools.bare_strings import BareStrings
 from baton.text.tools.interface import CallFormat, Tool
 
 _AFTER_NAME = re.compile(r"[<>\n]")
@@ -23,9 +26,8 @@ _VALUE_ENDS = ("\n</parameter>", "</parameter>")
 # A model sometimes forgets to end a value.
 _NEXT_THINGS = ("\n<parameter=", "\n</function>\n</tool_call>")
 _NOTES = {"title", "description", "default", "examples", "$schema", "$comment"}
-_DEFINITIONS = {"$defs", "definitions"}
-_ENFORCED_KEYWORDS = _NOTES | _DEFINITIONS | {"type", "properties", "required", "additionalProperties"}
-_LONGEST_PYTHON_VALUE, _MOST_OPTIONS = 10_000, 8
+_OF_A_PLAIN_LIST = {"type", "properties", "required", "additionalProperties"}
+_LONGEST_PYTHON_VALUE, _MOST_OPTIONS, _MOST_LISTS = 10_000, 8, 64
 _TYPE_NAMES = {bool: ["boolean"], int: ["integer", "number"], float: ["integer", "number"], str: ["string"]}
 _TYPE_NAMES |= {list: ["array"], dict: ["object"], type(None): ["null"]}
 
@@ -40,9 +42,10 @@ class QwenXml(CallFormat):
         message.begin_call(name)
         text.taken = None
         tool, before = tools.get(name, Tool(name, {})), "{"
+        parameters = _Parameters(tool.parameters)
         while key := (yield from _read_name(text, "<parameter=")):
             message.add_arguments(f"{before}{literal(key)}: ")
-            if not (yield from _read_value(text, message, _Value(_properties(tool).get(key), tool))):
+            if not (yield from _read_value(text, message, _Value(parameters.schemas(key), tool))):
                 return
             before = ", "
         message.add_arguments("{}" if before == "{" else "}")
@@ -50,7 +53,8 @@ class QwenXml(CallFormat):
         yield from text.accept(self.closer)
 
     def grammar(self, writer: GrammarWriter, tools: Sequence[Tool], *, parallel: bool) -> str:
-        function = writer.rule(" | ".join(_function_grammar(writer, tool) for tool in tools))
+        strings = BareStrings(writer, _VALUE_ENDS[1])
+        function = writer.rule(" | ".join(_function_grammar(writer, strings, tool) for tool in tools))
         call = writer.rule(f'"\\n" {function} "</function>\\n" {writer.tag(self.closer)}')
         return f'{call} ("\\n" {writer.tag(self.opener)} {call})*' if parallel else call
 
@@ -66,8 +70,8 @@ def _read_name(text: Scanner, tag: str) -> Reading[str]:
 class _Value:
     """How one parameter is written. A string stands bare, unless only JSON's grammar can hold it to a strict schema."""
 
-    def __init__(self, schema: Any, tool: Tool) -> None:
-        self.options = _options(schema, tool.parameters)
+    def __init__(self, schemas: list[Any], tool: Tool) -> None:
+        self.options = [option for schema in schemas[:_MOST_OPTIONS] for option in _options(schema, tool.parameters)]
         strings = [option for option in self.options if option.get("type") != "null"]
         self.is_nullable, self.is_strict = len(strings) < len(self.options), tool.strict
         self.is_bare = bool(strings) and all(self._is_plain_string(option) for option in strings)
@@ -82,14 +86,15 @@ class _Value:
         for parse in (from_json, lambda text: ast.literal_eval(text[:_LONGEST_PYTHON_VALUE].strip())):
             with suppress(ValueError, SyntaxError, TypeError, KeyError, RecursionError, MemoryError):
                 value = parse(spelled)
-                if "string" not in types or any(name in types for name in _TYPE_NAMES[type(value)]):
+                if "string" not in types or any(name in types for name in (None, *_TYPE_NAMES[type(value)])):
                     return json.dumps(value, ensure_ascii=False, allow_nan=False).encode().decode()
         return literal(spelled)
 
     def _is_plain_string(self, option: Mapping[str, Any]) -> bool:
         choices = option.get("enum", [""])
         is_list = isinstance(choices, list) and choices and all(isinstance(choice, str) for choice in choices)
-        is_free = not self.is_strict or option.keys() <= _NOTES | {"type", "enum"}
+        said = option.keys() - _NOTES - ({"format"} if option.get("format") in ANY_STRING else set())
+        is_free = not self.is_strict or said <= {"type", "enum"}
         return option.get("type") == "string" and bool(is_list) and is_free
 
 
@@ -99,9 +104,7 @@ def _options(schema: Any, root: Mapping[str, Any], depth: int = 4) -> list[Mappi
         return [{}]
     match [key for key in schema if key not in _NOTES], schema.get("type"):
         case ["$ref"], _:
-            _, section, name = [*str(schema["$ref"]).split("/", 2), "", ""][:3]
-            named = root[section].get(name) if isinstance(root.get(section), Mapping) else None
-            return _options(named, root, depth - 1)
+            return _options(resolve(root, str(schema["$ref"])), root, depth - 1)
         case ["anyOf"], _ if isinstance(schema["anyOf"], list):
             return [option for each in schema["anyOf"][:_MOST_OPTIONS] for option in _options(each, root, depth - 1)]
         case _, list(types) if "enum" not in schema:
@@ -126,36 +129,83 @@ def _read_value(text: Scanner, message: Message, value: _Value) -> Reading[bool]
     return bool(end)
 
 
-def _properties(tool: Tool) -> Mapping[str, Any]:
-    properties = tool.parameters.get("properties")
-    return properties if isinstance(properties, Mapping) else {}
+class _Parameters:
+    """A call is one flat list, so the lists behind a schema's `$ref`, `allOf`, `anyOf` and `oneOf` are joined."""
+
+    def __init__(self, root: Mapping[str, Any], definitions: Mapping[str, Any] | None = None) -> None:
+        """`root` is a client's own schema, or with its `definitions` one that has been read."""
+        self.lists: list[Mapping[str, Any]] = []
+        self.required: dict[str, None] = {}
+        unseen = [(root, True)]
+        while unseen and len(self.lists) < _MOST_LISTS:
+            schema, is_binding = unseen.pop(0)
+            if not isinstance(schema, Mapping) or any(schema is seen for seen in self.lists):
+                continue
+            self.lists.append(schema)
+            if definitions is not None and is_binding:
+                self.required |= dict.fromkeys(schema.get("required", ()))
+            if isinstance(pointer := schema.get("$ref"), str):
+                unseen.append((resolve(root, pointer) if definitions is None else definitions[pointer], is_binding))
+            for keyword in ("allOf", "anyOf", "oneOf"):
+                if isinstance(branches := schema.get(keyword), list):
+                    unseen += [(branch, is_binding and keyword == "allOf") for branch in branches[:_MOST_LISTS]]
+
+    def names(self) -> list[str]:
+        listed = (name for each in self.lists for name in (*each.get("properties", ()), *each.get("required", ())))
+        return list(dict.fromkeys(listed))
+
+    def schemas(self, name: str | None) -> list[Any]:
+        """A value fits one of them. With no name, it is of a parameter that is not listed."""
+        listed = [each["properties"] for each in self.lists if isinstance(each.get("properties"), Mapping)]
+        if found := [properties[name] for properties in listed if name in properties]:
+            return found
+        if any("patternProperties" in each for each in self.lists):
+            return [True]
+        return [each["additionalProperties"] for each in self.lists if "additionalProperties" in each] or [True]
+
+    def takes_others(self) -> bool:
+        """Where some are listed, no function would take others unless it says so."""
+        is_said = any(each.keys() & {"additionalProperties", "patternProperties"} for each in self.lists)
+        return any(schema is not False for schema in self.schemas(None)) and (is_said or not self.names())
 
 
-def _function_grammar(writer: GrammarWriter, tool: Tool) -> str:
-    properties, required = _properties(tool), tool.parameters.get("required")
-    required = required if isinstance(required, list) else []
-    unfit = [*(tool.parameters.keys() - _ENFORCED_KEYWORDS), *filter(_AFTER_NAME.search, properties)]
-    unfit += [name for name in required if not (isinstance(name, str) and name in properties)]
-    # Each value has a grammar of its own, in which this would mean the value.
-    is_recursive = '"$ref": "#"' in json.dumps(tool.parameters) or '"$ref": "#/properties' in json.dumps(
-        tool.parameters
-    )
-    unfit += ["$ref"] * is_recursive
-    if tool.strict and unfit:
-        raise InvalidRequest(f"{tool.field} cannot be enforced in XML calls, for its {unfit[0]!r:.80}.", tool.field)
-    definitions = {key: tool.parameters[key] for key in _DEFINITIONS & tool.parameters.keys()}
-    parts = [literal(f"<function={tool.name}>\n")]
-    for key, schema in properties.items():
-        if not (written := _Value(schema, tool)).is_bare:
-            whole = definitions | dict(schema) if isinstance(schema, Mapping) else schema
-            value = (
-                f'{writer.schema(True if is_recursive else whole, tool.field, strict=tool.strict)} "\\n</parameter>"'
-            )
-        elif written.choices:
-            choices = written.choices + ["null"] * written.is_nullable
-            value = f"({' | '.join(literal(choice + _VALUE_ENDS[0]) for choice in choices)})"
-        else:
-            value = writer.text_until("</parameter>")
-        head = literal(f"<parameter={key}>\n")
-        parts.append(f'({head} {value} "\\n"){"" if key in required else "?"}')
+def _function_grammar(writer: GrammarWriter, strings: BareStrings, tool: Tool) -> str:
+    schema = writer.read(tool.schema, tool.field, strict=tool.strict)
+    parameters, as_given = _Parameters(schema.root, schema.definitions), _Parameters(tool.parameters)
+    if tool.strict:
+        _check_is_plain(schema, parameters)
+
+    def value(name: str | None) -> str:
+        fitting = parameters.schemas(name)
+        node = fitting[0] if len(fitting) == 1 and isinstance(fitting[0], Node) else Node("#", {"anyOf": fitting})
+        # The reader goes by the schema as it was given, since it must not take the time to read one.
+        if not (written := _Value(as_given.schemas(name), tool)).is_bare:
+            return f'{writer.json(schema, node)} "\\n</parameter>\\n"'
+        text = strings.fitting(schema, node)
+        if not text and tool.strict:
+            raise unenforceable(tool.field, f"at {node.path:.200}, no value fits")
+        if text in (strings.any, ""):
+            return f'{writer.text_until(_VALUE_ENDS[1])} "\\n"'
+        text = f'({text} | "null")' if written.is_nullable else text
+        return f'{writer.terminal(f"{text} {literal(_VALUE_ENDS[0])}")} "\\n"'
+
+    names, parts = parameters.names(), [literal(f"<function={tool.name}>\n")]
+    for name in names:
+        if name in parameters.required or any(each is not False for each in parameters.schemas(name)):
+            head = literal(f"<parameter={name}>\n")
+            parts.append(f"({head} {value(name)}){'' if name in parameters.required else '?'}")
+    if parameters.takes_others():
+        taken = f" & ~({' | '.join(map(literal, names))})" if names else ""
+        head = writer.terminal(f'"<parameter=" (/[^<>\\n]+/{taken}) ">\\n"')
+        parts.append(f"({head} {value(None)})*")
     return " ".join(parts)
+
+
+def _check_is_plain(schema: Schema, parameters: _Parameters) -> None:
+    node = schema.root
+    if node.keys() <= {"type", "$ref"} and isinstance(target := schema.definitions.get(node.get("$ref", "")), Node):
+        node = target
+    unfit = [below(node.path, keyword) for keyword in node if keyword not in _OF_A_PLAIN_LIST]
+    unfit += [below(f"{node.path}/properties", name) for name in filter(_AFTER_NAME.search, parameters.names())]
+    if unfit:
+        raise unenforceable(schema.field, f"at {unfit[0]:.200}, XML calls take only a plain list of properties")

@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import ConfigDict
 
 from baton.core.errors import InvalidRequest
-from baton.core.structured import StructuredOutputsParams
+from baton.core.structured import LooseSchema, StructuredOutputsParams
 from baton_router.api.bodies import Items, Json, Object, unsupported
 
 _KINDS = ("json", "regex", "choice", "grammar")
@@ -13,6 +13,7 @@ _KINDS = ("json", "regex", "choice", "grammar")
 
 class JsonSchema(Object):
     schema_: Json | None = None
+    strict: bool = False
 
     model_config = ConfigDict(alias_generator=lambda name: name.rstrip("_"))  # `schema` and `json` are pydantic's
 
@@ -58,8 +59,10 @@ class ShapeFields(Object):
             raise InvalidRequest(f"{' and '.join(fields)} cannot be used together.", fields[0])
         if not fields:
             return None, ""
+        described = self.response_format.json_schema if self.response_format else None
+        is_loose = fields == ["response_format"] and described and not described.strict
         try:
-            return StructuredOutputsParams(**asked[fields[0]]), fields[0]
+            return (LooseSchema if is_loose else StructuredOutputsParams)(**asked[fields[0]]), fields[0]
         except InvalidRequest as error:
             raise InvalidRequest(str(error).replace("structured_outputs", fields[0]), fields[0]) from error
 

@@ -1,0 +1,1 @@
+"""Turns a client's JSON schema into one that llguidance can enforce."""
