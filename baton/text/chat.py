@@ -75,6 +75,8 @@ class ChatTemplate:
         make = partial(Template, tokenizer.pretrained, content_format=content_format, variables=defaults)
         self._default = make(sources.get("default") or "")
         self._tool_use = make(sources["tool_use"]) if "tool_use" in sources else self._default
+        self.source = self._default.source or None
+        """Of the template for a chat without tools."""
 
         source, shows_tools = self._tool_use.source, self._tool_use.shows_tools
         has_own_format = choose_format(source, call_format if shows_tools else None) is not None

@@ -1,7 +1,6 @@
 """The three chat APIs over a worker that replays scripted tokens, as their real clients read them."""
 
 import json
-from contextlib import contextmanager
 
 import anthropic
 import openai
@@ -13,15 +12,14 @@ from pydantic import TypeAdapter
 
 from baton.checkpoint.files import open_checkpoint
 from baton.core.request import Finish, Output
-from baton.text.tokenizer import Tokenizer
-from tests.support.fleet import eventually, start_router
-from tests.support.scripted import scripted_workers
-from tests.support.tiny import EOS
+from tests.support.replay import replaying
 from tests.support.turns import CALLS, FORMATS, HERMES_TEMPLATE, TOOLS, WEATHER, with_tag_tokens
 
 HELLO = [{"role": "user", "content": "hello"}]
 FLAT_TOOLS = [{"type": "function", **tool["function"]} for tool in TOOLS]
 ANTHROPIC_TOOLS = [{"name": "weather", "input_schema": WEATHER}, {"name": "now", "input_schema": {"type": "object"}}]
+FILES = {"type": "namespace", "name": "files", "description": "Files"}
+FILES |= {"tools": [{"type": "function", "name": "list_dir"}]}
 SCRIPT = "<think>\nHm.\n</think>\n\nOne moment.\n" + FORMATS["hermes"][1]
 
 
@@ -30,34 +28,6 @@ def checkpoint(tiny_model, tmp_path_factory):
     folder = with_tag_tokens(tiny_model, tmp_path_factory.mktemp("tags"))
     (folder / "generation_config.json").write_text('{"temperature": 0.6, "top_k": 20, "top_p": null}')
     return open_checkpoint(str(folder), weights=False)
-
-
-class Replay:
-    def __init__(self, checkpoint, worker, router):
-        self.worker, self.router, self._tokenizer = worker, router, Tokenizer(checkpoint)
-        self.openai, self.anthropic = (
-            router.client,
-            anthropic.Anthropic(base_url=router.url, api_key="-", max_retries=0),
-        )
-
-    def say(self, text, tokens_a_step=1):
-        self.worker.script = [*self._tokenizer.encode(text, 9999, add_special_tokens=False), EOS]
-        self.worker.tokens_a_step = tokens_a_step
-
-    @property
-    def prompt(self):
-        return self._tokenizer.decode(self.worker.submits[-1].token_ids)
-
-
-@contextmanager
-def replaying(checkpoint, *flags):
-    with (
-        scripted_workers(checkpoint, 1, step_pause=0.0005) as [worker],
-        start_router(checkpoint.folder, worker.address, flags=flags) as router,
-    ):
-        eventually(lambda: router.call("/ready")[0] == 200)
-        yield Replay(checkpoint, worker, router)
-        assert "Traceback" not in router.log
 
 
 @pytest.fixture(scope="module")
@@ -86,7 +56,7 @@ def by_chat(client, stream, **options):
 )
 def test_auto_with_the_parser_that_the_template_shows(checkpoint, format):
     clue, calls = FORMATS[format]
-    with replaying(checkpoint, "--chat-template", "{{ messages | tojson }}" + clue) as replay:
+    with replaying(checkpoint, "--chat-template", "{{ messages | tojson }}\n{{ tools }}" + clue) as replay:
         replay.say("<think>Hm.</think>One moment.\n" + calls)
         reasoning, text, made, reason = whole = by_chat(replay.openai, False)
         assert (reasoning, text, reason) == ("Hm.", "One moment.", "tool_calls")
@@ -96,7 +66,7 @@ def test_auto_with_the_parser_that_the_template_shows(checkpoint, format):
 
         history = [{"role": "assistant", "tool_calls": [{"id": "call_1"}]}, {"role": "tool", "tool_call_id": "call_1"}]
         by_chat(replay.openai, False, messages=history)
-        [call], result = json.loads(replay.prompt.removesuffix(clue))[0]["tool_calls"], replay.prompt
+        [call], result = json.loads(replay.prompt.partition("\n")[0])[0]["tool_calls"], replay.prompt
         assert result.count(call["id"]) == 2
         assert len(call["id"]) == (9 if "mistral" in format else 6)
 
@@ -178,6 +148,58 @@ def test_responses_has_every_event_in_order_and_takes_its_own_output_back(replay
     assert [item.status for item in cut.output] == ["completed", "completed", "incomplete"]
 
 
+def test_namespace_custom_and_hosted_tools_in_responses(replay):
+    tools = [FILES, {"type": "custom", "name": "patch"}, {"type": "web_search"}]
+    calls = [{"name": "files__list_dir", "arguments": {}}, {"name": "patch", "arguments": {"input": '+ "a"\n'}}]
+    replay.say(f"<tool_call>{json.dumps(calls)}</tool_call>")
+    events = list(replay.openai.responses.create(model="", input="hello", tools=tools, stream=True))
+    for event in events:
+        TypeAdapter(ResponseStreamEvent).validate_python(event.to_dict())
+    listing, patch = output = events[-1].response.output
+    assert (listing.type, listing.namespace, listing.name) == ("function_call", "files", "list_dir")
+    assert (patch.type, patch.name, patch.input) == ("custom_tool_call", "patch", '+ "a"\n')
+    assert [event.delta for event in events if event.type == "response.custom_tool_call_input.delta"] == [patch.input]
+
+    results = [{"type": f"{call.type}_output", "call_id": call.call_id, "output": "ok"} for call in output]
+    options = {"model": "", "input": [*HELLO, {"type": "web_search_call"}, *output, *results], "tools": tools}
+    usage = replay.openai.responses.create(**options).usage
+    assert all(f"<tool_call>\n{json.dumps(call)}" in replay.prompt for call in calls)
+    assert replay.prompt.count("<tool_response>\nok") == 2
+    assert "web_search" not in replay.prompt
+    assert replay.router.log.count("hosted tool web_search") == 1
+    assert replay.openai.responses.input_tokens.count(**options).input_tokens == usage.input_tokens
+
+
+@pytest.mark.parametrize("tokens_a_step", [1, 4])
+@pytest.mark.parametrize(
+    ("script", "text"), [(SCRIPT, "One moment."), ("<think>a</think>\n你 🙂 <tool", "你 🙂 <tool"), ("a  b ", "a  b ")]
+)
+def test_responses_has_the_logprobs_of_its_text(replay, script, text, tokens_a_step):
+    replay.say(script, tokens_a_step)
+    options = {"model": "", "input": "hello", "tools": FLAT_TOOLS}
+    events = list(replay.openai.responses.create(**options, top_logprobs=2, stream=True))
+    streamed = [entry for event in events if event.type == "response.output_text.delta" for entry in event.logprobs]
+    for response, width in [
+        (events[-1].response, 2),
+        (replay.openai.responses.create(**options, include=["message.output_text.logprobs"]), 0),
+    ]:
+        [[content]] = [item.content for item in Response(**response.to_dict()).output if item.type == "message"]
+        assert b"".join(bytes(entry.bytes) for entry in content.logprobs).decode() == content.text == text
+        assert {(entry.logprob, len(entry.top_logprobs)) for entry in content.logprobs} == {(-0.5, width)}
+        assert [entry.token for entry in streamed] == [entry.token for entry in content.logprobs]
+
+
+def test_an_anthropic_answer_says_which_limit_cut_it(replay, monkeypatch):
+    replay.say("abcdef")
+    options = {"model": "", "messages": HELLO}
+    assert replay.anthropic.messages.create(**options, max_tokens=3).stop_reason == "max_tokens"
+    # What a worker sends at the end of its context.
+    monkeypatch.setattr(replay.worker, "_next", lambda request: Output(request.id, [66], finish=Finish.LENGTH))
+    with replay.anthropic.messages.stream(**options, max_tokens=10**6) as stream:
+        assert stream.get_final_message().stop_reason == "model_context_window_exceeded"
+    replay.worker.requests.clear()
+
+
 def test_messages_has_blocks_takes_them_back_and_counts_tokens(replay):
     replay.say(SCRIPT)
     messages, options = replay.anthropic.messages, {"model": "", "tools": ANTHROPIC_TOOLS, "system": "Be brief."}
@@ -237,7 +259,12 @@ UNIQUE = {"type": "json_schema", "schema": {"type": "array", "uniqueItems": True
         ("responses", {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0]|input_image"),
         ("responses", {"input": [{"type": "item_reference"}]}, "item_reference"),
         ("responses", {"input": []}, "input must"),
-        ("responses", {"tools": [{"type": "web_search"}]}, "tools[0]|web_search"),
+        ("responses", {"tools": [{"type": "web_search"}, {"type": "no_such"}]}, "tools[1]|no_such"),
+        ("responses", {"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "tool_choice|web_"),
+        ("responses", {"tools": [FILES | {"tools": [{"name": "a b"}]}]}, "tools[0].tools[0] needs"),
+        ("responses", {"tools": [FILES | {"tools": 1}]}, "tools[0].tools must"),
+        ("responses", {"tools": [FILES | {"name": None}]}, "tools[0] needs"),
+        ("responses/input_tokens", {"input": []}, "input must"),
         ("responses", {"text": {"format": UNIQUE}}, "text.format|uniqueItems"),
         ("responses", {"n": 2}, "n is not"),
         ("messages", {"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0]|image"),

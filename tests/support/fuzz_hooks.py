@@ -8,6 +8,7 @@ CHAT = {"messages": [{"role": "user", "content": "hello"}], "max_tokens": 8}
 SOUND = {
     "/v1/completions": {"prompt": "a"},
     "/v1/responses": {"input": "a", "max_output_tokens": 8},
+    "/v1/responses/input_tokens": {"input": "a"},
     "/detokenize": {"tokens": [5]},
 }
 

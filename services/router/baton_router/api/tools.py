@@ -15,9 +15,9 @@ from baton_router.api.bodies import Items, Json, Object, unsupported
 MAX_TOOLS = 1024
 # Anything that can stand bare in each format of calls.
 _NAME = re.compile(r'[^\s<>{}\[\]"]{1,256}')
-# The types of OpenAI's and Anthropic's built-in tools, which may go on with a date or a word such as `_preview`.
+# How the types of OpenAI's built-in tools and Anthropic's server tools begin. Anthropic's dated `computer` is neither.
 _HOSTED = re.compile(
-    "advisor|apply_patch|clock|code_execution|code_interpreter|computer$|computer_use|file_search|image_generation"
+    "advisor|apply_patch|clock|code_execution|code_interpreter|computer(?!_[0-9]|_toolset)|file_search|image_generation"
     "|local_shell|mcp|programmatic_tool_calling|shell|tool_search|video_read|web_fetch|web_search"
 )
 

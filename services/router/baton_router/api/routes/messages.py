@@ -10,19 +10,23 @@ from pydantic import Field
 from pydantic_core import from_json
 
 from baton.core.errors import InvalidRequest
-from baton.core.request import Finish
-from baton.text.answer import Answer
+from baton.core.request import Finish, Request
+from baton.text.answer import Answer, Delta
 from baton.text.history import plain_text
 from baton.text.message import Kind, Part
-from baton_router.api.bodies import Items, Json, Object, unsupported
+from baton_router.api.bodies import Items, Json, Object
 from baton_router.api.errors import anthropic_error_body
 from baton_router.api.plan import Writer
+from baton_router.api.routes.messages_tools import TOOL_CHANGES, offered_tools, with_references_as_text
 from baton_router.api.routes.translation import PartsWriter, TranslatedBody, add_call, assistant_turn
+from baton_router.api.tools import hosted_kind
 from baton_router.model import ServedModel
 from baton_router.serving.generation import Generation
 
 # Claude Code begins with a block that differs in every request, which would leave no prefix to cache.
 _BILLING = "x-anthropic-billing-header:"
+# Calls of hosted tools and their results, but for those whose type begins with the tool's own.
+_HOSTED_BLOCKS = ("server_tool_use", "bash_code_execution_tool_result", "text_editor_code_execution_tool_result")
 _DELTAS = {
     Kind.REASONING: ("thinking_delta", "thinking"),
     Kind.TEXT: ("text_delta", "text"),
@@ -33,6 +37,10 @@ _DELTAS = {
 class InputMessage(Object):
     role: Literal["user", "assistant", "system"]
     content: str | Items[Json] = ""
+
+    @property
+    def blocks(self) -> list[Json]:
+        return [{"type": "text", "text": self.content}] if isinstance(self.content, str) else self.content
 
 
 class ToolChoice(Object):
@@ -78,59 +86,65 @@ class MessagesBody(TranslatedBody):
             "messages": messages[:-1] if is_begun and not last["content"] else messages,
             "continue_final_message": bool(is_begun and last["content"]),
             "stop": self.stop_sequences,
-            "tools": list(map(_as_chat_tool, self.tools)),
             "tool_choice": {"any": "required", "tool": {"function": {"name": choice.name}}}.get(
                 choice.type, choice.type
             ),
             "parallel_tool_calls": not choice.disable_parallel_tool_use,
-            "response_format": format and {"type": format.get("type"), "json_schema": format},
+            "response_format": format and {"type": format.get("type"), "json_schema": format | {"strict": True}},
             "chat_template_kwargs": thinking | self.chat_template_kwargs,
         }
 
-    def writer(self, model: ServedModel, prompt_tokens: int) -> Writer:
-        return MessagesWriter(model.name, prompt_tokens)
+    def chat_tools(self) -> dict[str, Json]:
+        blocks = (
+            (f"messages[{index}].content[{place}]", block)
+            for index, message in enumerate(self.messages)
+            for place, block in enumerate(message.blocks)
+        )
+        return offered_tools(self.tools, blocks, self.tool_choice.name)
 
-
-def _as_chat_tool(tool: Json) -> Json:
-    if (kind := tool.get("type") or "custom") != "custom":
-        return {"type": kind}
-    return {"function": tool | {"parameters": tool.get("input_schema")}}
+    def writer(self, model: ServedModel, request: Request) -> Writer:
+        return MessagesWriter(model.name, request)
 
 
 def _add_message(messages: list[Json], message: InputMessage, field: str) -> None:
-    blocks = [{"type": "text", "text": message.content}] if isinstance(message.content, str) else message.content
-    for kind, group in groupby(blocks, lambda block: block.get("type")):
+    # Clients put what a result cannot hold, such as a PDF, beside it.
+    has_results = any(block.get("type") == "tool_result" for block in message.blocks)
+    for kind, group in groupby(message.blocks, lambda block: block.get("type")):
         run, is_own = list(group), message.role == "assistant"
-        if kind == "text" and is_own:
-            assistant_turn(messages)["content"] += plain_text(run, field)
-        elif kind == "text" and messages and messages[-1]["role"] == message.role:
-            messages[-1]["content"] += f"\n{plain_text(run, field)}"
-        elif kind == "text":
-            messages.append({"role": message.role, "content": plain_text(run, field)})
-        elif kind in ("thinking", "redacted_thinking") and is_own:
+        if kind in TOOL_CHANGES or kind in _HOSTED_BLOCKS or hosted_kind(kind):
+            continue
+        if kind in ("thinking", "redacted_thinking") and is_own:
             assistant_turn(messages)["reasoning"] += "".join(plain_text(b.get("thinking") or "", field) for b in run)
         elif kind == "tool_use" and is_own:
             for block in run:
                 add_call(messages, block.get("id"), block.get("name"), block.get("input"))
         elif kind == "tool_result":
             for block in run:
-                text = "Error: " * bool(block.get("is_error")) + plain_text(block.get("content") or "", field)
+                text = plain_text(with_references_as_text(block.get("content") or ""), field, is_result=True)
+                text = "Error: " * bool(block.get("is_error")) + text
                 messages.append({"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": text})
+        elif is_own:
+            assistant_turn(messages)["content"] += plain_text(run, field)
+        elif messages and messages[-1]["role"] == message.role:
+            messages[-1]["content"] += f"\n{plain_text(run, field, is_result=has_results)}"
         else:
-            raise unsupported(field, f"the type {kind!r}")
+            messages.append({"role": message.role, "content": plain_text(run, field, is_result=has_results)})
 
 
 class MessagesWriter(PartsWriter):
-    def __init__(self, model_name: str, prompt_tokens: int) -> None:
+    def __init__(self, model_name: str, request: Request) -> None:
         super().__init__()
         self._message = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "role": "assistant", "model": model_name}
-        self._prompt_tokens = prompt_tokens
+        self._prompt_tokens = request.prompt_len
+        self._limit = "max_tokens" if request.params.max_tokens else "model_context_window_exceeded"
 
     def whole(self, generation: Generation) -> Json:
         [answer] = generation.answers
         content = [_block(part, part.text) for part in answer.parts]
         return (
-            self._message | _ending(answer) | {"content": content, "usage": self._usage(answer, len(answer.token_ids))}
+            self._message
+            | self._ending(answer)
+            | {"content": content, "usage": self._usage(answer, len(answer.token_ids))}
         )
 
     def start(self, answer: Answer) -> Iterator[Json]:
@@ -140,9 +154,9 @@ class MessagesWriter(PartsWriter):
     def open(self, position: int, part: Part) -> Iterator[Json]:
         yield {"type": "content_block_start", "index": position, "content_block": _block(part, "")}
 
-    def add(self, position: int, part: Part, text: str) -> Json:
+    def add(self, position: int, part: Part, text: str, answer: Answer, delta: Delta) -> Iterator[Json]:
         kind, key = _DELTAS[part.kind]
-        return {"type": "content_block_delta", "index": position, "delta": {"type": kind, key: text}}
+        yield {"type": "content_block_delta", "index": position, "delta": {"type": kind, key: text}}
 
     def close(self, position: int, part: Part, answer: Answer) -> Iterator[Json]:
         if part.kind is Kind.REASONING:  # clients drop a block that has none
@@ -154,13 +168,19 @@ class MessagesWriter(PartsWriter):
         [answer] = generation.answers
         change = {
             "type": "message_delta",
-            "delta": _ending(answer),
+            "delta": self._ending(answer),
             "usage": self._usage(answer, len(answer.token_ids)),
         }
         return self.encode(change) + self.encode({"type": "message_stop"})
 
     def failure_events(self, error: Exception) -> bytes:
         return self.encode(anthropic_error_body(error))
+
+    def _ending(self, answer: Answer) -> Json:
+        if answer.stop_string:
+            return {"stop_reason": "stop_sequence", "stop_sequence": answer.stop_string}
+        reason = self._limit if answer.finish is Finish.LENGTH else "tool_use" if answer.has_calls else "end_turn"
+        return {"stop_reason": reason, "stop_sequence": None}
 
     def _usage(self, answer: Answer, output_tokens: int) -> Json:
         """Here the three kinds of input add up to the prompt."""
@@ -182,10 +202,3 @@ def _block(part: Part, text: str) -> Json:
         arguments = from_json(text, allow_partial=True)
     arguments = arguments if isinstance(arguments, dict) else {}
     return {"type": "tool_use", "id": f"toolu_{part.id}", "name": part.name, "input": arguments}
-
-
-def _ending(answer: Answer) -> Json:
-    if answer.stop_string:
-        return {"stop_reason": "stop_sequence", "stop_sequence": answer.stop_string}
-    reason = "max_tokens" if answer.finish is Finish.LENGTH else "tool_use" if answer.has_calls else "end_turn"
-    return {"stop_reason": reason, "stop_sequence": None}

@@ -1,26 +1,27 @@
 """OpenAI's /v1/responses. Nothing is stored, so each request brings its whole history."""
 
-import itertools
-import time
-import uuid
-from collections.abc import Iterator
-from typing import Annotated, Any
+from functools import cached_property
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from baton.core.request import Finish
-from baton.text.answer import Answer
+from baton.core.request import Request
+from baton.core.sampling_params import MAX_LOGPROBS
 from baton.text.history import plain_text
-from baton.text.message import Kind, Part
+from baton.text.tokenizer import MAX_TOKENIZED
 from baton_router.api.bodies import Items, Json, Object, unsupported
-from baton_router.api.errors import error_body
 from baton_router.api.plan import Writer
-from baton_router.api.routes.translation import PartsWriter, TranslatedBody, add_call, assistant_turn
+from baton_router.api.routes.chat import ChatBody
+from baton_router.api.routes.responses_tools import CUSTOM_INPUT, Functions
+from baton_router.api.routes.responses_writer import ResponsesWriter
+from baton_router.api.routes.translation import TranslatedBody, add_call, assistant_turn
+from baton_router.api.routes.truncation import truncated
+from baton_router.api.tools import hosted_kind
 from baton_router.model import ServedModel
-from baton_router.serving.generation import Generation
 
-_ID_PREFIXES = {Kind.REASONING: "rs", Kind.TEXT: "msg", Kind.CALL: "fc"}
-_STREAMED_AS = {Kind.REASONING: "reasoning_text", Kind.TEXT: "output_text", Kind.CALL: "function_call_arguments"}
+_ITEMS_WITH_TOOLS = ("additional_tools", "tool_search_output")
+_ECHOED = {"instructions", "max_output_tokens", "metadata", "temperature", "top_logprobs", "top_p", "truncation"}
+_ECHOED |= {"parallel_tool_calls", "tool_choice", "tools"}
 
 
 class Text(Object):
@@ -36,9 +37,12 @@ class ResponsesBody(TranslatedBody):
         **TranslatedBody.unsupported,
         **dict.fromkeys(("previous_response_id", "conversation", "prompt"), ()),
         "background": (False,),
-        "top_logprobs": (0,),
     }
-    own_names = {"messages": "input", "response_format": "text.format"}  # noqa: RUF012
+    own_names = {  # noqa: RUF012
+        "messages": "input",
+        "response_format": "text.format",
+        "max_completion_tokens": "max_output_tokens",
+    }
 
     input: str | Items[Json]
     instructions: str | None = None
@@ -49,18 +53,28 @@ class ResponsesBody(TranslatedBody):
     text: Text = Text()
     reasoning: Reasoning = Reasoning()
     metadata: Any = None
+    include: Items[str] = Field(default_factory=list)
+    top_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] = 0
+    truncation: Literal["auto", "disabled"] = "disabled"
+
+    @cached_property
+    def _functions(self) -> Functions:
+        items = enumerate([] if isinstance(self.input, str) else self.input)
+        later = {f"input[{i}].tools": item.get("tools") for i, item in items if item.get("type") in _ITEMS_WITH_TOOLS}
+        return Functions({"tools": self.tools} | later)
 
     def chat_fields(self) -> Json:
         messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
         items = [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
         for index, item in enumerate(items):
-            _add_item(messages, item, f"input[{index}]")
+            _add_item(messages, item, f"input[{index}]", self._functions)
         format = self.text.format
         return {
             "messages": messages,
             "max_completion_tokens": self.max_output_tokens,
-            "tools": list(map(_as_chat_tool, self.tools)),
-            "tool_choice": _as_chat_tool(self.tool_choice),
+            "logprobs": bool(self.top_logprobs) or "message.output_text.logprobs" in self.include,
+            "top_logprobs": self.top_logprobs,
+            "tool_choice": self._functions.choice(self.tool_choice),
             "parallel_tool_calls": self.parallel_tool_calls,
             "response_format": None
             if format.get("type") == "text"
@@ -68,32 +82,44 @@ class ResponsesBody(TranslatedBody):
             "reasoning_effort": self.reasoning.effort,
         }
 
-    def writer(self, model: ServedModel, prompt_tokens: int) -> Writer:
-        return ResponsesWriter(self, model.name)
+    def chat_tools(self) -> dict[str, Json]:
+        return self._functions.chat_tools
+
+    def fitted(self, chat: ChatBody, model: ServedModel, max_len: int) -> ChatBody:
+        return truncated(chat, model, max_len) if self.truncation == "auto" else chat
+
+    def writer(self, model: ServedModel, request: Request) -> Writer:
+        echoed = {name: getattr(self, name) for name in sorted(_ECHOED)} | {"text": {"format": self.text.format}}
+        return ResponsesWriter(model, self._functions, echoed)
 
 
-def _as_chat_tool(tool: Any) -> Any:
-    """A tool, or a choice of tools."""
-    if not isinstance(tool, dict):
-        return tool
-    if tool.get("type") == "allowed_tools" and isinstance(tool.get("tools"), list):
-        return {"allowed_tools": tool | {"tools": list(map(_as_chat_tool, tool["tools"]))}}
-    kind = tool.get("type", "function")
-    return {"type": kind, "function": tool if kind == "function" else None}
+class InputTokensBody(ResponsesBody):
+    def answer(self, model: ServedModel, max_len: int) -> Json:
+        with self.as_chat() as chat:
+            chat = self.fitted(chat, model, max_len)
+            count = len(chat.prompt(model, max(max_len, MAX_TOKENIZED)).token_ids)
+        limit = chat.truncate_prompt_tokens or 0
+        return {"object": "response.input_tokens", "input_tokens": min(count, limit) if limit > 0 else count}
 
 
-def _add_item(messages: list[Json], item: Json, field: str) -> None:
-    kind, role = item.get("type") or "message", item.get("role")
-    text = plain_text(item.get("output" if kind == "function_call_output" else "content") or "", field)
-    if kind == "function_call":
-        add_call(messages, item.get("call_id"), item.get("name"), item.get("arguments"))
-    elif kind == "function_call_output":
+def _add_item(messages: list[Json], item: Json, field: str, functions: Functions) -> None:
+    kind = item.get("type") or "message"
+    if kind in ("function_call", "custom_tool_call"):
+        arguments = item.get("arguments") if kind == "function_call" else {CUSTOM_INPUT: item.get("input") or ""}
+        add_call(messages, item.get("call_id"), functions.name(item), arguments)
+    elif kind in ("function_call_output", "custom_tool_call_output"):
+        text = plain_text(item.get("output") or "", field, is_result=True)
         messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": text})
     elif kind == "reasoning":
-        assistant_turn(messages)["reasoning"] += text or plain_text(item.get("summary") or "", field)
-    elif kind != "message":
+        assistant_turn(messages)["reasoning"] += plain_text(item.get("content") or item.get("summary") or "", field)
+    elif kind == "message":
+        _add_message(messages, item.get("role"), plain_text(item.get("content") or "", field), field)
+    elif not (kind in _ITEMS_WITH_TOOLS or hosted_kind(kind)):  # a hosted tool's calls are left out, as the tool is
         raise unsupported(field, f"the type {kind!r}")
-    elif role == "assistant":
+
+
+def _add_message(messages: list[Json], role: Any, text: str, field: str) -> None:
+    if role == "assistant":
         assistant_turn(messages)["content"] += text
     elif role not in ("user", "system", "developer"):
         raise unsupported(field, f"the role {role!r}")
@@ -101,104 +127,3 @@ def _add_item(messages: list[Json], item: Json, field: str) -> None:
         messages[-1]["content"] += f"\n\n{text}"
     else:
         messages.append({"role": "user" if role == "user" else "system", "content": text})
-
-
-class ResponsesWriter(PartsWriter):
-    def __init__(self, body: ResponsesBody, model_name: str) -> None:
-        super().__init__()
-        self._numbers = itertools.count()
-        echoed = ("instructions", "max_output_tokens", "temperature", "top_p", "tool_choice", "parallel_tool_calls")
-        self._response: Json = {
-            "id": f"resp_{uuid.uuid4().hex}",
-            "object": "response",
-            "created_at": int(time.time()),
-            "model": model_name,
-            "status": "in_progress",
-            "output": [],
-            **dict.fromkeys(("error", "incomplete_details", "previous_response_id", "usage")),
-            **{name: getattr(body, name) for name in (*echoed, "tools", "metadata")},
-            "text": {"format": body.text.format},
-            "store": False,
-        }
-
-    def whole(self, generation: Generation) -> Json:
-        [answer], prompt_tokens, tokens = generation.answers, generation.prompt_tokens, generation.completion_tokens
-        usage = {
-            "input_tokens": prompt_tokens,
-            "input_tokens_details": {"cached_tokens": generation.cached_tokens, "cache_write_tokens": 0},
-            "output_tokens": tokens,
-            "output_tokens_details": {"reasoning_tokens": generation.reasoning_tokens},
-            "total_tokens": prompt_tokens + tokens,
-        }
-        cut_short = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
-        ending = cut_short if answer.finish is Finish.LENGTH else {"status": "completed"}
-        return self._response | ending | {"output": [_item(part, answer) for part in answer.parts], "usage": usage}
-
-    def start(self, answer: Answer) -> Iterator[Json]:
-        for state in ("created", "in_progress"):
-            yield {"type": f"response.{state}", "response": self._response}
-
-    def open(self, position: int, part: Part) -> Iterator[Json]:
-        yield {"type": "response.output_item.added", "output_index": position, "item": _item(part, None)}
-        if part.kind is not Kind.CALL:
-            yield {"type": "response.content_part.added", **_place(position, part), "part": _content(part, "")}
-
-    def add(self, position: int, part: Part, text: str) -> Json:
-        return _text_event("delta", position, part) | {"delta": text}
-
-    def close(self, position: int, part: Part, answer: Answer) -> Iterator[Json]:
-        if part.kind is Kind.CALL:
-            yield _text_event("done", position, part) | {"name": part.name, "arguments": part.text}
-        else:
-            yield _text_event("done", position, part) | {"text": part.text}
-            yield {"type": "response.content_part.done", **_place(position, part), "part": _content(part, part.text)}
-        yield {"type": "response.output_item.done", "output_index": position, "item": _item(part, answer)}
-
-    def last_events(self, generation: Generation) -> bytes:
-        response = self.whole(generation)
-        return self.encode({"type": f"response.{response['status']}", "response": response})
-
-    def failure_events(self, error: Exception) -> bytes:
-        body = error_body(error)  # OpenAI's client raises on an event with its key
-        failed = {"status": "failed", "error": {"code": "server_error", "message": body["error"]["message"]}}
-        events = (
-            body["error"] | body | {"type": "error"},
-            {"type": "response.failed", "response": self._response | failed},
-        )
-        return b"".join(map(self.encode, events))
-
-    def encode(self, event: Json) -> bytes:
-        return super().encode(event | {"sequence_number": next(self._numbers)})
-
-
-def _item(part: Part, answer: Answer | None) -> Json:
-    """With no answer, as it is when it begins."""
-    is_cut_short = answer and answer.finish is Finish.LENGTH and part is answer.parts[-1]
-    item = {"id": _item_id(part), "status": "incomplete" if is_cut_short else "completed" if answer else "in_progress"}
-    if part.kind is Kind.CALL:
-        call = {"call_id": f"call_{part.id}", "name": part.name, "arguments": part.text if answer else ""}
-        return item | {"type": "function_call"} | call
-    kind: Json = (
-        {"type": "message", "role": "assistant"} if part.kind is Kind.TEXT else {"type": "reasoning", "summary": []}
-    )
-    return item | kind | {"content": [_content(part, part.text)] if answer else []}
-
-
-def _item_id(part: Part) -> str:
-    return f"{_ID_PREFIXES[part.kind]}_{part.id}"
-
-
-def _content(part: Part, text: str) -> Json:
-    lists: Json = {"annotations": [], "logprobs": []} if part.kind is Kind.TEXT else {}
-    return {"type": _STREAMED_AS[part.kind], "text": text} | lists
-
-
-def _place(position: int, part: Part) -> Json:
-    return {"item_id": _item_id(part), "output_index": position} | (
-        {} if part.kind is Kind.CALL else {"content_index": 0}
-    )
-
-
-def _text_event(stage: str, position: int, part: Part) -> Json:
-    event = {"type": f"response.{_STREAMED_AS[part.kind]}.{stage}", **_place(position, part)}
-    return event | ({"logprobs": []} if part.kind is Kind.TEXT else {})

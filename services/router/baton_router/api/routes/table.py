@@ -4,7 +4,7 @@ from baton_router.api.plan import PlannedBody
 from baton_router.api.routes.chat import ChatBody
 from baton_router.api.routes.completions import CompletionBody
 from baton_router.api.routes.messages import MessagesBody
-from baton_router.api.routes.responses import ResponsesBody
+from baton_router.api.routes.responses import InputTokensBody, ResponsesBody
 from baton_router.api.routes.tokens import CountTokensBody, DetokenizeBody, TokenizeBody
 
 GENERATING: dict[str, type[PlannedBody]] = {
@@ -13,8 +13,9 @@ GENERATING: dict[str, type[PlannedBody]] = {
     "/v1/responses": ResponsesBody,
     "/v1/messages": MessagesBody,
 }
-TOKENIZING: dict[str, type[TokenizeBody | DetokenizeBody | CountTokensBody]] = {
+TOKENIZING: dict[str, type[TokenizeBody | DetokenizeBody | CountTokensBody | InputTokensBody]] = {
     "/tokenize": TokenizeBody,
     "/detokenize": DetokenizeBody,
+    "/v1/responses/input_tokens": InputTokensBody,
     "/v1/messages/count_tokens": CountTokensBody,
 }

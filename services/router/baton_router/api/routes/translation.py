@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from pydantic import Field
 
 from baton.core.errors import InvalidRequest
+from baton.core.request import Request
 from baton.text.answer import Answer, Delta
 from baton.text.message import Part
 from baton_router.api.bodies import Json, unsupported
@@ -28,23 +29,35 @@ class TranslatedBody(PlannedBody, ABC):
     def chat_fields(self) -> Json: ...
 
     @abstractmethod
-    def writer(self, model: ServedModel, prompt_tokens: int) -> Writer: ...
+    def chat_tools(self) -> dict[str, Json]:
+        """By their fields in this body."""
+
+    @abstractmethod
+    def writer(self, model: ServedModel, request: Request) -> Writer: ...
+
+    def fitted(self, chat: ChatBody, model: ServedModel, max_len: int) -> ChatBody:
+        """For an API that can shorten a chat that is too long."""
+        return chat
 
     def plan(self, model: ServedModel, max_len: int) -> Plan:
         with self.as_chat() as chat:
+            chat = self.fitted(chat, model, max_len)
             request, turn = chat.request_and_turn(model, max_len, cut_max_tokens=self.cuts_max_tokens)
-        return Plan([request], self.writer(model, request.prompt_len), turn)
+        return Plan([request], self.writer(model, request), turn)
 
     @contextmanager
     def as_chat(self) -> Iterator[ChatBody]:
         if self.n not in (None, 1):
             raise unsupported("n")
         shared = {name: getattr(self, name) for name in ("priority", "cache_salt", "chat_template_kwargs")}
+        tools = self.chat_tools()
         own = {name: value for name, value in self.chat_fields().items() if value is not None}
+        own["tools"] = list(tools.values())
         try:
             yield ChatBody.parse((self.model_extra or {}) | self.sampling_fields() | shared | own)
         except InvalidRequest as error:
-            if not (error.param and (name := self.own_names.get(error.param))):
+            names = {**self.own_names, **{f"tools[{index}]": field for index, field in enumerate(tools)}}
+            if not (error.param and (name := names.get(error.param))):
                 raise
             raise InvalidRequest(str(error).replace(error.param, name, 1), name, error.code) from error
 
@@ -74,7 +87,7 @@ class PartsWriter(ABC):
     def open(self, position: int, part: Part) -> Iterator[Json]: ...
 
     @abstractmethod
-    def add(self, position: int, part: Part, text: str) -> Json: ...
+    def add(self, position: int, part: Part, text: str, answer: Answer, delta: Delta) -> Iterator[Json]: ...
 
     @abstractmethod
     def close(self, position: int, part: Part, answer: Answer) -> Iterator[Json]: ...
@@ -95,6 +108,6 @@ class PartsWriter(ABC):
                 self._open, self._position = part, self._position + 1
                 yield from self.open(self._position, part)
             if text:
-                yield self.add(self._position, part, text)
+                yield from self.add(self._position, part, text, answer, delta)
         if delta.finish and self._open:
             yield from self.close(self._position, self._open, answer)
