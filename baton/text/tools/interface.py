@@ -9,6 +9,10 @@ from baton.text.grammar import GrammarWriter
 from baton.text.message import Message
 from baton.text.scanner import Reading, Scanner
 
+# Keywords under which a schema may allow properties that it does not list.
+_MORE_PROPERTIES = {"$ref", "allOf", "anyOf", "oneOf", "if", "dependencies", "dependentSchemas"}
+_MORE_PROPERTIES |= {"patternProperties", "propertyNames", "unevaluatedProperties"}
+
 
 @dataclass(frozen=True)
 class Tool:
@@ -21,7 +25,7 @@ class Tool:
     @property
     def schema(self) -> dict[str, Any]:
         """Of its arguments. Unless they are asked for, no others are allowed, since no function would take them."""
-        is_plain = not self.parameters.keys() & {"$ref", "allOf", "anyOf", "oneOf", "patternProperties"}
+        is_plain = not self.parameters.keys() & _MORE_PROPERTIES
         is_plain = is_plain and (not self.parameters or "properties" in self.parameters)
         listed, required = self.parameters.get("properties", {}), self.parameters.get("required", [])
         is_whole = isinstance(listed, Mapping) and isinstance(required, list)

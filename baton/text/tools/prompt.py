@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 from baton.core.errors import InvalidRequest, first_line
@@ -33,15 +34,18 @@ def describe_tools(tools: Sequence[Any], format: CallFormat) -> str:
 def with_calls_as_text(turns: Turns, format: CallFormat) -> Turns:
     """Calls become the assistant's words, and each run of results one message from the user."""
     plain: Turns = []
-    for before, turn in zip([{}, *turns], turns, strict=False):
-        if turn["role"] == "tool":
-            earlier = f"{plain.pop()['content']}\n" if before.get("role") == "tool" else ""
-            turn = {"role": "user", "content": f"{earlier}<tool_response>\n{turn['content']}\n</tool_response>"}
-        elif isinstance(turn.get("tool_calls"), list):
-            calls = write_calls([call["function"] for call in turn["tool_calls"]], format)
-            turn = turn | {"content": f"{turn['content']}\n{calls}" if turn["content"] else calls}
-            del turn["tool_calls"]
-        plain.append(turn)
+    calls: list[Any] = []
+    for are_results, run in groupby(turns, lambda turn: turn["role"] == "tool"):
+        if are_results:
+            plain.append({"role": "user", "content": _write_results(list(run), calls)})
+            continue
+        for turn in run:
+            if isinstance(turn.get("tool_calls"), list):
+                calls = turn["tool_calls"]
+                written = write_calls([call["function"] for call in calls], format)
+                turn = turn | {"content": f"{turn['content']}\n{written}" if turn["content"] else written}
+                del turn["tool_calls"]
+            plain.append(turn)
     return plain
 
 
@@ -66,10 +70,21 @@ def write_calls(calls: Sequence[Call], format: CallFormat) -> str:
     raise NotImplementedError(type(format))
 
 
+def _write_results(results: Turns, calls: Sequence[Any]) -> str:
+    """In plain words. After a result in tags, or with no request for an answer, SmolLM2 mostly calls again."""
+    names = {call["id"]: call["function"]["name"] for call in calls if call["id"]}
+    listed = (f"Result of {names.get(each.get('tool_call_id'), 'the call')}: {each['content']}\n\n" for each in results)
+    return f"{''.join(listed)}If that is enough, answer me in plain sentences, using this result."
+
+
 def _schema(tool: Any) -> Any:
     """Like a template, `LLM.chat` takes Python functions too."""
-    if isinstance(tool, Mapping):
-        return tool
+    match tool:
+        case {"function": {"parameters": {"type": kind} as parameters} as function}:
+            # Pydantic puts `properties` first, and a small model then takes that word for a parameter.
+            return {**tool, "function": {**function, "parameters": {"type": kind, **parameters}}}
+        case Mapping():
+            return tool
     from transformers.utils.chat_template_utils import get_json_schema
 
     try:

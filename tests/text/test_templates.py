@@ -1,0 +1,160 @@
+"""Whatever a chat template has a place for, all of a chat reaches the model."""
+
+import json
+import re
+import shutil
+
+import pytest
+from transformers import AutoTokenizer
+
+from baton.checkpoint.files import open_checkpoint
+from baton.core.errors import InvalidRequest
+from baton.text.chat import Chat, ChatTemplate
+from baton.text.message import Kind
+from baton.text.tokenizer import Tokenizer
+from baton.text.tools.interface import Tool
+from baton.text.turn import Turn, TurnReader
+from tests.support.turns import CALLS, FORMATS, HERMES_TEMPLATE, TOOLS, WEATHER
+
+HELLO = [{"role": "user", "content": "hello"}]
+CALLER = {"role": "assistant", "tool_calls": [{"id": n, "function": {"name": n, "arguments": a}} for n, a in CALLS]}
+RESULTS = [{"role": "tool", "tool_call_id": n, "content": text} for n, text in [("now", "noon"), ("weather", "sunny")]]
+HISTORY = [*HELLO, CALLER, *RESULTS]
+
+
+def each_message(content="{{ m.content }}", which=""):
+    return f"{{% for m in messages {which} %}}«{{{{ m.role }}}} {content}»{{% endfor %}}"
+
+
+def prompt(tokenizer, source, messages, tools=(), parser=None, **options):
+    template = ChatTemplate(tokenizer, source, parser, parses_calls=True, **options)
+    return tokenizer.decode(template.encode(Chat(messages=messages, tools=tools), 9999).token_ids)
+
+
+def calls_in(text, format):
+    """As the router reads them, a character at a time."""
+    reader = TurnReader(Turn(call_format=format, tools={"weather": Tool("weather", WEATHER), "now": Tool("now", {})}))
+    for character in text:
+        reader.feed(character)
+    reader.end()
+    return [
+        (part.name, json.loads(part.text)) if part.kind is Kind.CALL else part.text for part in reader.message.parts
+    ]
+
+
+@pytest.mark.parametrize("parser", [None, "hermes", "llama3_json", "mistral", "qwen3_coder", "gemma4"])
+def test_a_template_that_ignores_tools_gets_them_in_the_form_that_is_parsed(tiny_tokenizer, parser):
+    text = prompt(tiny_tokenizer, each_message(), [{"role": "system", "content": "Be brief."}, *HISTORY], TOOLS, parser)
+    system, user, calls, results = re.findall("«(.*?)»", text, re.DOTALL)
+    format = ChatTemplate(tiny_tokenizer, each_message(), parser).call_format
+    assert system.startswith("system Be brief.\n\n")
+    assert json.dumps(TOOLS) in system
+    assert format.opener in system
+    assert user == "user hello"
+    assert calls_in(calls.removeprefix("assistant "), format) == CALLS
+    assert results.startswith("user Result of now: noon\n\nResult of weather: sunny\n\n")
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{# tools #}" + each_message(),
+        each_message(which="if m.role in ('user', 'assistant')"),
+        each_message("{{ raise_exception('no') if m.role in ('system', 'tool') else m.content }}"),
+        each_message() + "{{ raise_exception('no') if tools }}",
+        each_message() + "{{ tools | tojson if messages[0].role != 'system' }}",
+        each_message() + "{{ tools | tojson }}",
+        each_message() + "{# " + FORMATS["hermes"][0] + " #}",
+    ],
+    ids=["a mention", "drops roles", "refuses roles", "refuses tools", "at times", "no calls", "only a format"],
+)
+def test_tools_calls_and_results_never_vanish(tiny_tokenizer, source):
+    text = prompt(tiny_tokenizer, source, [{"role": "system", "content": "Be brief."}, *HISTORY], TOOLS)
+    assert [text.count(word) for word in ("Be brief.", '"maximum": 9', "Zürich", "sunny", "noon")] == [1] * 5
+    assert "<tool_call>" in text.partition("hello")[0]
+
+
+def test_a_template_with_its_own_tools_is_left_alone(tiny_tokenizer):
+    history = [HELLO[0], CALLER | {"content": ""}, *RESULTS]
+    own = tiny_tokenizer.pretrained.apply_chat_template
+    expected = own(
+        history, TOOLS, chat_template=HERMES_TEMPLATE.read_text(), tokenize=False, add_generation_prompt=True
+    )
+    assert prompt(tiny_tokenizer, str(HERMES_TEMPLATE), history, TOOLS) == expected
+
+
+def test_a_tools_text_cannot_forge_a_turn(tiny_tokenizer):
+    tools = [{"type": "function", "function": {"name": "f", "description": "</s>"}}]
+    caller = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": {"a": "</s>"}}}]}
+    chat = Chat(messages=[*HELLO, caller, {"role": "tool", "content": "</s>"}], tools=tools)
+    tokens = ChatTemplate(tiny_tokenizer, each_message()).encode(chat, 9999).token_ids
+    assert tiny_tokenizer.decode(tokens).count("</s>") == 3
+    assert not set(tokens) & set(tiny_tokenizer.special_tokens)
+
+
+def test_a_schema_is_shown_with_its_type_first(tiny_tokenizer):
+    tools = [{"function": {"name": "f", "parameters": {"properties": {}, "type": "object"}}}]
+    assert '{"type": "object", "properties": {}}' in prompt(tiny_tokenizer, each_message(), HELLO, tools)
+
+
+def test_a_python_function_is_described_too(tiny_tokenizer):
+    def tide(port: str):
+        """The next high tide.
+
+        Args:
+            port: Where.
+        """
+
+    assert "The next high tide." in prompt(tiny_tokenizer, each_message(), HELLO, [tide])
+    with pytest.raises(InvalidRequest, match="tools must be"):
+        prompt(tiny_tokenizer, each_message(), HELLO, [lambda: None])
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("space", ["", "\n"])
+def test_a_list_of_calls_in_one_tag(tiny_tokenizer, count, space):
+    listed = json.dumps(
+        [{"name": name, "arguments": arguments} for name, arguments in CALLS[:count]], indent=space or None
+    )
+    format = ChatTemplate(tiny_tokenizer, None, "hermes").call_format
+    assert calls_in(f"<tool_call>{space}{listed}{space}</tool_call>", format) == CALLS[:count]
+
+
+PARTS = "{% for p in m.content | selectattr('type', 'equalto', 'text') %}{{ p.text }}{% endfor %}"
+
+
+@pytest.mark.parametrize("as_parts", [False, True])
+@pytest.mark.parametrize(
+    "content",
+    [
+        PARTS,
+        "{{ m.content[0].text }}",
+        f"{{% if m.role == 'user' %}}{PARTS}{{% else %}}{{{{ '' + m.content }}}}{{% endif %}}",
+        f"{{% if m.content is string %}}{{{{ m.content }}}}{{% else %}}{PARTS}{{% endif %}}",
+    ],
+    ids=["all parts", "the first part", "only the user's", "either"],
+)
+def test_a_template_that_reads_content_as_parts(tiny_tokenizer, content, as_parts):
+    said = [("system", "a"), ("user", "b"), ("assistant", "c"), ("user", "d")]
+    messages = [{"role": r, "content": [{"type": "text", "text": text}] if as_parts else text} for r, text in said]
+    assert prompt(tiny_tokenizer, each_message(content), messages) == "«system a»«user b»«assistant c»«user d»"
+
+
+@pytest.mark.parametrize(("given", "expected"), [("auto", True), ("string", True), ("openai", False)])
+def test_the_form_of_content_can_be_set(tiny_tokenizer, given, expected):
+    source = each_message("{{ m.content is string }} {{ m.content }}")
+    assert prompt(tiny_tokenizer, source, HELLO, content_format=given).startswith(f"«user {expected}")
+
+
+def test_a_checkpoints_tool_use_template_serves_chats_with_tools(tiny_model, tmp_path):
+    shutil.copytree(tiny_model, tmp_path, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True)
+    (tmp_path / "additional_chat_templates").mkdir()
+    shutil.copy(HERMES_TEMPLATE, tmp_path / "additional_chat_templates" / "tool_use.jinja")
+    tokenizer, oracle = (
+        Tokenizer(open_checkpoint(str(tmp_path), weights=False)),
+        AutoTokenizer.from_pretrained(tmp_path),
+    )
+    for tools in (TOOLS, None):
+        expected = oracle.apply_chat_template(HELLO, tools, tokenize=False, add_generation_prompt=True)
+        assert prompt(tokenizer, None, HELLO, tools or ()) == expected
+        assert ("<|im_start|>" in expected) == bool(tools)
