@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from baton.config.engine import ModelChoice
 from tests.support.fleet import serve
 from tests.versions.declared import DEPENDENCIES, PYPROJECT, ROOT, at_lower_bounds
 
@@ -27,7 +28,10 @@ TESTS = [
     "tests/bench/test_readers.py",
     "tests/cli/test_flags.py",
     "tests/cluster/test_api_server.py",
+    "tests/engine/test_guides.py",
     "tests/fleet/test_api.py",
+    "tests/fleet/test_clients.py",
+    "tests/fleet/test_schemas.py",
     "tests/models/test_families.py",
     "tests/stores/test_contract.py",
 ]
@@ -85,6 +89,8 @@ def test_make_run_on_the_newest_python():
             shutil.copy2(ROOT / name, clone / name)  # with its time, by which make knows whether to install again
     make = ["make", f"PYTHON={program(NEWEST_PYTHON)}", "PIP_ARGS=--no-compile"]
     subprocess.run([*make, ".venv/.installed"], cwd=clone, check=True)
+    # On a busy machine, two workers that both compile the kernels outlast the fixture's patience.
+    subprocess.run([".venv/bin/python", "-c", f"import baton; baton.LLM({ModelChoice.model!r})"], cwd=clone, check=True)
     # The shell hands the fixture's `--port N` to make as ARGS.
     with serve(command=["sh", "-c", 'exec make run ARGS="$*"'], cwd=clone) as fleet:
         assert (
