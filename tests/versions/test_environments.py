@@ -16,7 +16,17 @@ pytestmark = [pytest.mark.full, pytest.mark.timeout(3600)]  # a first run downlo
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "baton-tests")
 OLDEST_PYTHON, NEWEST_PYTHON = "python3.11", "python3.15"
-TEST_TOOLS = ["anthropic", "hypothesis", "jsonschema", "openai", "psutil", "pyroute2", "pytest", "pytest-timeout"]
+TEST_TOOLS = [
+    "anthropic",
+    "cryptography",
+    "hypothesis",
+    "jsonschema",
+    "openai",
+    "psutil",
+    "pyroute2",
+    "pytest",
+    "pytest-timeout",
+]
 MAIN_JOB = "tests/versions/test_main_job.py"
 # These use what the main job hardly does, or lean on a library's details.
 TESTS = [
