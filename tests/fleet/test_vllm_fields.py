@@ -5,7 +5,7 @@ import json
 import pytest
 
 from baton import SamplingParams
-from tests.support.tiny import BOS, EOS, MAX_LEN, byte_tokens, forcing, random_tokens
+from tests.support.tiny import BOS, EOS, MAX_LEN, TEMPLATE, byte_tokens, forcing, random_tokens
 
 HELLO = [{"role": "user", "content": "hello"}]
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -150,3 +150,22 @@ def test_a_prompt_past_the_context_is_truncated_and_served(fleet, colocated, tin
     assert fleet.complete(text, truncate_prompt_tokens=4, echo=True, max_tokens=0).choices[0].text == "123"
     [result] = tiny_llm.chat([{"role": "user", "content": text}], last, use_tqdm=False)
     assert len(result.prompt_token_ids) == 4
+
+
+def test_tokenizer_info(fleet):
+    info = fleet.call("/tokenizer_info")[1]
+    assert (info["bos_token"], info["eos_token"], info["chat_template"]) == ("<s>", "</s>", TEMPLATE)
+    assert info["tokenizer_class"]
+    assert not any(str(value).startswith("/") for value in info.values())
+
+
+@pytest.mark.full
+def test_lm_evaluation_harness_tokenizes_through_the_server(fleet, monkeypatch):
+    from lm_eval.utils import RemoteTokenizer, check_remote_tokenizer_support
+
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    assert check_remote_tokenizer_support(fleet.url + COMPLETIONS)
+    remote = RemoteTokenizer(fleet.url + COMPLETIONS)
+    assert (remote.eos_token_id, remote.decode(remote.encode("the 你"))) == (EOS, "the 你")
+    messages = [HELLO[0] | {"tool_calls": []}]  # it allows no undefined name in a template
+    assert remote.apply_chat_template(messages, bos_token="", eos_token="|") == "user: hello|assistant:"

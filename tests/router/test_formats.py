@@ -137,6 +137,7 @@ def test_counting_and_truncating_take_long_texts_but_not_endless_ones(model, mon
         (ChatBody, "max_tokens"),
         (ChatBody, "max_completion_tokens"),
         (ChatBody, "min_tokens"),
+        (ResponsesBody, "max_output_tokens"),
     ],
 )
 @pytest.mark.parametrize("value", [MAX_LEN - 1, 10**18])

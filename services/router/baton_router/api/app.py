@@ -21,6 +21,7 @@ from baton_router.api.openapi import describe_api
 from baton_router.api.receiving import Bodies, unless_hung_up
 from baton_router.api.reply import make_reply
 from baton_router.api.routes.table import GENERATING, TOKENIZING
+from baton_router.api.routes.tokens import tokenizer_info
 from baton_router.config import RouterConfig
 from baton_router.model import ServedModel
 from baton_router.preprocessing.pool import ProcessPool, Result
@@ -86,6 +87,10 @@ def create_app(model: ServedModel, dispatcher: Dispatcher, processes: ProcessPoo
             "owned_by": "baton",
             "max_model_len": max_len,
         }
+
+    @app.get("/tokenizer_info")
+    def describe_tokenizer() -> Json:
+        return tokenizer_info(model)
 
     @app.get("/version")
     def installed_version() -> Json:

@@ -3,6 +3,7 @@
 from typing import Annotated
 
 from pydantic import Field, StrictInt
+from pydantic_core import to_jsonable_python
 
 from baton.core.errors import InvalidRequest
 from baton.core.request import Limits
@@ -13,6 +14,15 @@ from baton_router.api.routes.messages import MessagesBody
 from baton_router.model import ServedModel
 
 MAX_DETOKENIZED = 2**20
+
+
+def tokenizer_info(model: ServedModel) -> Json:
+    """The tokenizer's configuration, less the server's paths, with the chat template that is in use."""
+    pretrained = model.tokenizer.pretrained
+    config = {key: value for key, value in pretrained.init_kwargs.items() if not key.endswith(("_file", "_path"))}
+    own = {"tokenizer_class": type(pretrained).__name__, "chat_template": model.template.source}
+    info: Json = to_jsonable_python(config | pretrained.special_tokens_map | own, fallback=str)
+    return info
 
 
 class TokenizeBody(Body):
