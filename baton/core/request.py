@@ -77,7 +77,7 @@ GRAMMAR_MESSAGES = {
     Finish.GRAMMAR_FAILED: "The grammar could not be followed further: it is too complex, or no text can end it.",
     Finish.GRAMMAR_TOO_COSTLY: (
         "The grammar is too complex: finding the tokens that it allows took more than its budget of CPU time. "
-        "The usual cause is an ambiguous rule, such as `e: e e`, which can match the same text in many ways."
+        "The usual cause is an ambiguous rule, such as `e: e e`, or one that recurses for each character; use + or *."
     ),
 }
 
