@@ -66,6 +66,23 @@ def test_a_keyword_is_left_out_on_its_own_or_refused_by_its_path(grammars, place
 
 
 @everywhere
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {"if": {"required": ["item"]}, "then": {"required": ["cups"]}},
+        {"dependencies": {"item": ["cups"]}},
+        {"oneOf": [{"required": ["cups"]}, {"required": ["pots"]}]},
+    ],
+    ids=lambda keywords: next(iter(keywords)),
+)
+def test_a_keyword_at_the_top_is_left_out_and_the_properties_that_it_asks_for_stay_possible(grammars, place, keywords):
+    allows = grammars.checker(place, order(INTEGER) | keywords)
+    assert [allows({"item": item, "cost": 1, "cups": 2}) for item in ("tea", "rum")] == [True, False]
+    with pytest.raises(InvalidRequest, match=f" at #/{next(iter(keywords))}, "):
+        grammars.checker(place, order(INTEGER) | keywords, strict=True)
+
+
+@everywhere
 def test_a_bad_keyword_in_a_definition_costs_its_users_nothing_else(grammars, place):
     code = STRING | {"pattern": "(?<!a)b", "maxLength": 2}
     link = {"type": "object", "properties": {"code": code, "next": {"$ref": "#/$defs/a~1b"}}, "required": ["code"]}

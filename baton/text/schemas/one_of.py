@@ -40,7 +40,8 @@ def _kinds(schema: Json) -> set[str]:
 
 def _options(schema: Any, definitions: Mapping[str, Any]) -> list[Json]:
     """Whatever fits the schema fits one of these."""
-    options, unseen, seen = [], [(schema, _DEEPEST)], set()
+    options: list[Json] = []
+    unseen, seen = [(schema, _DEEPEST)], set()
     while unseen:
         schema, depth = unseen.pop()
         if schema is False or id(schema) in seen:

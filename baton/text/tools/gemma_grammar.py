@@ -63,7 +63,7 @@ class ArgumentsGrammar:
             is_plain = isinstance(target, bool) or not target.keys() & APPLICATORS
             return self._value(target, only) if is_plain else self._json(node, only)
         if node.keys() & APPLICATORS:
-            branches = node.get("anyOf", node.get("allOf"))
+            branches = node["anyOf" if "anyOf" in node else "allOf"]
             options = [self._value(branch, only) for branch in branches if branch is not False]
         else:
             kinds = ["object"] if "properties" in node and "type" not in node else types_of(node)
