@@ -84,7 +84,8 @@ class BeamSearch:
 
     def advance(self, reports: Sequence[TokenLogprobs]) -> None:
         """Take one report for each running beam."""
-        length, running = len(self.running[0].token_ids) + 1, []
+        length = len(self.running[0].token_ids) + 1
+        running: list[Beam] = []
         may_stop = length > self.request.params.min_tokens
         candidates = [
             (beam.cum_logprob + logprob, beam, report, rank)
