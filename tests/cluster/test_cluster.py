@@ -108,10 +108,10 @@ def test_a_nameless_user_on_a_read_only_root_compiles_kernels_into_the_cache(rel
 
 
 def test_as_process_1_a_service_stops_at_sigterm_before_it_has_started(release):
-    load = "lambda **_: (print('loading', flush=True), time.sleep(600))"
-    code = f"import time; from baton_cli import main; main.app = {load}; main.main()"
+    load = "lambda *_: (print('loading', flush=True), time.sleep(600))"
+    code = f"import time; from baton_cli import main; main.parse = {load}; main.main()"
     container = release.kubelet.running("router")[0].container
-    process = container.exec(["python", "-c", code])
+    process = container.exec(["python", "-c", code, "router"])
     patiently(lambda: "loading\n" in container.log.read_text())
     send_signal(process, signal.SIGTERM)
     assert process.wait(PATIENCE_SECONDS) == 128 + signal.SIGTERM

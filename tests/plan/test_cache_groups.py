@@ -16,12 +16,12 @@ from baton_bench.latency.arithmetic import Arithmetic
 from baton_bench.latency.profile import read_profile, shape_of
 from baton_bench.latency.steps import Case, time_cases
 from baton_bench.workload import Item, Workload
-from baton_cli.main import app
 from baton_planner.config import HardwareConfig, Tuning
 from baton_planner.fleet import Fleet
 from baton_planner.setup import make_setup
 from tests.plan.support import FROZEN_PROFILE, GEMMA_CONFIG, QWEN_CONFIG, SMOL_CONFIG, made_up, run
 from tests.plan.test_replay import ONE, PAIR, times
+from tests.support.command import run_command
 from tests.support.engines import make_engine
 
 GEMMA, QWEN = map(parse_model_config, (GEMMA_CONFIG, QWEN_CONFIG))
@@ -106,7 +106,7 @@ def test_the_pool_of_states_limits_the_streams():
 def test_the_report_shows_the_pools(tmp_path, capsys, config, words):
     (tmp_path / "config.json").write_text(json.dumps(config))
     flags = "--gpu h200 --decode 1 --num-prompts 2 --num-gpu-blocks-override 2000"
-    app(["plan", str(tmp_path), *flags.split(), "--output-json", str(tmp_path / "out.json")], exit_on_error=False)
+    run_command("plan", tmp_path, *flags.split(), "--output-json", tmp_path / "out.json")
     assert f"A worker holds 32,000 tokens of full attention and {words}." in capsys.readouterr().out
     first, other = json.loads((tmp_path / "out.json").read_text())["replay"]["kv_pools"]["decode"]
     assert (first["kind"], first["blocks"], other["blocks"]) == ("full_attention", 2000, int(words.split()[0]))

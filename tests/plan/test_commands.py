@@ -18,9 +18,9 @@ from baton.kernels.reference import ReferenceOps
 from baton_bench.latency import roofline
 from baton_bench.latency import run as latency
 from baton_bench.latency.steps import Case, time_cases
-from baton_cli.main import app
 from tests.cluster.support.programs import CHART, find, render
 from tests.plan.support import FROZEN_PROFILE, LLAMA_CONFIG, SMOL_CONFIG
+from tests.support.command import run_command
 from tests.support.engines import make_engine
 from tests.support.gpus import FakeGpu
 
@@ -36,7 +36,7 @@ def baton(tmp_path, monkeypatch, capsys):
     (tmp_path / "smol/config.json").write_text(json.dumps(SMOL_CONFIG))
 
     def baton(line):
-        app([*shlex.split(line), "--output-json", "out.json"], exit_on_error=False)
+        run_command(*shlex.split(line), "--output-json", "out.json")
         return capsys.readouterr().out, json.loads((tmp_path / "out.json").read_text())
 
     return baton
