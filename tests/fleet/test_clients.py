@@ -156,3 +156,10 @@ def test_anthropic(fleet):
     result = {"type": "tool_result", "tool_use_id": reply.content[0].id, "content": FORECAST}
     history = [*ask(WEATHER_QUESTION), {"role": "assistant", "content": reply.content}, *ask([result])]
     assert messages.create(**options, messages=history).content[0].text
+
+
+@pytest.mark.full
+def test_an_anthropic_answer_that_reaches_the_end_of_the_context(fleet):
+    body = {"messages": ask("Count on: " + "1" * 470), "max_tokens": 32000, "ignore_eos": True}
+    reply = fleet.call("/v1/messages", body)[1]
+    assert (reply["stop_reason"], sum(reply["usage"].values())) == ("model_context_window_exceeded", 512)

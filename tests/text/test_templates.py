@@ -158,3 +158,9 @@ def test_a_checkpoints_tool_use_template_serves_chats_with_tools(tiny_model, tmp
         expected = oracle.apply_chat_template(HELLO, tools, tokenize=False, add_generation_prompt=True)
         assert prompt(tokenizer, None, HELLO, tools or ()) == expected
         assert ("<|im_start|>" in expected) == bool(tools)
+
+
+@pytest.mark.parametrize("keyword", ["if", "dependentSchemas", "patternProperties", "description"])
+def test_arguments_are_closed_unless_a_keyword_may_allow_more(keyword):
+    schema = Tool("weather", WEATHER | {keyword: {}}).schema
+    assert ("additionalProperties" in schema) == (keyword == "description")

@@ -8,7 +8,6 @@ from pydantic import Field
 from baton.core.request import Request
 from baton.core.sampling_params import MAX_LOGPROBS
 from baton.text.history import plain_text
-from baton.text.tokenizer import MAX_TOKENIZED
 from baton_router.api.bodies import Items, Json, Object, unsupported
 from baton_router.api.plan import Writer
 from baton_router.api.routes.chat import ChatBody
@@ -97,7 +96,7 @@ class InputTokensBody(ResponsesBody):
     def answer(self, model: ServedModel, max_len: int) -> Json:
         with self.as_chat() as chat:
             chat = self.fitted(chat, model, max_len)
-            count = len(chat.prompt(model, max(max_len, MAX_TOKENIZED)).token_ids)
+            count = len(chat.prompt(model, max_len, must_fit=False).token_ids)
         limit = chat.truncate_prompt_tokens or 0
         return {"object": "response.input_tokens", "input_tokens": min(count, limit) if limit > 0 else count}
 
