@@ -45,7 +45,7 @@ class TokenSet(PackedTokens):
         return cls(np.packbits(np.bincount(token_ids) > 0, bitorder="little").tobytes())
 
     def __iter__(self) -> Iterator[int]:
-        return iter(np.unpackbits(np.frombuffer(self.packed, np.uint8), bitorder="little").nonzero()[0].tolist())
+        yield from np.unpackbits(np.frombuffer(self.packed, np.uint8), bitorder="little").nonzero()[0].tolist()
 
     @property
     def largest(self) -> int:
