@@ -64,7 +64,9 @@ class LLM:
         self._tokenizer = Tokenizer(checkpoint)
         self._template = ChatTemplate(self._tokenizer, chat_template)
         source, overrides = sampling.generation_config, sampling.override_generation_config
-        max_tokens = max_new_tokens(source, overrides) or default_max_tokens(checkpoint, source) or SamplingParams.max_tokens
+        max_tokens = (
+            max_new_tokens(source, overrides) or default_max_tokens(checkpoint, source) or SamplingParams.max_tokens
+        )
         self._default_params = SamplingParams(**sampling_defaults(checkpoint, source, overrides), max_tokens=max_tokens)
         self._seeds = Seeds(sampling.seed)
         self._eos_token_ids = checkpoint.eos_token_ids

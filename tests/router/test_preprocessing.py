@@ -61,6 +61,10 @@ def fail(error):
     raise error
 
 
+def unpicklable():
+    return [bytes(2**20), (each for each in ())]
+
+
 def notice():
     notices.warning("A notice with 100% of its text")
 
@@ -81,6 +85,12 @@ def test_errors_come_back_as_they_were_raised(run):
         asyncio.run(run(fail, Overloaded()))
     with pytest.raises(RuntimeError, match=r"(?s)Traceback.*KeyError"):
         asyncio.run(run(fail, KeyError("a bug")))
+
+
+def test_a_result_that_cannot_be_pickled_is_our_error_and_not_the_clients(run):
+    with pytest.raises(RuntimeError, match="cannot pickle"):
+        asyncio.run(run(unpicklable))
+    assert asyncio.run(run(len, "fine")) == 4
 
 
 def test_a_grammar_that_outlasts_its_first_try_gets_a_second(run):

@@ -5,6 +5,7 @@ Jobs and results are pickled, as in multiprocessing. They only cross a socket pa
 
 import copyreg
 import gc
+import io
 import logging
 import os
 import pickle
@@ -132,14 +133,13 @@ def _serve_jobs(connection: socket.socket) -> None:
         try:
             with spending(budget, partial(_send, channel, "grammar")):
                 result = job()
+            _send(channel, "done", result, None)
         except MemoryError:
             return
         except (BatonError, Overloaded) as error:
             _send(channel, "done", None, error)
         except BaseException:  # noqa: BLE001 - a panic in Rust is no Exception
             _send(channel, "done", None, RuntimeError(traceback.format_exc()))
-        else:
-            _send(channel, "done", result, None)
 
 
 class _Forward(logging.Handler):
@@ -154,9 +154,11 @@ class _Forward(logging.Handler):
 
 
 def _send(channel: BinaryIO, *message: object) -> None:
-    pickler = pickle.Pickler(channel, pickle.HIGHEST_PROTOCOL)
+    """All of it, or nothing if it cannot be pickled."""
+    pickler = pickle.Pickler(buffer := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
     pickler.dispatch_table = copyreg.dispatch_table | {type(each): _by_reference for each in _inherited.values()}
     pickler.dump(message)
+    channel.write(buffer.getbuffer())
     channel.flush()
 
 
