@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from tqdm.auto import tqdm
 
 from baton.checkpoint.files import open_checkpoint
-from baton.checkpoint.generation_config import default_max_tokens, max_new_tokens, sampling_defaults
+from baton.checkpoint.generation_config import max_new_tokens, sampling_defaults
 from baton.config.engine import ModelChoice
 from baton.config.keywords import read_keywords
 from baton.core.beam_search import Beam, BeamSearch, BeamSearchParams, check_beam_params
@@ -64,9 +64,7 @@ class LLM:
         self._tokenizer = Tokenizer(checkpoint)
         self._template = ChatTemplate(self._tokenizer, chat_template)
         source, overrides = sampling.generation_config, sampling.override_generation_config
-        max_tokens = (
-            max_new_tokens(source, overrides) or default_max_tokens(checkpoint, source) or SamplingParams.max_tokens
-        )
+        max_tokens = max_new_tokens(source, overrides) or SamplingParams.max_tokens
         self._default_params = SamplingParams(**sampling_defaults(checkpoint, source, overrides), max_tokens=max_tokens)
         self._seeds = Seeds(sampling.seed)
         self._eos_token_ids = checkpoint.eos_token_ids

@@ -26,19 +26,11 @@ def sampling_defaults(
 
 def max_new_tokens(source: str = "auto", overrides: Mapping[str, Any] | None = None) -> int | None:
     """The cap on every answer. The model's own file sets none, since authors write theirs as a default."""
-    most = _most(overrides or {}, "--override-generation-config")
-    return most if most or source in _NO_FOLDER else _most(read_json(path := _file_in(source)), str(path))
-
-
-def default_max_tokens(checkpoint: Checkpoint, source: str = "auto") -> int | None:
-    """For a request that gives no length: the `max_new_tokens` of the model's own file."""
-    path = checkpoint.folder / _NAME
-    return _most(read_json(path), str(path)) if source == "auto" and path.exists() else None
-
-
-def _most(given: Mapping[str, Any], source: str) -> int | None:
-    if (most := given.get("max_new_tokens")) is not None:
-        check_number(f"in {source}, max_new_tokens", most, Integral, 1, 2**63 - 1)
+    most, where = (overrides or {}).get("max_new_tokens"), "--override-generation-config"
+    if most is None and source not in _NO_FOLDER:
+        most, where = read_json(path := _file_in(source)).get("max_new_tokens"), str(path)
+    if most is not None:
+        check_number(f"in {where}, max_new_tokens", most, Integral, 1, 2**63 - 1)
     return most
 
 

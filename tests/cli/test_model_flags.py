@@ -6,7 +6,7 @@ import pytest
 
 from baton import LLM, BatonError, SamplingParams
 from baton.checkpoint.files import open_checkpoint
-from baton.checkpoint.generation_config import default_max_tokens, max_new_tokens, sampling_defaults
+from baton.checkpoint.generation_config import max_new_tokens, sampling_defaults
 from baton.config.engine import EngineConfig, ModelChoice
 from baton.config.keywords import read_keywords
 from baton.engine.kv_cache.namespace import kv_namespace
@@ -95,7 +95,6 @@ def test_only_a_folder_that_is_named_caps_answers(tiny_model, tmp_path):
     checkpoint = open_checkpoint(str(folder), weights=False)
     found = [(sampling_defaults(checkpoint, each), max_new_tokens(each)) for each in ("auto", "vllm", str(folder))]
     assert found == [({"top_k": 3}, None), ({}, None), ({"top_k": 3}, 7)]
-    assert [default_max_tokens(checkpoint, each) for each in ("auto", "vllm", str(folder))] == [7, None, None]
     assert max_new_tokens(str(folder), {"max_new_tokens": 9}) == 9
 
 

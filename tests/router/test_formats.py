@@ -172,13 +172,6 @@ def test_the_servers_max_new_tokens_caps_every_answer(plan, model, monkeypatch, 
     assert limits == [7, 3, 7, 7]
 
 
-def test_the_models_own_max_new_tokens_is_only_a_default(plan, model, monkeypatch):
-    monkeypatch.setattr(model, "default_max_tokens", 7)
-    cases = [(ChatBody, {}), (ChatBody, {"max_tokens": 9}), (ChatBody, {"min_tokens": 8}), (CompletionBody, {})]
-    cases += [(ResponsesBody, {}), (MessagesBody, {"max_tokens": 10**6})]
-    assert [plan(body, **given).requests[0].params.max_tokens for body, given in cases] == [7, 9, 8, 16, 7, None]
-
-
 def test_a_cap_past_the_context_refuses_nothing(plan, model, monkeypatch):
     monkeypatch.setattr(model, "max_new_tokens", 10 * MAX_LEN)
     assert plan(ChatBody).requests[0].params.max_tokens is None

@@ -72,8 +72,8 @@ class PlannedBody(GenerationBody, ABC):
                     max_len, length, wanted, self.max_tokens_field if params.max_tokens else "min_tokens"
                 )
             raise context_length_exceeded(max_len, f"it has {length} tokens, and the answer needs {wanted}", field)
-        if params.max_tokens is None and (most := self._implied_max_tokens(model)) and length + most < max_len:
-            params = replace(params, max_tokens=most)
+        if params.max_tokens is None and model.max_new_tokens and length + model.max_new_tokens < max_len:
+            params = replace(params, max_tokens=model.max_new_tokens)
         request = Request(
             id=0,  # each leg gets its own
             token_ids=token_ids,
@@ -84,8 +84,3 @@ class PlannedBody(GenerationBody, ABC):
         )
         Limits(max_len, model.vocab_size).check(request)
         return request
-
-    def _implied_max_tokens(self, model: ServedModel) -> int | None:
-        """The model's default is not for a request whose own limit was cut to fit the context."""
-        default = None if getattr(self, self.max_tokens_field) else model.default_max_tokens
-        return model.max_new_tokens or (default and max(default, self.min_tokens or 0))
