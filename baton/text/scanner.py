@@ -12,6 +12,8 @@ Result = TypeVar("Result")
 Reading = Generator[None, None, Result]
 Write = Callable[[str], object]
 
+# It is read again at every token while a parser waits for what follows it, so a longer run counts as text.
+_LONGEST_WHITESPACE = 256
 _IN_STRING = re.compile(r'["\\]')
 _IN_CONTAINER = re.compile(r'["{}\[\]<]')
 _AFTER_SCALAR = re.compile(r"[\s,}\]<]")
@@ -36,9 +38,13 @@ class Scanner:
             yield
         return self.ahead[:1]
 
+    def after_whitespace(self) -> str:
+        head = self.ahead[:_LONGEST_WHITESPACE]
+        return self.ahead[len(head) - len(head.lstrip()) :]
+
     def comes(self, literal: str) -> Reading[bool]:
         """Whether it is next, whitespace aside."""
-        while len(next_up := self.ahead.lstrip()) < len(literal) and literal.startswith(next_up) and not self.ended:
+        while len(next_up := self.after_whitespace()) < len(literal) and literal.startswith(next_up) and not self.ended:
             yield
         return next_up.startswith(literal)
 
@@ -55,7 +61,7 @@ class Scanner:
                 start, marker = min(found)
                 write(self.take(start))
                 return self.take(len(marker))
-            starts = () if self.ended else [start_of_partial_match(self.ahead, marker) for marker in markers]
+            starts = () if self.ended else [_start_of_partial_match(self.ahead, marker) for marker in markers]
             write(self.take(min(starts, default=len(self.ahead))))
             if self.ended:
                 return None
@@ -92,7 +98,7 @@ class Scanner:
         return False
 
 
-def start_of_partial_match(text: str, marker: str) -> int:
+def _start_of_partial_match(text: str, marker: str) -> int:
     """Where the longest ending of `text` that begins `marker` starts; `len(text)` if there is none."""
     start = text.find(marker[0], max(0, len(text) - len(marker) + 1))
     while start >= 0 and not marker.startswith(text[start:]):

@@ -1,9 +1,9 @@
 """Finds a request's stop strings in text that arrives in pieces."""
 
 import re
+from bisect import bisect_right
 from collections.abc import Sequence
-
-from baton.text.scanner import start_of_partial_match
+from operator import itemgetter
 
 # A special token that the text leaves out is matched as two surrogates, which no decoded text holds.
 _PLACEHOLDERS = re.compile("[\ud800-\udfff]")
@@ -16,7 +16,7 @@ class StopStrings:
         self.found: str | None = None
         self.are_active = True
         self._stops, self._keep = stops, keep
-        self._patterns = [(stop, stop) for stop in stops]
+        self._patterns = sorted((stop, stop) for stop in stops)
         self._with_placeholders: dict[str, str] = {}
         self._held = ""
 
@@ -31,7 +31,8 @@ class StopStrings:
             if found := [each for each in starts if each[0] >= 0]:
                 (start, self.found), self._held = min(found), ""
                 return self._shown(text[:start]) + self.found * self._keep
-        cut = min(start_of_partial_match(text, pattern) for pattern, _ in self._patterns)
+        # A start that is ruled out is not held, so each is tried about once, however many stops there are.
+        cut = next((start for start in range(len(text)) if self._begins_a_stop(text[start:])), len(text))
         self._held = text[cut:]
         return self._shown(text[:cut])
 
@@ -55,8 +56,14 @@ class StopStrings:
         placeholder = chr(0xD800 + token_id // 1024) + chr(0xDC00 + token_id % 1024)
         patterns = self._with_placeholders
         patterns |= {stop: patterns.get(stop, stop).replace(spelling, placeholder) for stop in stops}
-        self._patterns[len(self._stops) :] = [(pattern, stop) for stop, pattern in patterns.items()]
+        self._patterns = sorted(
+            {(pattern, stop) for stop in self._stops for pattern in (stop, patterns.get(stop, stop))}
+        )
         return placeholder
+
+    def _begins_a_stop(self, text: str) -> bool:
+        index = bisect_right(self._patterns, text, key=itemgetter(0))
+        return index < len(self._patterns) and self._patterns[index][0].startswith(text)
 
     def _shown(self, text: str) -> str:
         return _PLACEHOLDERS.sub("", text) if self._with_placeholders else text

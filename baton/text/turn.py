@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from baton.core.structured import StructuredOutputsParams
 from baton.text.grammar import ANY_TEXT, GrammarWriter
@@ -31,6 +32,14 @@ class Turn:
     shape: StructuredOutputsParams | None = None
     """Of its text."""
     shape_field: str = "structured_outputs"
+    outlines: Mapping[str, Any] = field(init=False, compare=False)
+    """For each tool, what the format's parser needs to know of it."""
+
+    def __post_init__(self) -> None:
+        format = self.call_format
+        object.__setattr__(
+            self, "outlines", {name: format and format.outline(each) for name, each in self.tools.items()}
+        )
 
     @property
     def needs_grammar(self) -> bool:
@@ -116,7 +125,7 @@ class TurnReader:
 
     def _accept_opener(self) -> Reading[bool]:
         text, stops = self._text, None if self.is_thinking else self._stops
-        while stops and not (text.ahead.strip() or text.ended):  # whitespace may go on and on
+        while stops and not (text.after_whitespace() or text.ended):
             if stops.occur_in(text.ahead):
                 return False
             yield
@@ -182,6 +191,6 @@ class TurnReader:
             text.taken = [format.opener] if opener == format.opener else []
             if format.inner_opener and opener == format.inner_opener:
                 text.ahead = format.inner_opener + text.ahead
-            yield from format.read(text, message, self._turn.tools)
+            yield from format.read(text, message, self._turn.outlines)
             unused, text.taken, is_bare = "".join(text.taken or ()), None, False
             message.add_text(unused)  # what turned out to be no call

@@ -9,6 +9,7 @@ from baton.core.request import Finish, Output
 from baton.text.answer import Answer
 from baton.text.message import Kind
 from baton.text.reasoning import THOUGHT_CHANNEL
+from baton.text.stops import StopStrings
 from baton.text.turn import Thinking, Turn
 from tests.support.tiny import BOS, EOS, byte_tokens
 
@@ -92,3 +93,14 @@ def test_the_content_is_cut_as_if_no_reasoning_came_before(tiny_tokenizer, reaso
     alone = run(tiny_tokenizer, [f"x{content}"], stop=stops)
     assert joined(answer, Kind.REASONING) == reasoning.strip("\n")
     assert (joined(answer, Kind.TEXT), answer.stop_reason) == (alone.text, alone.stop_reason)
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=200)
+@given(st.lists(st.text("ab", min_size=1, max_size=6), min_size=1), st.lists(st.text("abc", max_size=4)))
+def test_just_the_longest_ending_that_begins_a_stop_is_held(stops, pieces):
+    finder, text, shown = StopStrings(stops, keep=False), "", ""
+    finder.are_active = False
+    for piece in pieces:
+        text, shown = text + piece, shown + finder.push(piece)
+        held = max(length for stop in stops for length in range(len(stop)) if text.endswith(stop[:length]))
+        assert shown == text[: len(text) - held]

@@ -2,6 +2,7 @@
 
 import json
 import random
+from copy import deepcopy
 from dataclasses import replace
 
 import jsonschema
@@ -232,3 +233,18 @@ def test_a_chain_of_references_too_long_for_llguidance_is_not_compiled(vocabular
     vocabulary.matcher(turn_in(format, tools={"f": tool}, must_call=True))
     with pytest.raises(InvalidRequest, match="400 levels deep"):
         vocabulary.matcher(turn_in(format, tools={"f": replace(tool, strict=True)}))
+
+
+@pytest.mark.parametrize(("spaces", "kinds"), [(256, [Kind.REASONING, Kind.TEXT]), (257, [Kind.TEXT])])
+def test_a_tag_is_not_awaited_behind_endless_whitespace(spaces, kinds):
+    text = " " * spaces + "<think>a</think>b"
+    assert read(Turn(), text) == read(Turn(), [text])
+    assert [kind for kind, _ in read(Turn(), text)] == kinds
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_reading_a_call_walks_no_schema(format):
+    """It runs on the router's event loop, for every choice."""
+    turn = turn_in(format, tools=(tools := deepcopy(TOOLS)))
+    tools["weather"].parameters.clear()
+    assert [(name, json.loads(arguments)) for name, arguments in read(turn, FORMATS[format][1])] == CALLS

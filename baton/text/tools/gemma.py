@@ -26,7 +26,7 @@ class Gemma4(CallFormat):
     after_opener = "call:"
     stop_tags = (_RESULT, _END_TURN)
 
-    def read(self, text: Scanner, message: Message, tools: Mapping[str, Tool]) -> Reading[None]:
+    def read(self, text: Scanner, message: Message, tools: Mapping[str, Any]) -> Reading[None]:
         if not ((yield from text.accept("call:")) and (name := (yield from _read_word(text, _AFTER_NAME)))):
             return
 

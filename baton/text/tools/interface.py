@@ -52,8 +52,15 @@ class CallFormat(ABC):
     """Tokens that end a turn, though a checkpoint may not list them as EOS."""
 
     @abstractmethod
-    def read(self, text: Scanner, message: Message, tools: Mapping[str, Tool]) -> Reading[None]:
-        """Read the calls that follow an opener. Give up at the first thing that does not fit."""
+    def read(self, text: Scanner, message: Message, tools: Mapping[str, Any]) -> Reading[None]:
+        """Read the calls that follow an opener. Give up at the first thing that does not fit.
+
+        `tools` has each one's outline. This runs on the router's event loop, so it must not walk a schema.
+        """
+
+    def outline(self, tool: Tool) -> Any:
+        """What `read` needs to know of a tool besides its name."""
+        return None
 
     @abstractmethod
     def grammar(self, writer: GrammarWriter, tools: Sequence[Tool], *, parallel: bool) -> str:

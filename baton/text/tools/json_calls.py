@@ -25,7 +25,7 @@ class Hermes(CallFormat):
         """A list inside one tag, as SmolLM2 writes it, is always read. With `as_list` a model is held to that form."""
         self.as_list = as_list
 
-    def read(self, text: Scanner, message: Message, tools: Mapping[str, Tool]) -> Reading[None]:
+    def read(self, text: Scanner, message: Message, tools: Mapping[str, Any]) -> Reading[None]:
         yield from _read_calls(text, message)
         yield from text.accept(self.closer)
 
@@ -43,7 +43,7 @@ class Llama3(CallFormat):
 
     opener, tags, opener_is_optional = "<|python_tag|>", ("<|python_tag|>",), True
 
-    def read(self, text: Scanner, message: Message, tools: Mapping[str, Tool]) -> Reading[None]:
+    def read(self, text: Scanner, message: Message, tools: Mapping[str, Any]) -> Reading[None]:
         yield from _read_calls(text, message, tools)
 
     def grammar(self, writer: GrammarWriter, tools: Sequence[Tool], *, parallel: bool) -> str:
@@ -58,7 +58,7 @@ class Mistral(CallFormat):
     def __init__(self, *, names_first: bool) -> None:
         self.names_first = names_first
 
-    def read(self, text: Scanner, message: Message, tools: Mapping[str, Tool]) -> Reading[None]:
+    def read(self, text: Scanner, message: Message, tools: Mapping[str, Any]) -> Reading[None]:
         if (yield from text.comes("[")):
             yield from _read_calls(text, message)
             return

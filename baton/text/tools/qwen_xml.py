@@ -36,21 +36,25 @@ class QwenXml(CallFormat):
     opener, closer = tags = ("<tool_call>", "</tool_call>")
     inner_opener = after_opener = "<function="
 
-    def read(self, text: Scanner, message: Message, tools: Mapping[str, Tool]) -> Reading[None]:
+    def read(self, text: Scanner, message: Message, tools: Mapping[str, Any]) -> Reading[None]:
         if not (name := (yield from _read_name(text, "<function="))):
             return
         message.begin_call(name)
         text.taken = None
-        tool, before = tools.get(name, Tool(name, {})), "{"
-        parameters = _Parameters(tool.parameters)
+        values, before = tools.get(name) or self.outline(Tool(name, {})), "{"
         while key := (yield from _read_name(text, "<parameter=")):
             message.add_arguments(f"{before}{literal(key)}: ")
-            if not (yield from _read_value(text, message, _Value(parameters.schemas(key), tool))):
+            if not (yield from _read_value(text, message, values.get(key, values[None]))):
                 return
             before = ", "
         message.add_arguments("{}" if before == "{" else "}")
         yield from text.accept("</function>")
         yield from text.accept(self.closer)
+
+    def outline(self, tool: Tool) -> "dict[str | None, _Value]":
+        parameters = _Parameters(tool.parameters)
+        names = {name: None for properties in parameters.properties for name in properties}
+        return {name: _Value(parameters.schemas(name), tool) for name in (None, *names)}
 
     def grammar(self, writer: GrammarWriter, tools: Sequence[Tool], *, parallel: bool) -> str:
         strings = BareStrings(writer, _VALUE_ENDS[1])
@@ -71,22 +75,22 @@ class _Value:
     """How one parameter is written. A string stands bare, unless only JSON's grammar can hold it to a strict schema."""
 
     def __init__(self, schemas: list[Any], tool: Tool) -> None:
-        self.options = [option for schema in schemas[:_MOST_OPTIONS] for option in _options(schema, tool.parameters)]
-        strings = [option for option in self.options if option.get("type") != "null"]
-        self.is_nullable, self.is_strict = len(strings) < len(self.options), tool.strict
+        options = [option for schema in schemas[:_MOST_OPTIONS] for option in _options(schema, tool.parameters)]
+        strings = [option for option in options if option.get("type") != "null"]
+        self.is_nullable, self.is_strict = len(strings) < len(options), tool.strict
         self.is_bare = bool(strings) and all(self._is_plain_string(option) for option in strings)
+        self._types = {kind for option in options if isinstance(kind := option.get("type"), str | None)}
         has_lists = self.is_bare and all("enum" in option for option in strings)
-        self.choices: list[str] = [choice for option in strings for choice in option["enum"]] if has_lists else []
+        self._nulls = {"null", "None"}.difference(*(option["enum"] for option in strings if has_lists))
 
     def as_json(self, spelled: str) -> str:
-        types = [option.get("type") for option in self.options]
         if self.is_bare:
-            return "null" if spelled in ("null", "None") and spelled not in self.choices else literal(spelled)
+            return "null" if spelled in self._nulls else literal(spelled)
         # The template prints past values as Python does, and the model copies that.
         for parse in (from_json, lambda text: ast.literal_eval(text[:_LONGEST_PYTHON_VALUE].strip())):
             with suppress(ValueError, SyntaxError, TypeError, KeyError, RecursionError, MemoryError):
                 value = parse(spelled)
-                if "string" not in types or any(name in types for name in (None, *_TYPE_NAMES[type(value)])):
+                if "string" not in self._types or self._types & {None, *_TYPE_NAMES[type(value)]}:
                     return json.dumps(value, ensure_ascii=False, allow_nan=False).encode().decode()
         return literal(spelled)
 
@@ -149,6 +153,7 @@ class _Parameters:
             for keyword in ("allOf", "anyOf", "oneOf"):
                 if isinstance(branches := schema.get(keyword), list):
                     unseen += [(branch, is_binding and keyword == "allOf") for branch in branches[:_MOST_LISTS]]
+        self.properties = [each["properties"] for each in self.lists if isinstance(each.get("properties"), Mapping)]
 
     def names(self) -> list[str]:
         listed = (name for each in self.lists for name in (*each.get("properties", ()), *each.get("required", ())))
@@ -156,8 +161,7 @@ class _Parameters:
 
     def schemas(self, name: str | None) -> list[Any]:
         """A value fits one of them. With no name, it is of a parameter that is not listed."""
-        listed = [each["properties"] for each in self.lists if isinstance(each.get("properties"), Mapping)]
-        if found := [properties[name] for properties in listed if name in properties]:
+        if found := [properties[name] for properties in self.properties if name in properties]:
             return found
         if any("patternProperties" in each for each in self.lists):
             return [True]
@@ -178,7 +182,7 @@ def _function_grammar(writer: GrammarWriter, strings: BareStrings, tool: Tool) -
     def value(name: str | None) -> str:
         fitting = parameters.schemas(name)
         node = fitting[0] if len(fitting) == 1 and isinstance(fitting[0], Node) else Node("#", {"anyOf": fitting})
-        # The reader goes by the schema as it was given, since it must not take the time to read one.
+        # The reader goes by the schema as it was given, since a call that has no grammar has no other.
         if not (written := _Value(as_given.schemas(name), tool)).is_bare:
             return f'{writer.json(schema, node)} "\\n</parameter>\\n"'
         text = strings.fitting(schema, node)
