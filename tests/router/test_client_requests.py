@@ -189,6 +189,12 @@ def test_truncation_only_when_it_is_asked_for_and_needed(model, prompt):
     assert InputTokensBody.parse(too_long).answer(model, MAX_LEN)["input_tokens"] > MAX_LEN
 
 
+def test_truncation_leaves_room_for_no_more_than_the_servers_cap(model, prompt, monkeypatch):
+    monkeypatch.setattr(model, "max_new_tokens", 50)
+    prompts = {prompt(ResponsesBody, **long_history(60), max_output_tokens=most) for most in (50, MAX_LEN - 9, 10**6)}
+    assert len(prompts) == 1
+
+
 def test_truncation_keeps_the_end_of_one_long_message(model):
     given = {"input": "x" * 9000 + "end", "truncation": "auto", "max_output_tokens": 1900}
     [request] = ResponsesBody.parse(given).plan(model, MAX_LEN).requests
