@@ -16,7 +16,7 @@ from baton_bench.client.server import locate
 from baton_bench.client.stream import Reply
 from baton_bench.config import ServerConfig
 from baton_bench.workload import Item
-from baton_cli.main import app
+from tests.support.command import run_command
 
 ANSWER_TOKENS = 6
 
@@ -70,7 +70,7 @@ def bench(server, tmp_path):
     def bench(*flags, requests=4):
         sizes = ["--num-prompts", requests, "--random-input-len", 20, "--random-output-len", ANSWER_TOKENS]
         where = ["--base-url", f"127.0.0.1:{server.server_port}/v1", "--output-json", tmp_path / "result.json"]
-        app(["bench", "serve", *map(str, [*sizes, *where, *flags])], exit_on_error=False)
+        run_command("bench", "serve", *sizes, *where, *flags)
         return json.loads((tmp_path / "result.json").read_text())
 
     return bench
@@ -183,7 +183,7 @@ def test_a_plot_without_matplotlib_is_refused_before_the_run(server, bench, tmp_
 
 def test_no_server():
     with pytest.raises(BatonError, match=r"no server answers at .*Connection refused"):
-        app(["bench", "serve", "--url", f"127.0.0.1:{reserve_port()}"])
+        run_command("bench", "serve", "--url", f"127.0.0.1:{reserve_port()}")
 
 
 @pytest.mark.parametrize(

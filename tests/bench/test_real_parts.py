@@ -8,7 +8,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from baton_cli.main import app
+from tests.support.command import run_command
 from tests.support.fleet import BATON, eventually, serve
 
 PATIENT = ["--target-ttft", 1000, "--target-tpot", 1000]
@@ -28,7 +28,7 @@ def trace(tmp_path):
 def bench(tmp_path):
     def bench(*args):
         saved, plot = tmp_path / "result.json", tmp_path / "plot.png"
-        app(["bench", *map(str, [*args, "--output-json", saved, "--plot", plot])], exit_on_error=False)
+        run_command("bench", *args, "--output-json", saved, "--plot", plot)
         assert plot.read_bytes().startswith(b"\x89PNG")
         result = json.loads(saved.read_text())
         assert (result["format_version"], result["kind"]) == (1, args[0])
@@ -85,7 +85,7 @@ def test_tune_keeps_its_trials_when_it_is_stopped_between_two(tiny_model, tmp_pa
 
     monkeypatch.setattr("baton_bench.tune.run._row", press_ctrl_c)
     with suppress(SystemExit, KeyboardInterrupt):
-        app(["bench", "tune", *map(str, [tiny_model, *SMALL, "--output-json", tmp_path / "tune.json"])])
+        run_command("bench", "tune", tiny_model, *SMALL, "--output-json", tmp_path / "tune.json")
     result = json.loads((tmp_path / "tune.json").read_text())
     assert (result["interrupted"], len(result["trials"])) == (True, 1)
 

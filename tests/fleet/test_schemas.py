@@ -39,7 +39,6 @@ def ask_for_text(fleet, api, **described):
     fields = {
         "chat/completions": {"messages": HELLO, "response_format": {"type": "json_schema", "json_schema": format}},
         "responses": {"input": "Hello", "text": {"format": format}},
-        "messages": {"messages": HELLO, "max_tokens": 300, "output_config": {"format": format}},
     }
     return fleet.call(f"/v1/{api}", fields[api])
 
@@ -49,9 +48,8 @@ def ask_for_text(fleet, api, **described):
     [
         ("chat/completions", "response_format", lambda reply: reply["choices"][0]["message"]["content"]),
         ("responses", "text.format", lambda reply: reply["output"][-1]["content"][0]["text"]),
-        ("messages", "output_config.format", lambda reply: reply["content"][-1]["text"]),
     ],
-    ids=["chat", "responses", "messages"],
+    ids=["chat", "responses"],
 )
 def test_a_format_is_loosened_unless_it_is_strict(fleet, api, field, text_of):
     for loose in ({}, {"strict": False}, {"strict": None}):

@@ -20,7 +20,7 @@ from baton_bench.latency import run as latency
 from baton_bench.latency.steps import Case, time_cases
 from tests.cluster.support.programs import CHART, find, render
 from tests.plan.support import FROZEN_PROFILE, LLAMA_CONFIG, SMOL_CONFIG
-from tests.support.command import run_command
+from tests.support.command import parse_command, run_command
 from tests.support.engines import make_engine
 from tests.support.gpus import FakeGpu
 
@@ -132,7 +132,7 @@ def test_the_chart_runs_the_fleet_that_was_simulated(baton):
 
 def test_a_local_plan_ends_with_a_command_that_serve_takes(baton):
     text, result = baton(f"{CPU} --local --prefill 1 --decode 1 --max-num-seqs 8 --store-gib 2")
-    given = app.parse_args(shlex.split(text.splitlines()[-1])[1:])[1].kwargs
+    given = parse_command(*shlex.split(text.splitlines()[-1])[1:]).arguments
     assert (given["fleet"].prefill, given["engine"].max_num_seqs) == (1, 8)
     assert given["fleet"].kv.endswith("max_size=2048MiB")
     assert (result["is_estimate"], result["helm_values"]) == (False, None)

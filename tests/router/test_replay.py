@@ -265,7 +265,7 @@ UNIQUE = {"type": "json_schema", "schema": {"type": "array", "uniqueItems": True
         ("responses", {"tools": [FILES | {"tools": 1}]}, "tools[0].tools must"),
         ("responses", {"tools": [FILES | {"name": None}]}, "tools[0] needs"),
         ("responses/input_tokens", {"input": []}, "input must"),
-        ("responses", {"text": {"format": UNIQUE}}, "text.format|uniqueItems"),
+        ("responses", {"text": {"format": UNIQUE | {"strict": True}}}, "text.format|uniqueItems"),
         ("responses", {"n": 2}, "n is not"),
         ("messages", {"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0]|image"),
         ("messages", {"output_config": {"format": UNIQUE}}, "output_config.format|uniqueItems"),

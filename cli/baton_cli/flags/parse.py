@@ -82,7 +82,7 @@ def _declared(command: App) -> ArgumentCollection:
 
 
 def _own_flags(own: Mapping[str, Argument]) -> dict[str, Flag]:
-    flags = {}
+    flags: dict[str, Flag] = {}
     for name, argument in own.items():
         kind = get_origin(plain_type(argument.hint)) or plain_type(argument.hint)
         takes = {bool: Takes.NOTHING, tuple: Takes.SEVERAL, dict: Takes.JSON}.get(kind, Takes.ONE)

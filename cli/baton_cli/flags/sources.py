@@ -17,7 +17,7 @@ VERBATIM = ("--api-key", "--served-model-name")
 """Each of their values is one item, whatever spaces or brackets it has."""
 
 
-class _Loader(yaml.SafeLoader):
+class _Loader(yaml.SafeLoader):  # type: ignore[misc]
     """It reads 1e6 as a number, as JSON and YAML 1.2 do."""
 
 
