@@ -108,11 +108,11 @@ def test_a_pipeline_has_several_steps_in_flight_and_survives_a_reset(tiny_checkp
     "fault", ["killed", *(pytest.param(each, marks=pytest.mark.full) for each in ("frozen", "stuck"))]
 )
 def test_a_lost_rank_is_an_error_and_leaves_no_process(tiny_model, monkeypatch, fault):
+    before = {each.laddr for each in psutil.Process().net_connections()}  # an earlier test's download, for one
     llm = LLM(tiny_model, tensor_parallel_size=2)
     [rank] = ranks()
-    assert {each.laddr.ip for process in (rank, psutil.Process()) for each in process.net_connections()} == {
-        "127.0.0.1"
-    }
+    addresses = {each.laddr for process in (rank, psutil.Process()) for each in process.net_connections()}
+    assert {address.ip for address in addresses - before} == {"127.0.0.1"}
     if fault == "stuck":  # its heartbeat goes on, but it never takes up the step
         monkeypatch.setattr(llm._engine._executor.runner._parallel, "order", lambda *_: None)
     else:
