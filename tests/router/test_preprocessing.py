@@ -15,7 +15,7 @@ from baton.core.errors import InvalidRequest
 from baton_router.errors import Overloaded
 from baton_router.preprocessing import pool
 from baton_router.preprocessing.budget import Budget, compiling
-from baton_router.preprocessing.child import ForkServer
+from baton_router.preprocessing.child import NICENESS, ForkServer
 from baton_router.preprocessing.pool import COSTLY_AT_ONCE, MEDIUM_BYTES, ProcessPool
 from tests.support.fleet import eventually
 
@@ -75,6 +75,10 @@ def test_a_job_runs_in_another_process_that_is_used_again_and_shares_what_it_inh
         assert (await run(list, [SHARED]))[0] is SHARED
 
     asyncio.run(main())
+
+
+def test_a_job_gives_way_to_the_router(run):
+    assert asyncio.run(run(os.nice, 0)) == min(os.nice(0) + NICENESS, 19)
 
 
 def test_errors_come_back_as_they_were_raised(run):

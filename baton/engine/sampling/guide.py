@@ -21,10 +21,10 @@ LONGEST_MASK_SECONDS = 1.0
 def usual_budget(vocab_size: int, grammar: str) -> float:
     """What two masks in a row may not both pass.
 
-    It is about ten times what a grammar of single characters takes, and four times an object of 1,000 optional
+    It is about eight times what a grammar of single characters takes, and four times an object of 1,000 optional
     properties. An ambiguous grammar soon passes it, since its cost grows with the cube of the answer's length.
     """
-    return 0.02 + 3e-7 * vocab_size + 2e-6 * len(grammar)
+    return 0.01 + 3e-7 * vocab_size + 2e-6 * len(grammar)
 
 
 @dataclass(frozen=True, slots=True)

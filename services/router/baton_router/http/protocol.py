@@ -13,6 +13,8 @@ from baton_router.api.errors import error_body
 MAX_HEADER_BYTES = 2**17
 # A client reads the refusal only after it has sent everything, and closing before that would reset the connection.
 _LINGER_SECONDS = 5
+# Between reads of what is thrown away, which would otherwise take a whole core.
+_DISCARD_PAUSE_SECONDS = 0.004
 
 
 class HttpProtocol(HttpToolsProtocol):
@@ -23,6 +25,9 @@ class HttpProtocol(HttpToolsProtocol):
 
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()
+        if self._is_refused:
+            self.flow.pause_reading()
+            self.loop.call_later(_DISCARD_PAUSE_SECONDS, self.flow.resume_reading)
         while data and not self._is_refused:
             piece, data = data[: self._room], data[self._room :]
             self._room -= len(piece)

@@ -26,6 +26,9 @@ from baton_router.preprocessing.budget import Budget, spending
 
 log = logging.getLogger(__name__)
 
+# On a full machine the streams come first, and a job still gets about a sixth of a core.
+NICENESS = 8
+
 _inherited: dict[int, object] = {}
 
 
@@ -116,6 +119,7 @@ def _serve_forks(requests: socket.socket) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    os.nice(NICENESS)
     try:
         while descriptors := socket.recv_fds(requests, 1, 1)[1]:
             with socket.socket(fileno=descriptors[0]) as connection, suppress(OSError):
@@ -133,7 +137,9 @@ def _serve_jobs(connection: socket.socket) -> None:
         try:
             with spending(budget, partial(_send, channel, "grammar")):
                 result = job()
-            _send(channel, "done", result, None)
+            _send(whole := io.BytesIO(), "done", result, None)  # or half of one that cannot be pickled would be sent
+            channel.write(whole.getbuffer())
+            channel.flush()
         except MemoryError:
             return
         except (BatonError, Overloaded) as error:
@@ -154,11 +160,9 @@ class _Forward(logging.Handler):
 
 
 def _send(channel: BinaryIO, *message: object) -> None:
-    """All of it, or nothing if it cannot be pickled."""
-    pickler = pickle.Pickler(buffer := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
+    pickler = pickle.Pickler(channel, pickle.HIGHEST_PROTOCOL)
     pickler.dispatch_table = copyreg.dispatch_table | {type(each): _by_reference for each in _inherited.values()}
     pickler.dump(message)
-    channel.write(buffer.getbuffer())
     channel.flush()
 
 
