@@ -4,7 +4,9 @@ import shutil
 import threading
 import time
 from collections import Counter
+from concurrent.futures import wait
 from dataclasses import replace
+from itertools import cycle
 
 import pytest
 
@@ -176,6 +178,22 @@ def test_a_step_leaves_a_mask_that_takes_too_long_and_the_answer_is_the_same(
     assert engine.stats().kv_blocks_used == 0
 
 
+@pytest.mark.parametrize(("seconds", "left"), [([0.005], 3), ([0.005, 0.005, 0.005, 0], 0)])
+def test_a_step_leaves_the_rest_of_a_run_of_slow_masks(tiny_checkpoint, guided, monkeypatch, seconds, left):
+    engine, build, costs = make_engine(tiny_checkpoint), Guide.build_masks, cycle(seconds)
+    requests = [guided(engine, seed) for seed in range(7)]
+    monkeypatch.setattr(Guide, "build_masks", lambda *args: replace(build(*args), seconds=0))
+    expected = run(engine, *requests)
+    monkeypatch.setattr(Guide, "build_masks", lambda *args: replace(build(*args), seconds=next(costs)))
+    for request in requests:
+        engine.add(request)
+    wait([job.guide for job in engine._guides.waiting.values()])
+    outputs = engine.step()
+    assert engine.stats().preemptions == left
+    outputs += outputs_of(engine)
+    assert [tokens_of(request, outputs) for request in requests] == expected
+
+
 def test_a_step_waits_for_a_mask_whose_thread_merely_has_no_core(tiny_checkpoint, guided, hold, monkeypatch):
     engine, held = make_engine(tiny_checkpoint), hold(3)
     monkeypatch.setattr(masks, "PATIENCE_SECONDS", 0.01)
@@ -202,7 +220,7 @@ def test_an_answer_that_comes_from_another_worker_has_the_same_budget(tiny_check
 
 @pytest.mark.parametrize(
     ("seconds", "failure"),
-    [([0.9, 0, 0.9, 0], None), ([0.02] * 9, None), ([0, 0.03, 0.03], Finish.GRAMMAR_TOO_COSTLY)],
+    [([0.9, 0, 0.9, 0], None), ([0.01] * 9, None), ([0, 0.02, 0.02], Finish.GRAMMAR_TOO_COSTLY)],
 )
 def test_one_slow_mask_is_allowed_but_not_two_in_a_row(tiny_llm, monkeypatch, seconds, failure):
     request = replace(make_request([5]), grammar="start: /a+/")

@@ -6,6 +6,7 @@ sit out until they are ready. If a mask that was expected to be cheap is not, th
 
 import threading
 import time
+from collections import Counter
 from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ from operator import attrgetter
 from typing import cast
 
 from baton.core.request import Finish
-from baton.engine.sampling.guide import LONGEST_MASK_SECONDS, Guide, Masks
+from baton.engine.sampling.guide import Guide, Masks
 from baton.engine.sequence import Chunk, Sequence
 
 # A sequence is costly while its masks take longer than this on average. A schema's take a tenth of it.
@@ -21,6 +22,8 @@ CHEAP_SECONDS = 0.0005
 _NEWEST_WEIGHT = 0.25
 # What a step may expect to wait for the costly ones together, and how long it does wait at most.
 STEP_SECONDS, PATIENCE_SECONDS = 0.01, 0.25
+# After so many unexpectedly slow masks of one grammar in a row, a step leaves the rest. One alone may be a cold cache.
+_MOST_SURPRISES = 4
 _POLL_SECONDS = 0.02
 # All but one are for masks that a step has stopped waiting for, which end within llguidance's limits.
 _STEP_THREADS = 32
@@ -83,7 +86,7 @@ class MaskBuilder:
             if left := left[len(built) :]:  # the first held it up, and others with that grammar would too
                 late = [chunk.sequence for chunk in left if _grammar(chunk.sequence) == _grammar(left[0].sequence)]
                 unmasked.late.update(late)
-                self._costly |= dict.fromkeys(late, LONGEST_MASK_SECONDS)
+                self._costly |= dict.fromkeys(late, 2 * STEP_SECONDS)
                 left = [chunk for chunk in left if chunk.sequence not in unmasked.late]
         return unmasked
 
@@ -96,9 +99,14 @@ class MaskBuilder:
         built, given_up = list[Masks](), threading.Event()
 
         def work() -> None:
+            surprises = Counter[int]()
             for chunk in chunks:
-                if not given_up.is_set():
-                    built.append(_guide(chunk.sequence).build_masks(chunk.sequence.token_ids, chunk.drafts))
+                sequence, grammar = chunk.sequence, _grammar(chunk.sequence)
+                if given_up.is_set() or surprises[grammar] == _MOST_SURPRISES:
+                    return
+                built.append(_guide(sequence).build_masks(sequence.token_ids, chunk.drafts))
+                is_surprise = built[-1].seconds > STEP_SECONDS / _MOST_SURPRISES and sequence not in self._costly
+                surprises[grammar] = surprises[grammar] + 1 if is_surprise else 0
 
         timeout = PATIENCE_SECONDS + CHEAP_SECONDS * len(chunks)
         # On a busy machine the thread may only have had no core, so that much CPU time must have gone by too.
