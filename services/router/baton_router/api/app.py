@@ -24,6 +24,7 @@ from baton_router.api.reply import make_reply
 from baton_router.api.routes.table import GENERATING, TOKENIZING
 from baton_router.api.routes.tokens import tokenizer_info
 from baton_router.config import RouterConfig
+from baton_router.errors import Overloaded
 from baton_router.model import ServedModel
 from baton_router.preprocessing.pool import ProcessPool, Result
 from baton_router.serving.admission import MOST_URGENT, Admission
@@ -43,17 +44,21 @@ def create_app(model: ServedModel, dispatcher: Dispatcher, processes: ProcessPoo
     for kind in (*EXPECTED, ClientDisconnect, Exception):
         app.add_exception_handler(kind, on_error)
 
-    async def preprocess(request: Request, job: Callable[..., Result], max_len: int, *more: object) -> Result:
-        async with bodies.hold(request) as data:
-            as_bytes = PickleBuffer(memoryview(data).toreadonly())  # what the job gets, with no copy on either side
-            work = partial(job, request.scope["route"].path, as_bytes, model, max_len, *more)
-            return await unless_hung_up(request, processes.run(work, len(data), max_len))
+    async def preprocess(
+        request: Request, data: bytearray, job: Callable[..., Result], max_len: int, *more: object
+    ) -> Result:
+        as_bytes = PickleBuffer(memoryview(data).toreadonly())  # what the job gets, with no copy on either side
+        work = partial(job, request.scope["route"].path, as_bytes, model, max_len, *more)
+        return await unless_hung_up(request, processes.run(work, len(data), max_len))
 
     async def generate(request: Request) -> Response:
         fleet.require_ready()
         admission.check(fleet.max_num_seqs, MOST_URGENT)  # with no room at any priority, not even the body is read
         max_len, state = fleet.max_len(), request.state
-        planned = await preprocess(request, jobs.plan, max_len, admission, fleet.max_num_seqs)
+        async with bodies.hold(request) as data:
+            if admission.is_full(fleet.max_num_seqs, 0) and b"priority" not in data:  # it need not be parsed
+                raise Overloaded
+            planned = await preprocess(request, data, jobs.plan, max_len, admission, fleet.max_num_seqs)
         plan = replace(planned.plan, requests=[*map(seeds.give, planned.plan.requests)])  # forks would repeat seeds
         ticket = admission.admit(planned.choices, fleet.max_num_seqs, planned.priority)
         try:
@@ -65,7 +70,9 @@ def create_app(model: ServedModel, dispatcher: Dispatcher, processes: ProcessPoo
             raise
 
     async def tokenize(request: Request) -> Response:
-        return Response(await preprocess(request, jobs.answer, fleet.max_len()), media_type="application/json")
+        async with bodies.hold(request) as data:
+            answer = await preprocess(request, data, jobs.answer, fleet.max_len())
+        return Response(answer, media_type="application/json")
 
     for path in (*GENERATING, *TOKENIZING):
         app.post(path)(generate if path in GENERATING else tokenize)

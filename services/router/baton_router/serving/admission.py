@@ -15,8 +15,11 @@ class Admission:
         self.in_progress = 0
         self._max_queued = max_queued
 
+    def is_full(self, max_num_seqs: int, priority: int) -> bool:
+        return self.in_progress >= admission_limit(max_num_seqs, self._max_queued, priority)
+
     def check(self, max_num_seqs: int, priority: int) -> None:
-        if self.in_progress >= admission_limit(max_num_seqs, self._max_queued, priority):
+        if self.is_full(max_num_seqs, priority):
             raise Overloaded
 
     def admit(self, choices: int, max_num_seqs: int, priority: int) -> "Ticket":
