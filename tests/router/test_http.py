@@ -8,6 +8,7 @@ import socket
 import ssl
 import subprocess
 import threading
+from contextlib import closing
 from functools import partial
 from http.client import HTTPResponse, HTTPSConnection
 from http.server import HTTPServer, SimpleHTTPRequestHandler
@@ -138,14 +139,11 @@ def test_a_grammar_that_compiles_for_minutes_is_refused_by_its_field(router):
 
 def test_a_hang_up_kills_the_process_that_works_for_it(router):
     assert router.call(COMPLETIONS, BODY, KEY)[0] == 200
-    frozen, hang_ups = router.forks()[1:], router.metrics().get("baton_request_failure_total 499", 0)
-    for process in frozen:  # so no budget can be what ends one
-        process.suspend()
-    router.send(COMPLETIONS, BODY, KEY).close()
-    eventually(lambda: sum(not process.is_running() for process in frozen) == 1)
-    for process in frozen:
-        if process.is_running():
-            process.resume()
+    before, hang_ups = set(router.forks()), router.metrics().get("baton_request_failure_total 499", 0)
+    with closing(router.send(COMPLETIONS, ENDLESS_GRAMMAR, KEY)):
+        [working] = eventually(lambda: set(router.forks()) - before)  # its second try gets a new process
+        working.suspend()  # so no budget can be what ends it
+    eventually(lambda: not working.is_running())
     assert router.metrics()["baton_request_failure_total 499"] == hang_ups + 1
 
 

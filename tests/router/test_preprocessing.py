@@ -138,6 +138,16 @@ def test_costly_jobs_queue_apart_and_end_when_they_are_cancelled(run, tmp_path, 
     eventually(lambda: not any(map(psutil.pid_exists, started)))
 
 
+def test_queued_jobs_go_on_while_the_event_loop_is_busy(run, tmp_path):
+    async def main():
+        jobs = [asyncio.create_task(run(os.mkdir, tmp_path / str(index))) for index in range(9)]
+        await asyncio.sleep(0)
+        eventually(lambda: len(list(tmp_path.iterdir())) == len(jobs))  # it blocks the loop
+        assert await asyncio.gather(*jobs) == [None] * len(jobs)
+
+    asyncio.run(main())
+
+
 def test_a_process_that_died_while_idle_costs_no_request(run):
     async def main():
         psutil.Process(pid := await run(os.getpid)).kill()

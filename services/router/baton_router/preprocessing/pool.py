@@ -1,12 +1,13 @@
 """Gives each job a process. Jobs queue by their cost, so that a cheap one never waits for a costly one."""
 
 import asyncio
-from collections import deque
-from collections.abc import AsyncIterator, Callable
+import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from functools import partial
+from typing import TypeVar
 
 from baton_router.errors import Overloaded, Unavailable
 from baton_router.preprocessing.budget import Budget
@@ -28,17 +29,17 @@ def budget_for(size: int, max_len: int) -> Budget:
 
 
 class _Queue:
-    def __init__(self, at_once: int) -> None:
-        self._places, self._length = asyncio.Semaphore(at_once), 0
+    """Its threads take one job after another by themselves, so a busy event loop does not hold them up."""
 
-    @asynccontextmanager
-    async def place(self) -> AsyncIterator[None]:
+    def __init__(self, at_once: int) -> None:
+        self._threads, self._length = ThreadPoolExecutor(at_once, "preprocessing"), 0
+
+    async def run(self, work: Callable[[], Result]) -> Result:
         if self._length >= MAX_WAITING:
             raise Overloaded
         self._length += 1
         try:
-            async with self._places:
-                yield
+            return await asyncio.wrap_future(self._threads.submit(work))
         finally:
             self._length -= 1
 
@@ -47,21 +48,19 @@ class _Queue:
 class _Attempt:
     """What the event loop and the thread that waits for the child both see."""
 
-    child: Child | None
+    is_fresh: bool
+    keep: bool
+    child: Child | None = None
     is_wanted: bool = True
-
-    def kill(self) -> None:
-        self.is_wanted = False
-        if self.child:
-            self.child.kill()
 
 
 class ProcessPool:
     def __init__(self, forks: ForkServer, at_once: int) -> None:
         self._forks, self._most_idle = forks, 2 * at_once
         self._small, self._medium, self._costly = _Queue(at_once), _Queue(at_once), _Queue(COSTLY_AT_ONCE)
-        self._threads = ThreadPoolExecutor(2 * at_once + COSTLY_AT_ONCE, "preprocessing")
-        self._idle: deque[Child] = deque()
+        self._idle: list[Child] = []
+        self._lock = threading.Lock()
+        """Held while a child passes between the idle ones and an attempt, so that a kill hits no other's job."""
         self._attempts: set[_Attempt] = set()
         self._is_closed = False
 
@@ -83,45 +82,52 @@ class ProcessPool:
         """Every job fails, now or later."""
         self._is_closed = True
         for attempt in self._attempts:
-            attempt.kill()
+            self._kill(attempt)
 
     async def _attempt(self, queue: _Queue, job: Callable[[], Result], budget: Budget, *, keep: bool = True) -> Result:
-        async with queue.place():
-            self._require_open()
-            # A last try is in a new child, so that only the job itself can be why it dies.
-            attempt = _Attempt(self._idle.pop() if self._idle and queue is not self._costly else None)
-            self._attempts.add(attempt)
-            try:
-                loop = asyncio.get_running_loop()
-                child, result, error = await loop.run_in_executor(self._threads, self._wait, attempt, job, budget)
-            except asyncio.CancelledError:
-                attempt.kill()
-                raise
-            finally:
-                self._attempts.remove(attempt)
-        self._release(child, keep=keep)
-        if error:
-            raise error
-        return result  # type: ignore[no-any-return]
+        self._require_open()
+        # A last try is in a new child, so that only the job itself can be why it dies.
+        self._attempts.add(attempt := _Attempt(is_fresh=queue is self._costly, keep=keep))
+        try:
+            return await queue.run(partial(self._wait, attempt, job, budget))
+        except asyncio.CancelledError:
+            self._kill(attempt)
+            raise
+        finally:
+            self._attempts.remove(attempt)
 
     def _require_open(self) -> None:
         if self._is_closed:
             raise Unavailable("The router is shutting down.")
 
-    def _wait(self, attempt: _Attempt, job: Callable[[], Any], budget: Budget) -> tuple[Child, Any, Exception | None]:
-        attempt.child = child = attempt.child or self._forks.fork()
-        if not attempt.is_wanted:
-            child.kill()
-        try:
-            return child, *child.run(job, budget)
-        except BaseException:
-            child.close()
-            raise
+    def _kill(self, attempt: _Attempt) -> None:
+        with self._lock:
+            attempt.is_wanted = False
+            if attempt.child:
+                attempt.child.kill()
 
-    def _release(self, child: Child, *, keep: bool) -> None:
-        if not keep:
-            child.close()
-            return
-        self._idle.append(child)
-        if len(self._idle) > self._most_idle:
-            self._idle.popleft().close()
+    def _wait(self, attempt: _Attempt, job: Callable[[], Result], budget: Budget) -> Result:
+        self._require_open()
+        with self._lock:
+            child = self._idle.pop() if self._idle and not attempt.is_fresh else None
+        child, is_sound = child or self._forks.fork(), False
+        try:
+            attempt.child = child
+            if not attempt.is_wanted:
+                child.kill()
+            (result, error), is_sound = child.run(job, budget), True
+        finally:
+            self._release(attempt, child, is_sound=is_sound)
+        if error:
+            raise error
+        return result  # type: ignore[no-any-return]
+
+    def _release(self, attempt: _Attempt, child: Child, *, is_sound: bool) -> None:
+        with self._lock:
+            attempt.child = None
+            if not (is_sound and attempt.keep and attempt.is_wanted):
+                child.close()
+                return
+            self._idle.append(child)
+            if len(self._idle) > self._most_idle:
+                self._idle.pop(0).close()
