@@ -6,7 +6,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
-from pickle import PickleBuffer
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -47,8 +46,7 @@ def create_app(model: ServedModel, dispatcher: Dispatcher, processes: ProcessPoo
     async def preprocess(
         request: Request, data: bytearray, job: Callable[..., Result], max_len: int, *more: object
     ) -> Result:
-        as_bytes = PickleBuffer(memoryview(data).toreadonly())  # what the job gets, with no copy on either side
-        work = partial(job, request.scope["route"].path, as_bytes, model, max_len, *more)
+        work = partial(job, request.scope["route"].path, data, model, max_len, *more)
         return await unless_hung_up(request, processes.run(work, len(data), max_len))
 
     async def generate(request: Request) -> Response:
