@@ -44,7 +44,7 @@ def create_app(model: ServedModel, dispatcher: Dispatcher, processes: ProcessPoo
         app.add_exception_handler(kind, on_error)
 
     async def preprocess(
-        request: Request, data: bytearray, job: Callable[..., Result], max_len: int, *more: object
+        request: Request, data: bytes, job: Callable[..., Result], max_len: int, *more: object
     ) -> Result:
         work = partial(job, request.scope["route"].path, data, model, max_len, *more)
         return await unless_hung_up(request, processes.run(work, len(data), max_len))

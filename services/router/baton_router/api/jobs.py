@@ -16,14 +16,14 @@ class Planned:
     stream: bool
 
 
-def plan(path: str, data: bytearray, model: ServedModel, max_len: int, admission: Admission, seqs: int) -> Planned:
-    body = GENERATING[path].parse(bytes(data))
+def plan(path: str, data: bytes, model: ServedModel, max_len: int, admission: Admission, seqs: int) -> Planned:
+    body = GENERATING[path].parse(data)
     model.check_name(body.model)
     admission.check(seqs, body.priority)  # a full router does not tokenize what it will turn away
     return Planned(body.plan(model, max_len), body.count_choices(), body.priority, body.stream)
 
 
-def answer(path: str, data: bytearray, model: ServedModel, max_len: int) -> bytes:
-    body = TOKENIZING[path].parse(bytes(data))
+def answer(path: str, data: bytes, model: ServedModel, max_len: int) -> bytes:
+    body = TOKENIZING[path].parse(data)
     model.check_name(body.model)
     return encode_json(body.answer(model, max_len))

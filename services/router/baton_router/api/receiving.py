@@ -1,6 +1,7 @@
 """Takes in a request's body, and notices when its client has gone."""
 
 import asyncio
+import io
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager
 from typing import TypeVar
@@ -23,20 +24,19 @@ class Bodies:
         self._held = 0
 
     @asynccontextmanager
-    async def hold(self, request: Request) -> AsyncIterator[bytearray]:
+    async def hold(self, request: Request) -> AsyncIterator[bytes]:
         """Whatever the Content-Type says, since `curl -d` says that it is a form."""
         _check_size(int(request.headers.get("content-length", 0)))
-        data = bytearray()
+        data = io.BytesIO()  # it hands over its bytes with no copy
         try:
             async for piece in request.stream():
-                data += piece
-                self._held += len(piece)
-                _check_size(len(data))
-                if len(data) > _ALWAYS_ROOM_BYTES and self._held > MAX_HELD_BYTES:
+                self._held += data.write(piece)
+                _check_size(data.tell())
+                if data.tell() > _ALWAYS_ROOM_BYTES and self._held > MAX_HELD_BYTES:
                     raise Overloaded
-            yield data
+            yield data.getvalue()
         finally:
-            self._held -= len(data)
+            self._held -= data.tell()
 
 
 async def unless_hung_up(request: Request, work: Awaitable[Result]) -> Result:
