@@ -46,6 +46,10 @@ class ServedModel:
             message = f"The model {name!r:.200} does not exist; this server has {', '.join(map(repr, self.names))}."
             raise InvalidRequest(message, "model", "model_not_found")
 
+    def capped(self, max_tokens: int | None) -> int | None:
+        """A request's own limit, within the server's. No limit stays none."""
+        return min(max_tokens, self.max_new_tokens) if max_tokens and self.max_new_tokens else max_tokens
+
     def grammar(self, turn: Turn) -> str:
         """Checked, or empty if the turn is free."""
         if not turn.needs_grammar:

@@ -58,8 +58,8 @@ class PlannedBody(GenerationBody, ABC):
     def sampling_params(self, model: ServedModel, defaults: Json, **own: Any) -> SamplingParams:
         """`own` are those that the route spells in a way of its own."""
         params = SamplingParams(**defaults | self.sampling_fields() | own)
-        if model.max_new_tokens and (params.max_tokens or 0) > model.max_new_tokens:
-            params = replace(params, max_tokens=model.max_new_tokens)
+        if (most := model.capped(params.max_tokens)) != params.max_tokens:
+            params = replace(params, max_tokens=most)
         return with_bad_words(params, model.tokenizer)
 
     def request(

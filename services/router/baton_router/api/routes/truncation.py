@@ -11,8 +11,7 @@ _MOST_COUNTED = 2
 
 def truncated(chat: ChatBody, model: ServedModel, max_len: int) -> ChatBody:
     """Its opening instructions and its last message stay. If those alone are too long, the first tokens go too."""
-    wanted, length = chat.max_completion_tokens or chat.max_tokens, _length(chat, model, max_len)
-    wanted = wanted and min(wanted, model.max_new_tokens or wanted)
+    wanted, length = model.capped(chat.max_completion_tokens or chat.max_tokens), _length(chat, model, max_len)
     if length + (wanted or 1) <= max_len or (room := max_len - (wanted or max_len // 8)) < 1:
         return chat
     opening = next((index for index, each in enumerate(chat.messages) if each["role"] != "system"), len(chat.messages))
