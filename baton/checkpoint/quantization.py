@@ -10,11 +10,13 @@ from baton.core.errors import BatonError
 class Fp8Config:
     """Which matrices are 8-bit, and whether each has one scale, one a row or one a block, shows in the tensors.
 
-    Activations and KV are never quantized, so what the config says of them is not read.
+    KV is never quantized, and activations take their scales from their own values, so stored ones are not read.
     """
 
     block: tuple[int, int] | None
     """The rows and columns that share a scale."""
+    w8a8: bool = True
+    """Whether the checkpoint was made for FP8 activations too."""
 
 
 def parse_quantization(raw: Fields) -> Fp8Config | None:
@@ -48,7 +50,8 @@ def _parse_compressed_tensors(settings: Fields) -> Fp8Config:
     blocks.discard(None)
     if settings.get("transform_config") or len(blocks) > 1:
         raise BatonError("FP8 with transforms or several block sizes is not supported; choose a plain FP8 checkpoint.")
-    return Fp8Config(blocks.pop() if blocks else None)
+    inputs = [get(get(groups, name, dict), "input_activations", dict, {}) for name in groups]
+    return Fp8Config(blocks.pop() if blocks else None, all(each.get("type") == "float" for each in inputs))
 
 
 def _block(settings: Fields, key: str) -> tuple[int, int] | None:

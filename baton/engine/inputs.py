@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -33,6 +33,15 @@ class StepLimits:
     max_len: int
     in_flight: int = 1
     """How many may have been launched and not read when another is built."""
+
+
+class Padding(NamedTuple):
+    """A graph's size. Its spare tokens belong to no sequence, and its spare sequences have no tokens."""
+
+    tokens: int
+    sequences: int
+    spare_blocks: tuple[int, ...]
+    """Where the KV of those tokens goes, in each table."""
 
 
 class Inputs:
@@ -75,13 +84,15 @@ class Inputs:
         self._unread: dict[Sequence, int] = {}
         self._sampling = functools.cache(self._make_sampling)
 
-    def upload(self, chunks: list[Chunk]) -> tuple[int, int]:
+    def upload(self, chunks: list[Chunk], padding: Padding | None = None) -> tuple[int, int]:
         """Returns how many rows of logits are for samples, and how many for scored tokens."""
         self._stages.insert(0, self._stages.pop())
         host, arrays = self._stages[0]
         self._fill_tokens(arrays, chunks)
         counts, samples, scored = _fill_positions(arrays, chunks)
         table_bytes = self._fill_tables(arrays, chunks, counts)
+        if padding:
+            self._pad(arrays, len(chunks), padding)
         self._used = slice(self._first_uploaded * torch.int64.itemsize, self._tables_offset + table_bytes)
         self._buffer[self._used].copy_(host[self._used], non_blocking=True)
         return samples, scored
@@ -109,8 +120,11 @@ class Inputs:
                 )
                 for table in self._tables
             ],
-            logit_rows=fields["logit_rows"][:logit_rows],
+            logit_rows=self.logit_rows(logit_rows),
         )
+
+    def logit_rows(self, count: int) -> Tensor:
+        return self._fields["logit_rows"][:count]
 
     def sampling(self, rows: int) -> Sampling:
         return self._sampling(rows)
@@ -137,6 +151,13 @@ class Inputs:
                 sources += range(free, free := base + len(uploaded))
         arrays["tokens"][base:free] = uploaded
         arrays["sources"][: len(sources)] = sources
+
+    def _pad(self, arrays: Arrays, rows: int, padding: Padding) -> None:
+        spare = slice(end := arrays["starts"][rows], padding.tokens)
+        arrays["starts"][rows : padding.sequences + 1] = end
+        arrays["sources"][spare], arrays["positions"][spare] = arrays["sources"][0], 0
+        for table in self._paged:
+            arrays[f"slots {table}"][spare] = padding.spare_blocks[table] * BLOCK_SIZE
 
     def _fill_tables(self, arrays: Arrays, chunks: list[Chunk], counts: Any) -> int:
         """Returns the block tables' size in bytes."""
@@ -169,7 +190,7 @@ def _fill_positions(arrays: Arrays, chunks: list[Chunk]) -> tuple[Any, int, int]
     sampled = np.arange(len(records)) + (row_ends - samples.cumsum()).repeat(samples)
     scored = [row_ends[row] - counts[row] + np.arange(chunk.scored) for row, chunk in enumerate(chunks) if chunk.scored]
     logit_rows = np.concatenate([sampled, *scored])
-    arrays["logit_rows"][:rows] = 0  # a graph reads one for every row
+    arrays["logit_rows"][0] = 0  # a rank reads one even if none is wanted
     arrays["logit_rows"][: len(logit_rows)] = logit_rows
     for name, values in _sampling_columns(records, positions[sampled] + 1).items():
         arrays[name][: len(records)] = values
@@ -190,7 +211,7 @@ def sampling_after(chunks: list[Chunk], ahead: int, device: Device) -> Sampling:
 
 
 def filler(length: int, cache: KVCache, params: SamplingParams | None = None, drafts: int = 0) -> Chunk:
-    """A chunk of no request, for padding and warming up. It writes only to spare blocks. With `params` it samples."""
+    """A chunk of no request, for warming up. It writes only to spare blocks. With `params` it samples."""
     request = Request(id=0, token_ids=[0] * length, prompt_len=length, params=params or SamplingParams(temperature=0))
     sequence, blocks = Sequence(request, [0] * length), math.ceil((length + drafts) / BLOCK_SIZE)
     for spec, spare in zip(cache.table_specs, cache.spare_blocks, strict=True):

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from baton.core.sampling_params import MAX_LOGPROBS, SamplingParams
+from baton.engine.graphs import Graphs, graph_sizes
 from baton.engine.inputs import Inputs, StepLimits, filler
 from baton.engine.kv_cache.tensors import KVCache
 from baton.engine.sampling.sampler import Sampler
@@ -18,8 +18,8 @@ from baton.kernels.interface import Batch, Ops, Sampling
 from baton.layers.attention import Caches
 from baton.models.causal_lm import AuxStates, CausalLM
 
-# A step with more rows than this keeps the GPU busy for longer than its launches take.
-_LARGEST_GRAPH = 512
+# Kernels change their tiles with a step's size, but never more often than this.
+_WARM_UP_SIZES = [2**power for power in range(5, 20)]
 
 
 class Shape(NamedTuple):
@@ -56,16 +56,13 @@ class Runner:
         self._vocab_size, self._aux_layers = vocab_size, aux_layers
         self._caches: Caches = cache.layers
         self._inputs, self._sampler = Inputs(device, limits, cache.table_specs), Sampler(ops, device, limits.sequences)
-        self._padding = filler(1, cache)
-        self._graphs: dict[int, Callable[[], None]] = {}
-        self._graph_logits = self._graph_features = torch.empty(0)
+        self._graphs = Graphs(self._inputs, cache)
 
     def forward(self, chunks: list[Chunk]) -> Step:
-        tokens, rows, padding = sum([chunk.size for chunk in chunks]), len(chunks), 0
-        if tokens == rows <= max(self._graphs, default=0):
-            padding = min(size for size in self._graphs if size >= rows) - rows
-        samples, scored = self._inputs.upload(chunks + [self._padding] * padding)
-        logits, features = self._launch(Shape(tokens + padding, rows + padding, samples + scored))
+        tokens = sum([chunk.size for chunk in chunks])
+        padding = self._graphs.padding(tokens, len(chunks))
+        samples, scored = self._inputs.upload(chunks, padding)
+        logits, features = self._launch(Shape(*padding[:2] if padding else (tokens, len(chunks)), samples + scored))
         return Step(chunks, tokens, logits, self._inputs.sampling(samples), features[:tokens])
 
     def sample(self, step: Step) -> Callable[[], Samples]:
@@ -77,32 +74,26 @@ class Runner:
             self._inputs.keep_samples(tokens, sequences)
         return read
 
-    def warm_up(self, row_counts: list[int]) -> None:
-        """Compile every kernel now, not during a request: those for a prompt, and for decode steps of these sizes."""
-        for lengths in ([min(2, self.limits.tokens)], *([1] * rows for rows in row_counts)):
-            self._rehearse(lengths, SamplingParams())
+    def warm_up(self) -> None:
+        """Compile every kernel now, not during a request."""
+        self._rehearse([min(2, self.limits.tokens)], SamplingParams())
         self._rehearse([1], SamplingParams(presence_penalty=1))
+        if isinstance(self._device, Gpu):
+            for tokens in (size for size in _WARM_UP_SIZES if size < self._most_tokens):
+                self._rehearse(_spread(tokens, -(-tokens // self.limits.max_len)), SamplingParams(prompt_logprobs=0))
+            self.run_largest_step()
 
     def run_largest_step(self) -> None:
         """A step that takes as much memory as any can."""
-        limits = self.limits
-        share, extra = divmod(min(limits.tokens, limits.sequences * limits.max_len), limits.sequences)
-        lengths = [share + (row < extra) for row in range(limits.sequences)]
-        self._rehearse(lengths, SamplingParams(logprobs=MAX_LOGPROBS, prompt_logprobs=MAX_LOGPROBS, presence_penalty=1))
+        params = SamplingParams(logprobs=MAX_LOGPROBS, prompt_logprobs=MAX_LOGPROBS, presence_penalty=1)
+        self._rehearse(_spread(self._most_tokens, self.limits.sequences), params)
 
     def capture_graphs(self, gpu: Gpu) -> None:
-        sizes = graph_sizes(self.limits.sequences)
-        self._graph_logits = torch.empty(sizes[-1], self._vocab_size, device=gpu.torch_device)
-        if self._aux_layers is not None:
-            width = self._model.config.hidden_size * max(1, len(self._aux_layers))
-            features = torch.empty(sizes[-1], width, device=gpu.torch_device)
-            self._graph_features = self._ops.to_torch(self._ops.from_torch(features))
-        for size in reversed(sizes):  # largest first, so that the others fit in its memory
-            self._inputs.upload([self._padding] * size)
-            work = partial(self._decode_into_graph_outputs, size)
-            work()
-            gpu.record().synchronize()
-            self._graphs[size] = gpu.capture(work)
+        self._graphs.capture(gpu, graph_sizes(self.limits), self._run_layers)
+
+    @property
+    def _most_tokens(self) -> int:
+        return min(self.limits.tokens, self.limits.sequences * self.limits.max_len)
 
     def _rehearse(self, lengths: list[int], params: SamplingParams) -> None:
         chunks = [filler(length, self.cache, params) for length in lengths]
@@ -114,31 +105,22 @@ class Runner:
 
     def _launch(self, shape: Shape) -> tuple[Callable[[], Tensor], Tensor]:
         """Run what has been uploaded. Returns its logits and its features."""
-        if shape.tokens == shape.sequences and shape.tokens in self._graphs:
-            self._graphs[shape.tokens]()
-            logits, features = self._graph_logits, self._graph_features
-        else:
-            logits, features = self._run_model(shape)
-        logits = logits[: shape.logit_rows].float().contiguous()
-        return lambda: logits, features
+        hidden, *features = self._graphs.run(self._run_layers, shape.tokens, shape.sequences)
+        # At least one row, so that no message between ranks is empty.
+        wanted = hidden.index_select(0, self._inputs.logit_rows(max(1, shape.logit_rows)))
+        logits = self._logits(wanted)[: shape.logit_rows].float().contiguous()
+        return lambda: logits, features[0] if features else hidden
 
-    def _decode_into_graph_outputs(self, rows: int) -> None:
-        self._graph_logits[:rows], features = self._run_model(Shape(rows, rows, rows))
-        if self._aux_layers is not None:
-            self._graph_features[:rows] = features
+    def _run_layers(self, tokens: int, sequences: int) -> tuple[Tensor, ...]:
+        return self._forward(self._batch(Shape(tokens, sequences, 0)))
 
-    def _run_model(self, shape: Shape) -> tuple[Tensor, Tensor]:
-        batch = self._batch(shape)
-        hidden, features = self._forward(batch)
-        return self._logits(hidden.index_select(0, batch.logit_rows)), features
-
-    def _forward(self, batch: Batch, stream: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Each token's hidden state and its features: the auxiliary layers' inputs, or with none that same state."""
+    def _forward(self, batch: Batch, stream: Tensor | None = None) -> tuple[Tensor, ...]:
+        """Each token's hidden state, and then the auxiliary layers' inputs if there are any."""
         ops, aux = self._ops, AuxStates(self._aux_layers or ())
         with ops.running():
             inputs = None if stream is None else ops.from_torch(stream)
             hidden = ops.to_torch(self._model.forward(batch, self._caches, inputs, aux))
-        return hidden, torch.cat([*map(ops.to_torch, aux.states)], dim=1) if aux.states else hidden
+        return (hidden, torch.cat([*map(ops.to_torch, aux.states)], dim=1)) if aux.states else (hidden,)
 
     def _logits(self, hidden: Tensor) -> Tensor:
         with self._ops.running():
@@ -148,7 +130,5 @@ class Runner:
         return self._inputs.batch(*shape)
 
 
-def graph_sizes(max_rows: int) -> list[int]:
-    """Close enough together that padding costs little."""
-    largest = min(max_rows, _LARGEST_GRAPH)
-    return [size for size in (1, 2, 4, *range(8, 64, 8), *range(64, largest, 16)) if size < largest] + [largest]
+def _spread(tokens: int, sequences: int) -> list[int]:
+    return [(tokens + row) // sequences for row in range(sequences)]

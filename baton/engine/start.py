@@ -44,6 +44,7 @@ from baton.engine.speculation.setup import load_drafter, make_speculator
 from baton.kernels.backends import create_cpu_ops, create_gpu_ops
 from baton.kernels.device import Device, Gpu, open_device
 from baton.kernels.interface import Ops
+from baton.kernels.self_check import Share
 from baton.layers.parallel import ALONE
 from baton.models.loader import load_model
 from baton.stores.interface import NO_STORE, Store
@@ -160,7 +161,9 @@ def load_rank(
     if gpu and not ops:
         log.info("Checking the kernels on %s (slow the first time)", gpu.info.name)
         with phase("Checked the kernels"):
-            ops, failed = create_gpu_ops(gpu, getattr(torch, config.dtype), shape, checkpoint.vocab_size)
+            shares = [Share(shape, (parallel or ALONE).split, checkpoint.vocab_size)]
+            shares += [Share(draft, ALONE.split, checkpoint.vocab_size)] if draft else []
+            ops, failed = create_gpu_ops(gpu, getattr(torch, config.dtype), shares)
     threads = max(1, (config.threads or usable_cores()) // config.ranks_per_host)
     ops = ops or create_cpu_ops(threads, config.dtype, shared_weights)
 
@@ -195,7 +198,7 @@ def load_rank(
     graphs = bool(gpu) and not (config.enforce_eager or failed or config.split.pipeline > 1)
     log.info("Warming up (slow the first time)")
     with phase("Warmed up"):
-        runner.warm_up([1, config.max_num_seqs] if gpu else [])
+        runner.warm_up()
         for group in () if gpu else runner.cache.groups:  # in proportion, so that a small model still starts quickly
             group.touch(2 * shape.weight_bytes(shape.dtype) // len(shape.cache_groups))
         if drafter:

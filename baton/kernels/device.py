@@ -20,6 +20,17 @@ class GpuInfo:
     capability: tuple[int, int]
     processors: int
 
+    @property
+    def shared_memory(self) -> int:
+        """The most that one program may have, from the CUDA programming guide."""
+        kib = {(8, 0): 163, (9, 0): 227, (10, 0): 227}.get(self.capability, 99 if self.capability > (8, 0) else 64)
+        return kib * 1024
+
+    @property
+    def has_pdl(self) -> bool:
+        """Programmatic dependent launch: a kernel can start before the one ahead of it ends."""
+        return self.capability >= (9, 0)
+
 
 class Event(Protocol):
     def synchronize(self) -> None:
@@ -66,6 +77,8 @@ class Gpu(Device):
         facts = torch.cuda.get_device_properties(0)
         self.info = GpuInfo(facts.name, (facts.major, facts.minor), facts.multi_processor_count)
         self._side_stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        # cuBLAS keeps a workspace for each stream. On a shared one, freeing another engine's graph would free it.
+        self._capture_stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
         # Graphs run one at a time and keep no results, so they can all work in the same memory.
         self._graph_pool = torch.cuda.graph_pool_handle()
         self._graphs: list[torch.cuda.CUDAGraph] = []  # kept, since a pool cannot be used again after its last graph
@@ -88,12 +101,14 @@ class Gpu(Device):
         return self.pinned(tuple(tensor.shape), tensor.dtype).copy_(tensor, non_blocking=True)
 
     def capture(self, work: Callable[[], object]) -> Callable[[], None]:
-        """A call that queues the same kernels again, on the same addresses. `work` must have run once already."""
-        graph = torch.cuda.CUDAGraph()
-        collects = gc.isenabled()
+        """A call that queues the same kernels again, on the same addresses. `work` first runs once to warm up."""
+        graph, collects = torch.cuda.CUDAGraph(), gc.isenabled()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self._capture_stream):
+            work()
         gc.disable()  # freeing some other graph in the middle would spoil the capture
         try:
-            with torch.cuda.graph(graph, pool=self._graph_pool, capture_error_mode="thread_local"):
+            with torch.cuda.graph(graph, self._graph_pool, self._capture_stream, capture_error_mode="thread_local"):
                 work()
         finally:
             if collects:

@@ -1,9 +1,9 @@
-"""Tries each GPU operation against its reference at start, in the model's own widths and on the real GPU."""
+"""Tries each GPU operation against its reference at start, in the rank's own widths and on the real GPU."""
 
-import logging
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,36 +12,60 @@ from baton.checkpoint.model_config import ModelConfig
 from baton.checkpoint.registry import FAMILIES, SILU
 from baton.core.cache_spec import BLOCK_SIZE, AttentionSpec, RecurrentSpec
 from baton.core.errors import first_line
-from baton.kernels.interface import Activation, AttentionOptions, Batch, BlockTables, LayerCache, Ops, Sampling
+from baton.core.parallel import Split
+from baton.kernels.interface import (
+    Activation,
+    AttentionOptions,
+    Batch,
+    BlockTables,
+    LayerCache,
+    Ops,
+    Penalties,
+    Sampling,
+)
 from baton.kernels.recurrent import DeltaNetWeights
 from baton.kernels.reference import ReferenceOps
 from baton.kernels.weight import FP8, Fp8Weight, Weight
 
-log = logging.getLogger(__name__)
-
 # For values near 1, after a few roundings in the type. A real fault is off by far more.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
-# Enough for one matrix that a product takes its large tiles.
-_MANY_ROWS = 40
+# FP8 keeps four bits of an activation, so there it is the whole result that must be near.
+_W8A8_ERROR = 0.1
+# For one matrix, so that a product takes each of its tiles.
+_ROW_COUNTS = (3, 40, 70)
+
+
+class Share(NamedTuple):
+    """What one rank runs of a model."""
+
+    model: ModelConfig
+    split: Split
+    vocab_size: int
 
 
 def kernels_of(model: ModelConfig) -> list[str]:
     """The trials that this model needs. GPT-2's norms and activation run in plain torch."""
-    needed = {"linear": model.fp8, "norm": model.has_rope, "gated_linear": model.has_rope, "experts": model.experts}
+    needed = {"linear": True, "norm": model.has_rope, "gated_linear": model.has_rope, "experts": model.experts}
     needed |= {"delta_net": model.is_recurrent, "attention": True, "sample": True}
     return [name for name, is_needed in needed.items() if is_needed]
 
 
-def passes_check(name: str, ops: Ops, reference: ReferenceOps, model: ModelConfig, vocab_size: int) -> bool:
+def find_fault(name: str, ops: Ops, reference: ReferenceOps, share: Share) -> str | None:
     try:
-        ours, theirs = (getattr(_Trials(each, reference, model, vocab_size), name)() for each in (ops, reference))
+        ours, theirs = (getattr(_Trials(each, reference, *share), name)() for each in (ops, reference))
         for actual, expected in zip(ours, theirs, strict=True):
-            margin = TOLERANCES[reference.dtype] if actual.is_floating_point() else 0
-            torch.testing.assert_close(actual, expected, atol=margin, rtol=margin)
-    except Exception as error:  # noqa: BLE001 - Triton may fail to compile in any way
-        log.error("THE GPU KERNEL %s FAILED ITS CHECK, and a slow one stands in: %s", name, first_line(error))
-        return False
-    return True
+            if name != "w8a8":
+                margin = TOLERANCES[reference.dtype] if actual.is_floating_point() else 0
+                torch.testing.assert_close(actual, expected, atol=margin, rtol=margin)
+            elif not (error := relative_error(actual, expected)) < _W8A8_ERROR:
+                return f"it is off by {error:.0%}"
+    except Exception as failure:  # noqa: BLE001 - Triton may fail to compile in any way
+        return first_line(failure)
+    return None
+
+
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    return float(torch.dist(actual.float(), expected.float()) / expected.float().norm())
 
 
 def make_batch(tables: Tensor, spans: list[tuple[int, int]], device: torch.device | str) -> Batch:
@@ -62,10 +86,14 @@ class _Trials:
     ops: Ops
     reference: ReferenceOps
     model: ModelConfig
+    split: Split
     vocab_size: int
 
     def __post_init__(self) -> None:
         self._generator = torch.Generator().manual_seed(0)
+        self._heads = len(self.split.share(self.model.num_heads))
+        layers = self.model.attention.values()
+        self._kinds = {(len(self.split.kv_heads(each.num_kv_heads)), each.head_dim): each for each in layers}
         self._activation: Activation = "silu" if FAMILIES[self.model.architecture].activations == SILU else "gelu"
 
     def norm(self) -> Iterator[Tensor]:
@@ -75,35 +103,40 @@ class _Trials:
         yield self.ops.add_norm(weight, model.norm_eps)(residual, update.clone())
         yield residual
         yield self.ops.rms_norm(weight, model.norm_eps)(residual)
-        for kv_heads, dim in sorted({(each.num_kv_heads, each.head_dim) for each in model.attention.values()}):
-            norm = self.ops.head_norm(self._random(model.num_heads + kv_heads, dim), model.norm_eps)
-            yield norm(self._random(3, (model.num_heads + 2 * kv_heads) * dim))
+        for kv_heads, dim in self._kinds:
+            norm = self.ops.head_norm(self._random(self._heads + kv_heads, dim), model.norm_eps)
+            yield norm(self._random(3, (self._heads + 2 * kv_heads) * dim))
 
     def linear(self) -> Iterator[Tensor]:
         linear = self.ops.linear(self._weight(48, self.model.hidden_size), self._random(48))
-        for rows in (3, _MANY_ROWS):
+        for rows in _ROW_COUNTS:
             yield linear(self._random(rows, self.model.hidden_size))
 
     def gated_linear(self) -> Iterator[Tensor]:
-        weight = self._weight(2 * self.model.intermediate_size, 16)
-        yield self.ops.gated_linear(weight, None, self._activation)(self._random(3, 16))
+        weight = self._weight(2 * len(self.split.share(self.model.intermediate_size)), 16)
+        linear = self.ops.gated_linear(weight, None, self._activation)
+        for rows in _ROW_COUNTS[:2]:
+            yield linear(self._random(rows, 16))
+
+    def w8a8(self) -> Iterator[Tensor]:
+        yield from self.linear()
+        yield from self.experts()
 
     def experts(self) -> Iterator[Tensor]:
         """As many as the model has, but narrow: at full size they would be gigabytes."""
         if config := self.model.experts:
-            inner, hidden = min(config.intermediate_size, 256), min(self.model.hidden_size, 256)
+            inner, hidden = min(len(self.split.share(config.intermediate_size)), 256), min(self.model.hidden_size, 256)
             weights = ((self._weight(2 * inner, hidden), self._weight(hidden, inner)) for _ in range(config.count))
             experts = self.ops.experts(weights, config.count, self._activation)
-            for tokens in (3, _MANY_ROWS * config.count // config.active):
+            for tokens in (3, *(rows * config.count // config.active for rows in _ROW_COUNTS[1:])):
                 routes = self.ops.top_k(2 * self._random(tokens, config.count), config.active, config.normalize)
                 yield experts(self._random(tokens, hidden), *routes)
 
     def attention(self) -> Iterator[Tensor]:
-        heads, device = self.model.num_heads, self.reference.device
+        heads, device = self._heads, self.reference.device
         tables = torch.tensor([[4, 0, 6, 2, 9], [7, 3, 1, 8, 5]])
         blocks = tables.flatten().to(device)
-        kinds = {(each.num_kv_heads, each.head_dim): each for each in self.model.attention.values()}
-        for (kv_heads, dim), layer in kinds.items():
+        for (kv_heads, dim), layer in self._kinds.items():
             pool = self.ops.make_pool(AttentionSpec(kv_heads, dim), 2, len(blocks), self.reference.dtype)
             pool.scatter(blocks, [self._random(len(blocks), 2, 2, kv_heads, BLOCK_SIZE, dim)])
             angles = 3 * self._random(80, (layer.rope.width(dim) if layer.rope else dim) // 2).float()
@@ -115,7 +148,7 @@ class _Trials:
             yield from pool.gather(blocks)
 
     def delta_net(self) -> Iterator[Tensor]:
-        spec = next(layer for layer in self.model.layers if isinstance(layer, RecurrentSpec))
+        spec = next(each.spec for each in self.model.rank_groups(self.split) if isinstance(each.spec, RecurrentSpec))
         shapes = (spec.key_heads, spec.conv_width, spec.conv_channels), (spec.value_heads,), (spec.value_heads,)
         conv, a_log, dt_bias = (torch.randn(shape, generator=self._generator) / 2 for shape in shapes)
         net = self.ops.delta_net(DeltaNetWeights(spec, conv, a_log, dt_bias, torch.ones(spec.value_dim), 1e-6))
@@ -131,7 +164,12 @@ class _Trials:
     def sample(self) -> Iterator[Tensor]:
         columns = [0.0, 1.0, 0.7, 1.0], [0, 0, 20, 0], [1.0, 1.0, 0.8, 1.0], [0.0, 0.0, 0.0, 0.05], [0, -7, 2**40, 3]
         sampling = Sampling(*(torch.tensor(column, device=self.reference.device) for column in columns))
-        yield self.ops.sample(3 * self._random(4, self.vocab_size).float(), sampling)
+        logits = 3 * self._random(4, self.vocab_size).float()
+        yield self.ops.sample(logits, sampling)
+        counts = self._random(2, self.vocab_size).abs().int()
+        amounts = [3, 1], [0, 1], [1.3, 1.0], [0.0, 0.5], [0.0, -0.25]
+        self.ops.penalize(logits, Penalties(counts, *(torch.tensor(each, device=logits.device) for each in amounts)))
+        yield logits
 
     def _weight(self, rows: int, columns: int) -> Weight:
         """Stored as the model's are."""

@@ -10,7 +10,8 @@ from baton import BatonError
 from baton.checkpoint.files import open_checkpoint
 from baton.config.engine import PREFILL_BUDGET, EngineConfig
 from baton.engine.defaults import settle_defaults
-from baton.engine.runner import graph_sizes
+from baton.engine.graphs import graph_sizes
+from baton.engine.inputs import StepLimits
 from baton.engine.sampling.sampler import Sampler
 from baton.kernels.device import GpuInfo, open_device
 from baton.stores import open_store
@@ -135,9 +136,11 @@ def test_one_pinned_buffer_for_every_step_would_be_noticed(start):
 
 
 def test_graphs_cover_every_batch_with_little_padding():
-    assert graph_sizes(1) == [1]
-    assert graph_sizes(20) == [1, 2, 4, 8, 16, 20]
-    assert graph_sizes(4096)[-2:] == [496, 512]
+    assert graph_sizes(StepLimits(1, 1, 64)) == [(1, 1)]
+    decode, mixed = [(size, size) for size in (1, 2, 4, 8, 10)], [(4, 3), (8, 7), (16, 10), (20, 10)]
+    assert graph_sizes(StepLimits(20, 10, 64)) == decode + mixed
+    assert {(512, 512), (1024, 1023)} < set(sizes := graph_sizes(StepLimits(8192, 4096, 64)))
+    assert max(sizes) == (1024, 1023)
 
 
 def test_the_pool_is_what_the_profiling_pass_leaves(start, tmp_path):

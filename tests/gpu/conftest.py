@@ -30,6 +30,21 @@ def quick_interpreter(monkeypatch):
     )
 
 
+@pytest.fixture(autouse=True)
+def interpreter_rounds_fp8(monkeypatch):
+    """Its own rounding loses the carry into the exponent."""
+    if torch.cuda.is_available():
+        return
+    from triton.runtime import interpreter
+
+    def convert(values, source, target, rounding, own=interpreter._convert_float):
+        if target.is_fp8e4nv():
+            return torch.tensor(values).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+        return own(values, source, target, rounding)
+
+    monkeypatch.setattr(interpreter, "_convert_float", convert)
+
+
 @pytest.fixture
 def gpu():
     torch.manual_seed(0)

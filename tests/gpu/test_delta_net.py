@@ -61,7 +61,6 @@ def test_a_graph_follows_its_inputs_and_padding_spoils_nothing(gpu):
     def work():
         results.append(ours(*held[:2], pool, LAYER, *held[2:]))
 
-    work()
     replay = gpu.capture(work)
     for stream in [(0, 1, 3, 3), (1, 1, 3, 5), (2, 1, 5, 5)]:
         for old, new in zip(held, arguments(stream), strict=True):

@@ -5,10 +5,12 @@ import sys
 import pytest
 import torch
 
+from baton.core.parallel import Split
 from baton.engine.inputs import Inputs
 from baton.kernels import cuda
 from baton.kernels.backends import create_gpu_ops
 from baton.kernels.reference import ReferenceOps
+from baton.kernels.self_check import Share
 from baton.stores import open_store
 from baton.stores.interface import NO_STORE
 from tests.support.engines import hand_off, make_engine, make_request, run
@@ -38,7 +40,7 @@ def test_graphs_and_eager_steps_give_the_tokens_of_transformers_and_of_the_cpu(s
     sampled = {"temperature": 1, "seed": 3, "top_k": 40, "repetition_penalty": 1.3, "logprobs": 2, "min_tokens": 2}
     expected = generate(make_engine(checkpoint, ops=ReferenceOps(), device="cpu"), **sampled)
     graphed, eager = start(), start(enforce_eager=True, async_scheduling=False)
-    assert (len(graphed._executor.runner._graphs), len(eager._executor.runner._graphs)) == (3, 0)
+    assert (len(graphed._executor.runner._graphs), len(eager._executor.runner._graphs)) == (7, 0)
     for engine in (graphed, eager):
         for prompt, answer in zip(PROMPTS, generate(engine), strict=True):
             oracle.check_greedy(prompt, answer)
@@ -90,7 +92,7 @@ def test_a_wrong_or_broken_kernel_is_reported_and_replaced(gpu, checkpoint, orac
     def fail_to_compile(*_):
         raise RuntimeError("ptxas fatal\nmore")
 
-    monkeypatch.setattr(cuda, "activate_and_multiply", lambda x, _: x.chunk(2, dim=1)[1])
+    monkeypatch.setattr(cuda.linear, "activate_and_multiply", lambda x, *_: x.chunk(2, dim=1)[1])
     monkeypatch.setattr(cuda.paged_kv, "TritonKV", fail_to_compile)
     engine = make_engine(checkpoint, on=gpu, max_num_seqs=4, max_num_batched_tokens=24)
     assert (engine.failed_kernels, engine.stats().kernel_fallbacks) == (["gated_linear", "attention"], 2)
@@ -100,4 +102,5 @@ def test_a_wrong_or_broken_kernel_is_reported_and_replaced(gpu, checkpoint, orac
 
 def test_without_triton_every_operation_falls_back(gpu, checkpoint, monkeypatch):
     monkeypatch.setitem(sys.modules, "baton.kernels.cuda", None)
-    assert len(create_gpu_ops(gpu, torch.float16, checkpoint.config, checkpoint.vocab_size)[1]) == 4
+    _, failed = create_gpu_ops(gpu, torch.float16, [Share(checkpoint.config, Split(), checkpoint.vocab_size)])
+    assert failed == ["linear", "norm", "gated_linear", "attention", "sample"]

@@ -47,5 +47,6 @@ def test_an_engine_passes_its_check_and_decodes_in_graphs(gpu, tmp_path, archite
     )
     checkpoint = open_checkpoint(str(folder), weights=True)
     engine = make_engine(checkpoint, on=gpu, max_num_seqs=1, max_num_batched_tokens=len(prompt))
-    assert (engine.failed_kernels, len(engine._executor.runner._graphs)) == ([], 1)
+    assert engine.failed_kernels == []
+    assert engine._executor.runner._graphs.padding(len(prompt), 1), "prompts run in graphs too"
     oracle.check_greedy(prompt, *run(engine, make_request(prompt, max_tokens=3)))

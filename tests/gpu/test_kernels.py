@@ -8,7 +8,7 @@ from baton.core.cache_spec import AttentionSpec
 from baton.kernels.cuda import TritonOps
 from baton.kernels.interface import AttentionOptions, LayerCache
 from baton.kernels.reference import ReferenceOps
-from baton.kernels.self_check import TOLERANCES, make_batch
+from baton.kernels.self_check import TOLERANCES, make_batch, relative_error
 from tests.support.kernels import (
     SAMPLING_CASES,
     attention_steps,
@@ -63,13 +63,35 @@ def test_head_norm(gpu, dtype):
 @pytest.mark.parametrize(
     ("dtype", "group"), first(1, [(torch.bfloat16, 128), (torch.float16, 200), (torch.float32, 24)]), ids=str
 )
-def test_fp8_products_in_both_shapes_of_tile(gpu, dtype, group):
+def test_fp8_products_in_every_shape_of_tile(gpu, dtype, group):
     ours, reference = both(gpu, dtype)
     weight, bias = random_weight(130, 200, group), torch.randn(130)
     for rows in (0, 1, 17, 70 if dtype != torch.float32 else 2):
         x = ours.from_torch(torch.randn(rows, 200))
         assert_close(ours.linear(weight, bias)(x), reference.linear(weight, bias)(x))
     check_every_fp8_value(ours)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "storage"),
+    first(1, [(torch.bfloat16, torch.bfloat16), (torch.float16, 200), (torch.bfloat16, 128)]),
+    ids=str,
+)
+def test_products_of_a_few_rows_with_a_bias_and_a_gate(gpu, dtype, storage):
+    ours, reference = both(gpu, dtype)
+    weight, bias, x = random_weight(74, 200, storage), torch.randn(74), ours.from_torch(torch.randn(5, 200))
+    assert_close(ours.linear(weight, bias)(x), reference.linear(weight, bias)(x))
+    assert_close(ours.gated_linear(weight, bias)(x), reference.gated_linear(weight, bias)(x))
+
+
+@pytest.mark.parametrize("group", first(1, [128, 384]))
+def test_experts_with_fp8_activations(gpu, group):
+    ours, reference = TritonOps(gpu, torch.bfloat16, w8a8=True), ReferenceOps(gpu.torch_device, torch.bfloat16)
+    weights = [(random_weight(2 * 32, 384, group), random_weight(384, 32, group)) for _ in range(2)]
+    x = ours.from_torch(torch.randn(41, 384) * torch.logspace(-1, 1, 41)[:, None])
+    routes = ours.top_k(ours.from_torch(torch.randn(41, 2)), 2, True)
+    actual, expected = (each.experts(weights, 2)(x, *routes) for each in (ours, reference))
+    assert 0.01 < max(map(relative_error, actual, expected)) < 0.1
 
 
 @pytest.mark.parametrize(
@@ -118,6 +140,12 @@ def test_attention_with_partial_rope_a_soft_cap_and_sinks(gpu):
 
 
 @pytest.mark.full
+def test_a_short_chunk_and_drafts_after_long_contexts_have_their_keys_split(gpu):
+    steps = [{0: (0, 2200), 1: (0, 600), 2: (0, 3)}, {0: (2180, 2200), 1: (597, 600), 2: (2, 3)}]
+    check_attention(*both(gpu, torch.float16), torch.float16, 4, AttentionSpec(1, 16), WHOLE_CONTEXT, steps, 5e-3)
+
+
+@pytest.mark.full
 def test_a_batch_of_more_sequences_than_one_search_covers(gpu):
     steps = [{row: (0, 1 + (row % 50 == 0)) for row in range(260)}]
     check_attention(*both(gpu, torch.float16), torch.float16, 1, AttentionSpec(1, 64), WHOLE_CONTEXT, steps, 5e-3)
@@ -147,6 +175,14 @@ def test_sampling_draws_the_tokens_that_a_cpu_draws(gpu, options):
     logits, sampling = 2 * torch.randn(rows, 9001), make_sampling(rows, **options)
     logits[:, ::7] = -torch.inf
     logits[0, [8999, 50]] = 20  # a tie, across two spans
+    on_gpu = type(sampling)(**{name: tensor.to(gpu.torch_device) for name, tensor in vars(sampling).items()})
+    tokens = TritonOps(gpu, torch.float32).sample(logits.to(gpu.torch_device), on_gpu)
+    assert torch.equal(tokens.cpu(), ReferenceOps().sample(logits, sampling))
+
+
+def test_top_k_when_one_lane_holds_most_of_the_likeliest_tokens(gpu):
+    logits, sampling = torch.randn(8, 4 * 8192), make_sampling(8, temperature=5, top_k=3, top_p=0.99)
+    logits[:, 7::8192] = torch.tensor([9.0, 8.0, 7.0, 6.9])
     on_gpu = type(sampling)(**{name: tensor.to(gpu.torch_device) for name, tensor in vars(sampling).items()})
     tokens = TritonOps(gpu, torch.float32).sample(logits.to(gpu.torch_device), on_gpu)
     assert torch.equal(tokens.cpu(), ReferenceOps().sample(logits, sampling))

@@ -1,24 +1,17 @@
 """Every launch that the runner makes, compiled ahead of time for real GPUs."""
 
 import sys
-from unittest import mock
 
 import pytest
 import torch
 
-from baton.kernels.device import GpuInfo
 from tests.support.engines import make_engine, make_request, shape_only_checkpoint
-from tests.support.gpus import GIB, MetaGpu, intercept_launches
+from tests.support.gpus import GIB, GPUS, H100, MetaGpu, compile_launches, spilled_bytes
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux only")
 
-# The most shared memory that one program may have, from the CUDA programming guide.
-GPUS = {
-    GpuInfo("A100", (8, 0), 108): 163 * 1024,
-    GpuInfo("H100", (9, 0), 132): 227 * 1024,
-    GpuInfo("L4", (8, 9), 58): 99 * 1024,
-}
-KERNELS = {"_add_norm", "_activate_and_multiply", "_rotate_and_store", "_attend", "_merge", "_sample", "_copy_blocks"}
+KERNELS = {"_add_norm", "_activate_and_multiply", "_rotate_and_store", "_plan", "_attend", "_merge", "_copy_blocks"}
+KERNELS |= {"_sample", "_penalize"}
 # Heads, KV heads and head size. The second is Llama-3.1-8B's.
 SHAPES = [(9, 3, 64), (32, 8, 128), (8, 4, 256), (28, 4, 96), (32, 1, 128)]
 EVERY_DAY = [("A100", "float32", SHAPES[0]), ("H100", "bfloat16", SHAPES[1])]
@@ -41,17 +34,19 @@ def cases():
 
 
 @pytest.mark.parametrize(("gpu_info", "dtype", "shape"), list(cases()))
-def test_kernels_compile_at_start_only_and_fit_the_gpu(gpu_info, dtype, shape, tmp_path, monkeypatch):
+def test_kernels_compile_at_start_only_and_fit_the_gpu(gpu_info, dtype, shape, tmp_path):
     heads, kv_heads, head_dim = shape
     checkpoint = shape_only_checkpoint(
         tmp_path,
-        hidden_size=16 * heads,
+        hidden_size=32 * heads,
+        intermediate_size=1024,
         num_attention_heads=heads,
         num_key_value_heads=kv_heads,
         head_dim=head_dim,
         vocab_size=128256,
     )
-    assert {kernel.name for kernel in compile_and_check(checkpoint, gpu_info, dtype, monkeypatch)} == KERNELS
+    names = {kernel.name for kernel in compile_and_check(checkpoint, gpu_info, dtype)}
+    assert names == KERNELS | ({"_multiply"} if gpu_info.has_pdl and dtype != "float32" else set())
 
 
 def expert_cases():
@@ -63,12 +58,13 @@ def expert_cases():
 
 
 @pytest.mark.parametrize(("gpu_info", "dtype", "storage"), list(expert_cases()))
-def test_so_do_those_for_experts_and_fp8_with_no_wait_for_the_gpu(gpu_info, dtype, storage, tmp_path, monkeypatch):
+def test_so_do_those_for_experts_and_fp8_with_no_wait_for_the_gpu(gpu_info, dtype, storage, tmp_path):
     checkpoint = shape_only_checkpoint(tmp_path, **EXPERTS, quantization_config=STORAGES[storage])
-    compiled = compile_and_check(checkpoint, gpu_info, dtype, monkeypatch)
-    assert {kernel.name for kernel in compiled} == KERNELS | {"_head_norm", "_route", "_list_pairs", "_multiply"}
-    takes_bytes = {"!tt.ptr<i8>" in kernel.asm["ttir"] for kernel in compiled if kernel.name == "_multiply"}
-    assert takes_bytes == {storage != "plain"}
+    compiled = compile_and_check(checkpoint, gpu_info, dtype)
+    names = {kernel.name for kernel in compiled}
+    assert names >= KERNELS - {"_activate_and_multiply"} | {"_head_norm", "_route", "_list_pairs", "_multiply", "_sum"}
+    assert ("_quantize" in names) == (storage != "plain" and takes_fp8_activations(gpu_info, dtype))
+    assert any("!tt.ptr<i8>" in kernel.asm["ttir"] for kernel in compiled) == (storage != "plain")
 
 
 # The heads of Gemma-4-31B and of Qwen3.5-27B.
@@ -87,39 +83,31 @@ QWEN |= {"num_attention_heads": 24, "num_key_value_heads": 4, "linear_num_value_
 @pytest.mark.full
 @pytest.mark.parametrize("gpu_info", GPUS, ids=lambda each: each.name)
 @pytest.mark.parametrize("sizes", [GEMMA, QWEN], ids=["gemma", "qwen"])
-def test_so_do_those_for_windows_and_recurrent_state(gpu_info, sizes, tmp_path, monkeypatch):
+def test_so_do_those_for_windows_and_recurrent_state(gpu_info, sizes, tmp_path):
     checkpoint = shape_only_checkpoint(tmp_path, **sizes, num_hidden_layers=2)
-    names = {kernel.name for kernel in compile_and_check(checkpoint, gpu_info, "bfloat16", monkeypatch)}
+    names = {kernel.name for kernel in compile_and_check(checkpoint, gpu_info, "bfloat16")}
     assert names >= KERNELS | {"_head_norm"}
     assert ("delta_scan" in names) == (sizes is QWEN)
 
 
-def compile_and_check(checkpoint, gpu_info, dtype, monkeypatch):
-    from triton.backends.compiler import GPUTarget
-    from triton.runtime import driver
+def takes_fp8_activations(gpu_info, dtype):
+    return gpu_info.capability >= (8, 9) and dtype == "bfloat16"
 
+
+def compile_and_check(checkpoint, gpu_info, dtype):
     from baton.kernels.cuda import TritonOps
 
-    # With a driver that only names its target, a warm-up compiles just what the same launch would.
-    target = GPUTarget("cuda", 10 * gpu_info.capability[0] + gpu_info.capability[1], 32)
-    monkeypatch.setattr(
-        driver, "_active", mock.Mock(get_current_target=lambda: target, get_current_device=lambda: gpu_info)
-    )
-    compiled = set()
-
-    def compile_launch(kernel, grid, args, options):
-        compiled.add(kernel.run(*args, grid=grid, warmup=True, **options))
-
     gpu = MetaGpu(gpu_info)
-    with gpu.watch_ops(strict=False), intercept_launches(compile_launch):
+    ops = TritonOps(gpu, getattr(torch, dtype), w8a8=takes_fp8_activations(gpu_info, dtype))
+    with gpu.watch_ops(strict=False), compile_launches(gpu_info) as compiled:
         settings = {"dtype": dtype, "load_format": "dummy", "num_gpu_blocks_override": 4000, "max_num_seqs": 128}
-        engine = make_engine(checkpoint, ops=TritonOps(gpu, getattr(torch, dtype)), on=gpu, **settings)
+        engine = make_engine(checkpoint, ops=ops, on=gpu, enforce_eager=True, **settings)
         cache = engine._executor.blocks[0]
         cache.copy_in()(3, *cache.copy_out([1])())
         at_start = set(compiled)
-        for count, length in [(1, 1), (1, 16), (3, 17), (15, 32), (16, 700), (128, 2)]:
+        for count, length in [(1, 1), (1, 16), (3, 17), (1, 100), (15, 32), (16, 700), (128, 2)]:
             for index in range(count):
-                engine.add(make_request([index] * length, max_tokens=3, temperature=index % 2))
+                engine.add(make_request([index] * length, max_tokens=3, temperature=index % 2, presence_penalty=0.1))
             while engine.has_requests:
                 engine.step()
         cache.copy_out(list(range(16)))()
@@ -127,10 +115,13 @@ def compile_and_check(checkpoint, gpu_info, dtype, monkeypatch):
     assert compiled == at_start
     for kernel in compiled:
         assert kernel.asm["cubin"]
-        assert kernel.metadata.shared <= GPUS[gpu_info], kernel.name
+        assert kernel.metadata.shared <= gpu_info.shared_memory, kernel.name
         assert "tf32" not in kernel.asm["ptx"]
         if kernel.name in ("_attend", "_multiply"):
             assert "cp.async.cg" in kernel.asm["ptx"], "KV and weights are read 16 bytes at a time, and ahead"
+            assert ("mma" in kernel.asm["ptx"]) == (dtype != "float32"), "products run on tensor cores"
+        if (gpu_info, dtype) == (H100, "bfloat16"):
+            assert spilled_bytes(kernel) == 0, kernel.name
     return compiled
 
 

@@ -1,5 +1,8 @@
 """Stand-ins for a GPU, under which the GPU path's own code runs on a machine that has none."""
 
+import re
+import subprocess
+import tempfile
 from contextlib import contextmanager
 from unittest import mock
 
@@ -12,6 +15,7 @@ from baton.kernels.device import Device, Gpu, GpuInfo
 
 GIB = 2**30
 H100 = GpuInfo("H100", (9, 0), 132)
+GPUS = [GpuInfo("A100", (8, 0), 108), H100, GpuInfo("L4", (8, 9), 58)]
 
 
 def tensors_in(*trees):
@@ -28,6 +32,32 @@ def intercept_launches(handler):
 
     with mock.patch.object(KernelInterface, "__getitem__", launcher):
         yield
+
+
+@contextmanager
+def compile_launches(gpu_info):
+    """Each launch is compiled for that GPU instead, into the set that this yields."""
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime import driver
+
+    def compile_launch(kernel, grid, args, options):
+        compiled.add(kernel.run(*args, grid=grid, warmup=True, **options))
+
+    # With a driver that only names its target, a warm-up compiles just what the same launch would.
+    compiled, target = set(), GPUTarget("cuda", 10 * gpu_info.capability[0] + gpu_info.capability[1], 32)
+    named = mock.Mock(get_current_target=lambda: target, get_current_device=lambda: gpu_info)
+    with mock.patch.object(driver, "_active", named), intercept_launches(compile_launch):
+        yield compiled
+
+
+def spilled_bytes(kernel):
+    import triton
+
+    with tempfile.NamedTemporaryFile() as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+    return int(re.search(r"STACK:(\d+)", usage)[1])
 
 
 class FakeGpu(Gpu):
@@ -54,6 +84,7 @@ class InterpretedGpu(FakeGpu):
         super().__init__(GpuInfo("Triton's interpreter", (9, 0), processors=3))
 
     def capture(self, work):
+        work()
         recorder = _Recorder()
         with recorder, intercept_launches(recorder.launch):
             work()
@@ -115,6 +146,9 @@ class MetaGpu(FakeGpu):
         yield
 
     def capture(self, work):
+        self.record().synchronize()
+        work()
+
         def replay():
             self.replays += 1
             work()

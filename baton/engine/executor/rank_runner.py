@@ -75,7 +75,7 @@ class RankRunner(Runner):
             return super()._launch(shape)
         batch = self._batch(shape)
         blank = None if self._split.is_first_stage else self._blank(shape.tokens, self._model.stream_width)
-        hidden, _ = self._forward(batch, None if blank is None else self._parallel.recv(blank))
+        hidden, *_ = self._forward(batch, None if blank is None else self._parallel.recv(blank))
         self._parallel.send(hidden.index_select(0, batch.logit_rows) if self._split.is_last_stage else hidden)
         return partial(self.finish, shape.logit_rows), hidden
 

@@ -56,7 +56,7 @@ class Drafter:
             return EagleProposer(model, cache, ops, device, limits, vocab_size, drafts)
         cache = KVCache(ops, device, model.config.cache_groups, [blocks], dtype)
         runner = Runner(model, ops, device, cache, limits, vocab_size)
-        runner.warm_up([1, limits.sequences] if isinstance(device, Gpu) else [])
+        runner.warm_up()
         if graphs and isinstance(device, Gpu):
             runner.capture_graphs(device)
         return DraftModelProposer(runner, drafts, limits.tokens, model.config.max_len)

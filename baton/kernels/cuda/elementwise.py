@@ -1,39 +1,73 @@
-"""The residual add fused with RMSNorm, RMSNorm on heads, and a gate's activation fused with its multiply."""
+"""The residual add fused with RMSNorm, RMSNorm on heads, a gate's activation with its multiply, and FP8 activations."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from baton.kernels.cuda.common import activate, wait_for_inputs
+from baton.kernels.device import GpuInfo
 from baton.kernels.interface import Activation
+from baton.kernels.weight import FP8, Fp8Weight
 
-_GATE_SPAN = 1024
+_GATE_SPAN = 2048
 _HEAD_SPAN = 8
+_LARGEST_FP8 = tl.constexpr(torch.finfo(FP8).max)
 
 
-def add_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+def add_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: float, gpu_info: GpuInfo) -> Tensor:
     """With no update it is a plain RMSNorm."""
     rows, width = residual.shape
     out, span = torch.empty_like(residual), triton.next_power_of_2(width)
-    _add_norm[(rows,)](residual, update, weight, out, eps, WIDTH=width, SPAN=span, num_warps=4 if span <= 2048 else 8)
+    _add_norm[(rows,)](
+        residual, update, weight, out, eps, WIDTH=width, SPAN=span, num_warps=_warps(span), launch_pdl=gpu_info.has_pdl
+    )
     return out
 
 
-def head_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def head_norm(x: Tensor, weight: Tensor, eps: float, gpu_info: GpuInfo) -> Tensor:
     (rows, width), (heads, dim) = x.shape, weight.shape
     _head_norm[rows, triton.cdiv(heads, _HEAD_SPAN)](
-        x, weight, eps, WIDTH=width, HEADS=heads, HEAD_SPAN=_HEAD_SPAN, DIM=dim, SPAN=triton.next_power_of_2(dim)
+        *(x, weight, eps),
+        WIDTH=width,
+        HEADS=heads,
+        HEAD_SPAN=_HEAD_SPAN,
+        DIM=dim,
+        SPAN=triton.next_power_of_2(dim),
+        launch_pdl=gpu_info.has_pdl,
     )
     return x
 
 
-def activate_and_multiply(gate_and_up: Tensor, activation: Activation) -> Tensor:
+def activate_and_multiply(gate_and_up: Tensor, activation: Activation, gpu_info: GpuInfo) -> Tensor:
     rows, width = len(gate_and_up), gate_and_up.shape[1] // 2
     out = gate_and_up.new_empty(rows, width)
     _activate_and_multiply[rows, triton.cdiv(width, _GATE_SPAN)](
-        gate_and_up, out, WIDTH=width, SPAN=_GATE_SPAN, GELU=activation == "gelu"
+        gate_and_up, out, WIDTH=width, SPAN=_GATE_SPAN, ACTIVATION=activation, launch_pdl=gpu_info.has_pdl
     )
     return out
+
+
+def quantize(x: Tensor, group: int, gpu_info: GpuInfo) -> Fp8Weight:
+    """With a scale for each group of a row. Rows of zeros fill it up to a multiple of 4, which cuBLAS needs."""
+    (rows, width), group = x.shape, min(group, x.shape[1])
+    padded, groups = 4 * triton.cdiv(rows, 4), triton.cdiv(width, group)
+    values, scales = x.new_empty(padded, width, dtype=FP8), x.new_empty(groups, padded, dtype=torch.float32)
+    group_span, span = triton.next_power_of_2(groups), triton.next_power_of_2(group)
+    _quantize[(padded,)](
+        *(x.contiguous(), values, scales, rows),
+        WIDTH=width,
+        GROUP=group,
+        GROUP_SPAN=group_span,
+        SPAN=span,
+        num_warps=_warps(group_span * span),
+        launch_pdl=gpu_info.has_pdl,
+    )
+    return Fp8Weight(values, scales.T, group)
+
+
+def _warps(elements: int) -> int:
+    return 4 if elements <= 2048 else 8 if elements <= 8192 else 16
 
 
 @triton.jit
@@ -48,12 +82,14 @@ def _add_norm(
 ) -> None:
     columns = tl.arange(0, SPAN)
     inside, at = columns < WIDTH, tl.program_id(0).to(tl.int64) * WIDTH + columns
+    scale = tl.load(weight + columns, inside, 0.0).to(tl.float32)
+    wait_for_inputs()
     x = tl.load(residual + at, inside, 0.0).to(tl.float32)
     if update is not None:
         rounded = (x + tl.load(update + at, inside, 0.0).to(tl.float32)).to(out.dtype.element_ty)
         tl.store(residual + at, rounded, inside)
         x = rounded.to(tl.float32)
-    normed = x / tl.sqrt(tl.sum(x * x) / WIDTH + eps) * tl.load(weight + columns, inside, 0.0).to(tl.float32)
+    normed = x / tl.sqrt(tl.sum(x * x) / WIDTH + eps) * scale
     tl.store(out + at, normed.to(out.dtype.element_ty), inside)
 
 
@@ -68,6 +104,7 @@ def _head_norm(
     DIM: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     heads, dims = (tl.program_id(1) * HEAD_SPAN + tl.arange(0, HEAD_SPAN))[:, None], tl.arange(0, SPAN)[None, :]
     inside, columns = (heads < HEADS) & (dims < DIM), heads * DIM + dims
     at = x + tl.program_id(0).to(tl.int64) * WIDTH + columns
@@ -79,11 +116,31 @@ def _head_norm(
 
 @triton.jit
 def _activate_and_multiply(
-    gate_and_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, SPAN: tl.constexpr, GELU: tl.constexpr
+    gate_and_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, SPAN: tl.constexpr, ACTIVATION: tl.constexpr
 ) -> None:
+    wait_for_inputs()
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * SPAN + tl.arange(0, SPAN)
     inside, source = columns < WIDTH, gate_and_up + row * 2 * WIDTH + columns
     gate, up = tl.load(source, inside, 0.0).to(tl.float32), tl.load(source + WIDTH, inside, 0.0).to(tl.float32)
-    # (1 + tanh(u)) / 2 is the sigmoid of 2u, and the factor is 2 * sqrt(2 / pi).
-    logit = 1.5957691216 * (gate + 0.044715 * gate * gate * gate) if GELU else gate
-    tl.store(out + row * WIDTH + columns, (gate / (1 + tl.exp(-logit)) * up).to(out.dtype.element_ty), inside)
+    tl.store(out + row * WIDTH + columns, (activate(gate, ACTIVATION) * up).to(out.dtype.element_ty), inside)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _quantize(
+    x: tl.tensor,
+    out: tl.tensor,
+    scales: tl.tensor,
+    rows: tl.int32,
+    WIDTH: tl.constexpr,
+    GROUP: tl.constexpr,
+    GROUP_SPAN: tl.constexpr,
+    SPAN: tl.constexpr,
+) -> None:
+    wait_for_inputs()
+    row, groups, within = tl.program_id(0).to(tl.int64), tl.arange(0, GROUP_SPAN), tl.arange(0, SPAN)[None, :]
+    columns = groups[:, None] * GROUP + within
+    inside = (within < GROUP) & (columns < WIDTH)
+    values = tl.load(x + row * WIDTH + columns, inside & (row < rows), 0.0).to(tl.float32)
+    scale = tl.maximum(tl.max(tl.abs(values), 1), 1e-10) / _LARGEST_FP8
+    tl.store(scales + groups * tl.num_programs(0) + row, scale, groups * GROUP < WIDTH)
+    tl.store(out + row * WIDTH + columns, (values * (1 / scale)[:, None]).to(out.dtype.element_ty), inside)

@@ -1,7 +1,7 @@
-"""The matrix products that torch lacks: with FP8 weights, and with each row's own expert.
+"""The matrix products that torch lacks or is slower at: of a few rows, with FP8 weights, and with each row's expert.
 
-FP8 weights are upcast in registers and multiplied with 16- or 32-bit activations, so any GPU that Triton supports
-runs them. A scale multiplies the sum over its group of columns, not each weight.
+FP8 weights are upcast in registers unless the activations are FP8 too, so any GPU that Triton supports runs them.
+A scale multiplies the sum over its group of columns, not each weight.
 """
 
 from dataclasses import dataclass
@@ -11,12 +11,24 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.kernels.cuda.attention import product
+from baton.kernels.cuda.common import INTERPRETED, Tiling, activate, product, wait_for_inputs
+from baton.kernels.device import GpuInfo
+from baton.kernels.interface import Activation
 from baton.kernels.weight import FP8_AS_FLOAT16, Fp8Weight, Weight
 
-# Up to this many rows for each matrix, a product is bound by reading the weights.
-_FEW_ROWS = 32
+# While it waits for its inputs, a program asks the L2 cache for this much of each of its rows of weights.
+PREFETCH_BYTES = 2048
+_CACHE_LINE = tl.constexpr(128)
 _FP8_AS_FLOAT16 = tl.constexpr(FP8_AS_FLOAT16)
+# Four FP8 values to bfloat16: each one's bits move into place, and 2**120 makes up for the exponent's other bias.
+_FP8_TO_BFLOAT16 = tl.constexpr("""{
+.reg .b32 low, high, rest, factor, zero;
+mov.b32 factor, 0x7b807b80; mov.b32 zero, 0x80008000;
+prmt.b32 low, $2, 0, 0x1404; prmt.b32 high, $2, 0, 0x3424;
+and.b32 rest, low, 0x7f007f00; shr.u32 rest, rest, 4; lop3.b32 low, low, 0x80008000, rest, 0xEA;
+and.b32 rest, high, 0x7f007f00; shr.u32 rest, rest, 4; lop3.b32 high, high, 0x80008000, rest, 0xEA;
+fma.rn.bf16x2 $0, low, factor, zero; fma.rn.bf16x2 $1, high, factor, zero;
+}""")
 
 
 @dataclass(frozen=True)
@@ -29,49 +41,77 @@ class Routes:
     active: int
 
 
+def choose_tiling(rows: int, x_size: int, weight_size: int, *, routed: bool) -> Tiling:
+    """For this many rows a matrix, and these bytes an element. `baton gpu-check` sweeps these sizes."""
+    if x_size == 4:  # float32 products do not use tensor cores, and need far more registers
+        return Tiling(16, 32, 64, 4, 3)
+    if rows <= 16:
+        return Tiling(16, 64, 256 // weight_size, 4, 4) if routed else Tiling(16, 32, 512 // weight_size, 4, 5)
+    if rows <= 64:
+        return Tiling(64, 64, 128, 4, 4)
+    return Tiling(128, 128, 64, 8, 3) if weight_size == 2 else Tiling(64, 128, 128, 8, 4)
+
+
 def multiply(
-    x: Tensor, weight: Weight, bias: Tensor | None = None, routes: Routes | None = None, shares: Tensor | None = None
+    x: Weight,
+    weight: Weight,
+    dtype: torch.dtype,
+    gpu_info: GpuInfo,
+    *,
+    bias: Tensor | None = None,
+    activation: Activation | None = None,
+    routes: Routes | None = None,
+    shares: Tensor | None = None,
+    tiling: Tiling | None = None,
 ) -> Tensor:
-    """With `routes`, `weight` has a matrix for each expert and the result a row for each pair.
+    """With an `activation`, the first half of the weight's rows is a gate on the second. Scales lie group by group.
 
-    Then `x` has a row for each token, or with `shares`, by which the results are multiplied, one for each pair.
+    With `routes`, `weight` has a matrix for each expert and the result a row for each pair. Then `x` has a row for each
+    token, or with `shares`, by which the results are multiplied, one for each pair.
     """
-    is_fp8 = isinstance(weight, Fp8Weight)
-    values, scales = (
-        (weight.values.view(torch.int8), weight.scales) if isinstance(weight, Fp8Weight) else (weight, None)
-    )
-    outputs, inputs = values.shape[-2:]
+    (x, x_scales), (values, scales) = _parts(x), _parts(weight)
+    (outputs, inputs), experts = values.shape[-2:], len(routes.counts) if routes else 1
     group = min(weight.group, inputs) if isinstance(weight, Fp8Weight) else inputs
-    experts, tokens = routes.pairs.shape if routes else (1, len(x))
-    out = x.new_empty(tokens * routes.active if routes else tokens, outputs)
+    rows = routes.pairs.shape[1] * routes.active if routes else len(x)
+    out = x.new_empty(rows, outputs // 2 if activation else outputs, dtype=dtype)
 
-    # Two shapes of tile and no more, so that the smallest and the largest step compile all there is at start.
-    is_small = len(out) <= _FEW_ROWS * experts or x.itemsize == 4
-    rows, columns, depth = (16, 32, 256 // x.itemsize) if is_small else (64, 128, 64)
+    tiling = tiling or choose_tiling(triton.cdiv(rows, experts), x.itemsize, values.itemsize, routed=bool(routes))
+    depth = max(32, min(tiling.depth, triton.next_power_of_2(group)))
+    stage_bytes = depth * (tiling.rows * x.itemsize + tiling.columns * values.itemsize)
     # An upper bound: each expert may end in a part-filled tile.
-    tiles = min(len(out), (len(out) + experts * (rows - 1)) // rows)
-    _multiply[tiles, triton.cdiv(outputs, columns)](
-        *(x, values, scales, bias, shares, out),
-        *((routes.pairs, routes.counts) if routes else (None, None)),
-        tokens,
+    tiles = min(rows, (rows + experts * (tiling.rows - 1)) // tiling.rows)
+    ahead = min(PREFETCH_BYTES, 1 << (inputs * values.itemsize).bit_length() - 1)
+    _multiply[(tiles * triton.cdiv(outputs, tiling.columns),)](
+        *(x, x_scales, values if scales is None or x_scales is not None else values.view(torch.int8), scales),
+        *(bias, shares, out),
+        *((routes.pairs, routes.counts, routes.pairs.shape[1]) if routes else (None, None, rows)),
+        len(x),
         OUTPUTS=outputs,
         INPUTS=inputs,
         GROUP=group,
         EXPERTS=experts,
         EXPERT_SPAN=triton.next_power_of_2(experts),
         PAIRS_PER_ROW=routes.active if routes and shares is None else 1,
-        ROWS=rows,
-        COLUMNS=columns,
-        DEPTH=max(32, min(depth, triton.next_power_of_2(group))),
-        num_warps=8 if is_fp8 and not is_small else 4,
-        num_stages=3,
+        ACTIVATION=activation,
+        ROWS=tiling.rows,
+        COLUMNS=tiling.columns,
+        DEPTH=depth,
+        LINES_AHEAD=ahead // _CACHE_LINE.value if gpu_info.has_pdl and not routes else 0,
+        num_warps=tiling.warps,
+        num_stages=max(1, min(tiling.stages, int(0.9 * gpu_info.shared_memory) // stage_bytes)),
+        launch_pdl=gpu_info.has_pdl,
     )
     return out
 
 
-@triton.jit(do_not_specialize=["tokens"])
+def _parts(matrix: Weight) -> tuple[Tensor, Tensor | None]:
+    return (matrix, None) if isinstance(matrix, Tensor) else (matrix.values, matrix.scales)
+
+
+@triton.jit(do_not_specialize=["tokens", "x_rows"])
 def _multiply(
     x: tl.tensor,
+    x_scales: tl.tensor,
     weight: tl.tensor,
     scales: tl.tensor,
     bias: tl.tensor,
@@ -80,24 +120,41 @@ def _multiply(
     pairs: tl.tensor,
     counts: tl.tensor,
     tokens: tl.int32,
+    x_rows: tl.int32,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     GROUP: tl.constexpr,
     EXPERTS: tl.constexpr,
     EXPERT_SPAN: tl.constexpr,
     PAIRS_PER_ROW: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    LINES_AHEAD: tl.constexpr,
 ) -> None:
-    tile, columns = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    is_column, weight_rows = columns < OUTPUTS, columns.to(tl.int64)
+    """It computes a tile transposed, since tensor cores take a short side and an upcast one only that way round."""
+    STRIPS: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
+    GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
+    STEPS: tl.constexpr = (GROUP + DEPTH - 1) // DEPTH
+    SIDES: tl.constexpr = 1 if ACTIVATION is None else 2  # a gate lies beside what it multiplies
+    tile, first_column = tl.program_id(0) // STRIPS, tl.program_id(0) % STRIPS * (COLUMNS // SIDES)
+    each = tl.arange(0, COLUMNS)
+    columns = tl.minimum(first_column + each // SIDES, OUTPUTS // SIDES - 1) + each % SIDES * (OUTPUTS // SIDES)
+    weight_at = weight + columns.to(tl.int64)[:, None] * INPUTS
+    if LINES_AHEAD > 0 and not INTERPRETED:
+        lines = weight_at + tl.arange(0, LINES_AHEAD)[None, :] * (
+            8 * _CACHE_LINE // weight.dtype.element_ty.primitive_bitwidth
+        )
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [lines], tl.int32, is_pure=False, pack=1)
+    wait_for_inputs()
+
     if pairs is None:
-        rows = tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)
+        rows, expert = tile.to(tl.int64) * ROWS + tl.arange(0, ROWS), 0
         is_row = rows < tokens
     else:
-        each = tl.arange(0, EXPERT_SPAN)
-        tiles = tl.cdiv(tl.load(counts + each, each < EXPERTS, 0), ROWS)
+        experts = tl.arange(0, EXPERT_SPAN)
+        tiles = tl.cdiv(tl.load(counts + experts, experts < EXPERTS, 0), ROWS)
         if tile >= tl.sum(tiles):
             return  # a spare tile reads no weights
         is_earlier = tl.cumsum(tiles) <= tile
@@ -105,29 +162,48 @@ def _multiply(
         places = (tile - tl.sum(tl.where(is_earlier, tiles, 0))) * ROWS + tl.arange(0, ROWS)
         is_row = places < tl.load(counts + expert)
         rows = tl.load(pairs + expert * tokens + places, is_row, 0).to(tl.int64)
-        weight_rows += expert * OUTPUTS
+        weight_at += expert * OUTPUTS * INPUTS
 
-    groups: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
-    steps: tl.constexpr = (GROUP + DEPTH - 1) // DEPTH
-    x_at, weight_at = x + (rows // PAIRS_PER_ROW * INPUTS)[:, None], weight + (weight_rows * INPUTS)[None, :]
-    total = tl.zeros([ROWS, COLUMNS], tl.float32)
-    for step in range(groups * steps):  # no step crosses from one group into the next
-        within = step % steps * DEPTH + tl.arange(0, DEPTH)
-        at = step // steps * GROUP + within
-        exists = (within < GROUP) & (at < INPUTS)
-        left = tl.load(x_at + at[None, :], is_row[:, None] & exists[None, :], 0.0)
-        right = tl.load(weight_at + at[:, None], exists[:, None] & is_column[None, :], 0)
-        if scales is None:
-            total += product(left, right)
+    sources = rows // PAIRS_PER_ROW
+    x_at, total = x + (sources * INPUTS)[None, :], tl.zeros([COLUMNS, ROWS], tl.float32)
+    for step in range(GROUPS * STEPS):  # no step crosses from one group into the next
+        within = step % STEPS * DEPTH + tl.arange(0, DEPTH)
+        at = step // STEPS * GROUP + within
+        is_even: tl.constexpr = GROUP % DEPTH == 0 and INPUTS % GROUP == 0
+        exists = tl.full([DEPTH], 1, tl.int1) if is_even else (within < GROUP) & (at < INPUTS)
+        left = tl.load(weight_at + at[None, :], exists[None, :], 0.0)
+        right = tl.load(x_at + at[:, None], exists[:, None] & is_row[None, :], 0.0)
+        if left.dtype == tl.int8:
+            left = _upcast(left, right.dtype)
+        if GROUPS == 1:
+            total = product(left, right, total)
         else:
-            # Sign extension fills the top two bits, and the second must be cleared.
-            upcast = ((right.to(tl.int16) << 7) & ~0x4000).to(tl.float16, bitcast=True).to(left.dtype)
-            scale = tl.load(scales + weight_rows * groups + step // steps, is_column, 0.0) * _FP8_AS_FLOAT16
-            total += product(left, upcast) * scale[None, :]
+            group = step // STEPS
+            scaled = product(left, right) * tl.load(scales + (expert * GROUPS + group) * OUTPUTS + columns)[:, None]
+            if x_scales is not None:
+                scaled *= tl.load(x_scales + group * x_rows + sources, is_row, 0.0)[None, :]
+            total += scaled
 
+    if GROUPS == 1 and scales is not None:
+        total *= tl.load(scales + expert * OUTPUTS + columns)[:, None]
+        if x_scales is not None:
+            total *= tl.load(x_scales + sources, is_row, 0.0)[None, :]
     if bias is not None:
-        total += tl.load(bias + columns, is_column, 0.0).to(tl.float32)[None, :]
+        total += tl.load(bias + columns).to(tl.float32)[:, None]
     if shares is not None:
-        total *= tl.load(shares + rows, is_row, 0.0)[:, None]
-    result_at = out + rows[:, None] * OUTPUTS + columns[None, :]
-    tl.store(result_at, total.to(out.dtype.element_ty), is_row[:, None] & is_column[None, :])
+        total *= tl.load(shares + rows, is_row, 0.0)[None, :]
+    result = tl.trans(total).to(out.dtype.element_ty)
+    if ACTIVATION is not None:
+        gate, up = tl.split(tl.reshape(result, [ROWS, COLUMNS // 2, 2]))
+        result = (activate(gate.to(tl.float32), ACTIVATION) * up.to(tl.float32)).to(out.dtype.element_ty)
+    kept = (first_column + tl.arange(0, COLUMNS // SIDES))[None, :]
+    tl.store(out + rows[:, None] * (OUTPUTS // SIDES) + kept, result, is_row[:, None] & (kept < OUTPUTS // SIDES))
+
+
+@triton.jit
+def _upcast(fp8_bits: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    if dtype == tl.bfloat16 and not INTERPRETED:
+        result = tl.inline_asm_elementwise(_FP8_TO_BFLOAT16, "=r,=r,r", [fp8_bits], tl.bfloat16, is_pure=True, pack=4)
+    else:  # sign extension fills the top two bits, and the second must be cleared
+        result = (((fp8_bits.to(tl.int16) << 7) & ~0x4000).to(tl.float16, bitcast=True) * _FP8_AS_FLOAT16).to(dtype)
+    return result

@@ -1,6 +1,7 @@
 """The Triton attention backend. Its pool is [keys and values, layer, block, head, token, head_dim]."""
 
 from collections.abc import Sequence
+from weakref import WeakKeyDictionary
 
 import torch
 import triton
@@ -8,9 +9,11 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.core.cache_spec import BLOCK_SIZE, AttentionSpec
-from baton.kernels.cuda.attention import paged_attention
+from baton.kernels.cuda.attention import choose_launches, paged_attention
+from baton.kernels.cuda.attention_plan import Division, plan_attention
+from baton.kernels.cuda.common import wait_for_inputs
 from baton.kernels.device import Gpu
-from baton.kernels.interface import AttentionOptions, Batch, LayerCache
+from baton.kernels.interface import AttentionOptions, Batch, BlockTables, LayerCache
 
 _COPY_SPAN = 2048
 
@@ -18,6 +21,7 @@ _COPY_SPAN = 2048
 class TritonAttention:
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
+        self._plans: WeakKeyDictionary[BlockTables, dict[Division, Tensor]] = WeakKeyDictionary()
 
     def make_pool(self, spec: AttentionSpec, layers: int, blocks: int, dtype: torch.dtype) -> "TritonKV":
         return TritonKV(spec, layers, blocks, dtype, self._gpu.torch_device)
@@ -31,7 +35,7 @@ class TritonAttention:
         self, qkv: Tensor, rotary: Tensor | None, cache: LayerCache, batch: Batch, options: AttentionOptions
     ) -> Tensor:
         (keys, values), tables = cache.pool.layers[cache.layer], batch.tables[cache.table]
-        _, kv_heads, _, dim = keys.shape
+        (_, kv_heads, _, dim), gpu_info = keys.shape, self._gpu.info
         group, half = options.heads // kv_heads, 0 if rotary is None else rotary.shape[1] // 2
         _rotate_and_store[len(qkv), kv_heads](
             *(qkv, rotary, batch.positions, tables.slots, keys, values),
@@ -46,8 +50,16 @@ class TritonAttention:
             BLOCK=BLOCK_SIZE,
             LARGEST=torch.finfo(keys.dtype).max,
             num_warps=1 if group * half <= 1024 else 4,
+            launch_pdl=gpu_info.has_pdl,
         )
-        return paged_attention(qkv, keys, values, batch, tables, options, self._gpu.info)
+
+        def plan(division: Division) -> Tensor:
+            if division not in (plans := self._plans.setdefault(tables, {})):
+                plans[division] = plan_attention(batch, tables, division)
+            return plans[division]
+
+        launches = choose_launches(group, dim, keys.itemsize, gpu_info, decode=len(qkv) == len(tables.starts))
+        return paged_attention(qkv, keys, values, tables.blocks, options, launches, plan, gpu_info)
 
 
 class TritonKV:
@@ -93,6 +105,7 @@ def _rotate_and_store(
     LARGEST: tl.constexpr,
 ) -> None:
     """One token's key, value and queries for one KV head. The queries are rotated where they lie."""
+    wait_for_inputs()
     dtype: tl.constexpr = qkv.dtype.element_ty
     token, head, low = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, HALF_SPAN)
     row, turns = qkv + token * WIDTH, low < HALF

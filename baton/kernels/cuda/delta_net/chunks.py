@@ -9,7 +9,7 @@ T and P need no state, so one kernel finds them for all chunks at once, and only
 import triton
 import triton.language as tl
 
-from baton.kernels.cuda.attention import _locate, product
+from baton.kernels.cuda.common import product
 from baton.kernels.cuda.delta_net.elementwise import find_states, l2_norm, load_gates, load_inputs, silu
 
 # A decay this strong already leaves nothing, and larger logarithms would cost their running sum its precision.
@@ -86,6 +86,21 @@ def delta_prepare(
 
 
 @triton.jit
+def _locate(tile: tl.tensor, starts: tl.tensor, sequences: tl.tensor, TOKENS: tl.constexpr) -> tl.tuple:
+    """The tile's sequence, first token and token count. Sequence s has tiles from starts[s] // TOKENS + s on."""
+    begun = tl.zeros([256], tl.int32)
+    for base in range(0, sequences, 256):
+        each = base + tl.arange(0, 256)
+        first_tiles = tl.load(starts + each, each < sequences, 0).to(tl.int32) // TOKENS + each
+        begun += ((each < sequences) & (first_tiles <= tile)).to(tl.int32)
+    sequence = tl.sum(begun) - 1
+    start = tl.load(starts + sequence)
+    first_token = start + (tile - start // TOKENS - sequence) * TOKENS
+    left = tl.maximum(tl.load(starts + sequence + 1) - first_token, 0)
+    return sequence, first_token, tl.minimum(left, TOKENS).to(tl.int32)
+
+
+@triton.jit
 def _convolve(
     new: tl.tensor,
     past: tl.tensor,
@@ -151,7 +166,7 @@ def delta_scan(
     head, sequence = tl.program_id(1), tl.program_id(2)
     start = tl.load(starts + sequence)
     length = (tl.load(starts + sequence + 1) - start).to(tl.int32)
-    if length == 1:
+    if length <= 1:
         return
     source, target = find_states(slots, sequence, layer, layers, head, HEADS)
     each, dims = tl.arange(0, CHUNK), tl.arange(0, KEY_SPAN)

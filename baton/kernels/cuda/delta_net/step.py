@@ -30,7 +30,10 @@ def delta_convolve(
     """
     sequence, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     start = tl.load(starts + sequence)
-    length, has_past = (tl.load(starts + sequence + 1) - start).to(tl.int32), tl.load(positions + start) > 0
+    length = (tl.load(starts + sequence + 1) - start).to(tl.int32)
+    if length == 0:
+        return
+    has_past = tl.load(positions + start) > 0
     source, target = find_states(slots, sequence, layer, layers, head, KEY_HEADS)
     new, past = qkvz + start * ROW + head * CHANNELS, pasts + source * (TAPS - 1) * CHANNELS
     each, channels = tl.arange(0, TAP_SPAN)[:, None], (tl.program_id(2) * SPAN + tl.arange(0, SPAN))[None, :]
