@@ -86,7 +86,7 @@ def start_engine(
 
     ranks = None
     if config.split.ranks > 1:
-        ranks = RankProcesses(checkpoint, config, count_gpus(config), on_lost_rank, saves=saves)
+        ranks = RankProcesses(checkpoint, config, count_gpus(config), device, on_lost_rank, saves=saves)
     with ranks.starting() if ranks else nullcontext():
         parallel = ranks.parallel if ranks else None
         try:

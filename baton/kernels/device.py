@@ -58,9 +58,12 @@ class Device:
         host.numpy()[...] = array
         return host.to(self.torch_device, non_blocking=True)
 
-    def download(self, tensor: Tensor) -> Tensor:
-        """A tensor on the host, which holds the values once a later event has passed."""
+    def download(self, tensor: Tensor, into: Tensor | None = None) -> Tensor:
+        """A tensor on the host, which holds the values once a later event has passed. It may be `into`, if pinned."""
         return tensor
+
+    def release_graphs(self) -> None:
+        """None may be replayed after this."""
 
 
 class _Done:
@@ -76,7 +79,8 @@ class Gpu(Device):
     def __init__(self) -> None:
         facts = torch.cuda.get_device_properties(0)
         self.info = GpuInfo(facts.name, (facts.major, facts.minor), facts.multi_processor_count)
-        self._side_stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        # Its kernels are short, and a load waits for each.
+        self._side_stream = torch.cuda.Stream(priority=-1)  # type: ignore[no-untyped-call]
         # cuBLAS keeps a workspace for each stream. On a shared one, freeing another engine's graph would free it.
         self._capture_stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
         # Graphs run one at a time and keep no results, so they can all work in the same memory.
@@ -97,8 +101,9 @@ class Gpu(Device):
         with torch.cuda.stream(self._side_stream):
             yield
 
-    def download(self, tensor: Tensor) -> Tensor:
-        return self.pinned(tuple(tensor.shape), tensor.dtype).copy_(tensor, non_blocking=True)
+    def download(self, tensor: Tensor, into: Tensor | None = None) -> Tensor:
+        into = self.pinned(tuple(tensor.shape), tensor.dtype) if into is None else into
+        return into.copy_(tensor, non_blocking=True)
 
     def capture(self, work: Callable[[], object]) -> Callable[[], None]:
         """A call that queues the same kernels again, on the same addresses. `work` first runs once to warm up."""
@@ -115,6 +120,10 @@ class Gpu(Device):
                 gc.enable()
         self._graphs.append(graph)
         return graph.replay
+
+    def release_graphs(self) -> None:
+        for graph in self._graphs:
+            graph.reset()
 
     def memory(self) -> GpuMemory:
         torch.cuda.empty_cache()

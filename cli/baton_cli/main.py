@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from importlib.metadata import version
+from pathlib import Path
 from typing import Annotated
 
 import cyclopts
@@ -168,6 +169,24 @@ app.command(
     "baton_cli.tools.bench:bench", name="bench", help="Measure a server or an engine, or tune a fleet.", sort_key=8
 )
 app.command("baton_cli.tools.plan:plan", name="plan", help="Find the fleet for a workload, by simulation.", sort_key=9)
+
+
+@app.command(sort_key=10)
+def gpu_check(
+    *, sections: Annotated[tuple[str, ...], Parameter(negative=())] = (), result_dir: Path = Path("gpu-check")
+) -> None:
+    """Check that Baton is right on this GPU, and measure it. It needs no weights and no network.
+
+    Parameters
+    ----------
+    sections
+        Run only these. docs/gpu.md lists them.
+    result_dir
+        Where the report goes, and a profile for `baton plan`.
+    """
+    from baton_bench.gpu_check.run import gpu_check
+
+    gpu_check(sections, result_dir)
 
 
 def _join_if_headless(model: ModelChoice, engine: EngineConfig, *, headless: bool) -> None:

@@ -100,7 +100,7 @@ def test_blocks_move_on_the_side_stream_after_the_steps_that_use_them(start):
     with gpu.watch():
         finish_copy = cache.copy_out([1, 2])
         assert gpu.timeline == ["upload", "_copy_blocks", ("record", 2)]
-        blocks = finish_copy()
+        blocks = list(finish_copy())
         assert gpu.timeline[3:] == [("side stream", 2), "download", ("record", 5), ("wait", 5)]
         cache.copy_in()(4, blocks[1])
     expected = [("record", 7), ("side stream", 7), "upload", "upload", "_copy_blocks", ("record", 12), ("wait", 12)]

@@ -125,7 +125,7 @@ def test_eagles_kv_travels_with_its_block_under_a_namespace_of_its_own(heads, tm
     checkpoint, store = open_checkpoint(str(heads / "target"), weights=True), open_store(tmp_path.as_uri())
     prefill, decode = (make_engine(checkpoint, store, speculative_config=speculating(heads, method)) for _ in range(2))
     hand_off(prefill, decode, list(range(40)))
-    saved, loaded = (engine._speculator.proposer.cache.groups[0].copy_out([0, 1])() for engine in (prefill, decode))
+    saved, loaded = ([*engine._speculator.proposer.cache.groups[0].copy_out([0, 1])()] for engine in (prefill, decode))
     assert [bytes(block["eagle.0"].data) for block in saved] == [bytes(block["eagle.0"].data) for block in loaded]
     assert any(bytes(saved[1]["eagle.0"].data))
     assert decode.stats().prompt_tokens_loaded == 32

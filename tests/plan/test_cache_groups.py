@@ -13,7 +13,8 @@ from baton.core.step_cost import Shape, Window
 from baton.engine.kv_cache.groups import PoolConfig
 from baton.kernels.reference import ReferenceOps
 from baton_bench.latency.arithmetic import Arithmetic
-from baton_bench.latency.profile import read_profile, shape_of
+from baton_bench.latency.profile import read_profile
+from baton_bench.latency.profile_format import shape_of
 from baton_bench.latency.steps import Case, time_cases
 from baton_bench.workload import Item, Workload
 from baton_planner.config import HardwareConfig, Tuning

@@ -35,7 +35,7 @@ def baton_logits(folder, ops, device=None, kv_dtype="float32"):
         for span in spans:
             logits.append(runner.forward([Chunk(sequence, *span, samples=True)]).logits().cpu())
             if span[1] == 48:
-                handed = [tensors.copy_out(own[:3])() for tensors, own in zip(cache.groups, ids, strict=True)]
+                handed = [list(tensors.copy_out(own[:3])()) for tensors, own in zip(cache.groups, ids, strict=True)]
     return torch.cat(logits)
 
 

@@ -5,10 +5,9 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
 
 from baton.core.cache_spec import BLOCK_SIZE
 from baton.engine.compute_rate import ComputeRate
@@ -178,15 +177,13 @@ class WorkerConnector:
         self.bytes_loaded += self._bytes(arrived)
         self._load_rate.record(load.load.tokens_from(arrived, BLOCK_SIZE), now - started, now)
 
-    def _save(self, transfers: list[Transfer], copied: Callable[[], list[Block]]) -> bool:
-        blocks = iter(copied())
+    def _save(self, transfers: list[Transfer], copied: Callable[[], Iterator[Block]]) -> bool:
+        blocks = copied()  # they run out early if the queue had no room for all
         for transfer in transfers:
             chain = transfer.chain
-            own = list(islice(blocks, len(transfer.indices)))
-            for batch in chain.batches(len(own)):
-                indices = transfer.indices[: len(own)][batch]
-                values = [encode_value(chain.key(i), parts) for i, parts in zip(indices, own[batch], strict=True)]
-                self._store.save(chain, indices, values)
+            for indices in (transfer.indices[batch] for batch in chain.batches(len(transfer.indices))):
+                if values := [encode_value(chain.key(i), parts) for i, parts in zip(indices, blocks, strict=False)]:
+                    self._store.save(chain, indices[: len(values)], values)
         return True
 
     def _report_corruption(self, error: CorruptValue) -> None:

@@ -21,12 +21,14 @@ from baton.core.host.network import join_address
 from baton.engine.executor.parallel_groups import ParallelGroups
 from baton.engine.executor.rendezvous import PATIENCE, local_ranks, open_rendezvous, own_address, start_ranks
 from baton.engine.kv_cache.namespace import kv_namespace
+from baton.kernels.device import Device
 
 log = logging.getLogger(__name__)
 
 HEARTBEAT_SECONDS = 1
 # A rank that is silent for this long has frozen, and a step in which no rank ends a layer for this long has hung.
 SILENCE_SECONDS = 20
+_ABORT_SECONDS = 5
 
 
 def heartbeat(parallel: ParallelGroups) -> int:
@@ -48,11 +50,13 @@ class RankProcesses:
         checkpoint: Checkpoint,
         config: EngineConfig,
         gpus: int,
+        device: Device,
         on_failure: Callable[[str], object],
         *,
         saves: bool,
     ) -> None:
         self.failure: str | None = None
+        self._device = device
         self._on_failure, self._waits, self._stopping = on_failure, 0, threading.Event()
         self._folder = tempfile.mkdtemp(prefix="baton-ranks-") if config.nnodes == 1 else ""
         self._processes: list[Popen[bytes]] = []
@@ -143,5 +147,11 @@ class RankProcesses:
             self.failure = problem
             self.close()
             self._on_failure(problem)
-            with suppress(RuntimeError):
-                self.parallel.abort()
+            (aborting := threading.Thread(target=self._abort, name="abort", daemon=True)).start()
+            aborting.join(_ABORT_SECONDS)
+
+    def _abort(self) -> None:
+        with suppress(RuntimeError):
+            self._device.release_graphs()  # NCCL's abort waits for every graph that holds one of its collectives
+        with suppress(RuntimeError):
+            self.parallel.abort()

@@ -1,7 +1,7 @@
 """Moves whole KV blocks in and out of a pool that is split over ranks, so that no stored block shows the split."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -55,7 +55,7 @@ class SplitBlocks:
         every = list(self._slices.values())
         self._sources = [rank for place, (rank, own) in enumerate(self._slices.items()) if every.index(own) == place]
 
-    def copy_out(self, blocks: list[int]) -> Callable[[], list[Block]]:
+    def copy_out(self, blocks: list[int]) -> Callable[[], Iterator[Block]]:
         others = [rank for rank in self._sources if rank]
         self._parallel.order(others, Command.GATHER, (self._index,), torch.tensor(blocks).view(torch.uint8))
         own = self._own.copy_out(blocks) if 0 in self._sources else list
@@ -73,7 +73,7 @@ class SplitBlocks:
         """On another rank. It comes between two steps, like every command."""
         self._own.copy_in()(block, self._own_block(content.numpy()))
 
-    def _assemble(self, own: Callable[[], list[Block]], count: int) -> list[Block]:
+    def _assemble(self, own: Callable[[], Iterable[Block]], count: int) -> Iterator[Block]:
         sizes = {name: math.prod(shape) * DTYPE_BYTES[dtype] for name, (dtype, shape) in self._layout.items()}
         blocks = [
             {name: TensorPart(*form, np.empty(sizes[name], np.uint8).data) for name, form in self._layout.items()}
@@ -85,7 +85,7 @@ class SplitBlocks:
             content = self._parallel.receive_blocks(rank, empty).numpy() if rank else _joined(own())
             for view in views:
                 view[...] = content[start : (start := start + view.size)].reshape(view.shape)
-        return blocks
+        return iter(blocks)
 
     def _distribute(self, write_own: Callable[[int, Block], None], block: int, parts: Block) -> None:
         check_layout(parts, self._layout)
@@ -111,5 +111,9 @@ class SplitBlocks:
         return block
 
 
-def _joined(blocks: list[Block]) -> Bytes:
-    return np.concatenate([np.frombuffer(part.data, np.uint8) for block in blocks for part in block.values()])
+def _joined(blocks: Iterable[Block]) -> Bytes:
+    joined = bytearray()
+    for block in blocks:
+        for part in block.values():
+            joined += part.data
+    return np.frombuffer(joined, np.uint8)

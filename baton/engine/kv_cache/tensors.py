@@ -1,6 +1,6 @@
 """The tensors of every cache group, and the named parts in which blocks leave and enter them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Protocol
 
@@ -17,6 +17,9 @@ Block = dict[str, TensorPart]
 Layout = Mapping[str, tuple[str, tuple[int, ...]]]
 """Each part's type and shape."""
 
+# Blocks reach the host through this much pinned memory. Torch never gives back what it has pinned.
+STAGING_BYTES = 2**24
+
 
 class Blocks(Protocol):
     """One group's, as the connector moves them. `GroupTensors` says when each call may be made."""
@@ -24,7 +27,7 @@ class Blocks(Protocol):
     @property
     def block_bytes(self) -> int: ...
 
-    def copy_out(self, blocks: list[int]) -> Callable[[], list[Block]]: ...
+    def copy_out(self, blocks: list[int]) -> Callable[[], Iterator[Block]]: ...
 
     def copy_in(self) -> Callable[[int, Block], None]: ...
 
@@ -71,6 +74,9 @@ class GroupTensors:
         self._device, self._num_blocks = device, num_blocks
         self.pool = ops.make_pool(group.spec, len(group.layers), num_blocks + 1, getattr(torch, kv_dtype))
         self.layout, self.block_bytes = layout_of(group, kv_dtype, name), group.block_bytes(kv_dtype)
+        self._staged = max(1, min(num_blocks, STAGING_BYTES // max(1, self.block_bytes)))
+        forms = self.layout.values()
+        self._staging = [device.pinned((self._staged, *shape), getattr(torch, dtype)) for dtype, shape in forms]
 
     def touch(self, most_bytes: int) -> None:
         """Write to the first blocks of a pool in host memory, so that no step waits for the system to supply pages."""
@@ -78,8 +84,11 @@ class GroupTensors:
         for block in range(min(self._num_blocks, most_bytes // self.block_bytes) if zeros else 0):
             self.pool.scatter(torch.tensor([block]), zeros)
 
-    def copy_out(self, blocks: list[int]) -> Callable[[], list[Block]]:
-        """Call it on the step's thread, after which the blocks may be reused. Any thread may wait on the result."""
+    def copy_out(self, blocks: list[int]) -> Callable[[], Iterator[Block]]:
+        """Call it on the step's thread, after which the blocks may be reused.
+
+        One other thread may take the results in turn. Each block that it takes lasts only until it takes the next.
+        """
         # Gathered in the steps' own order, so that no later step can change a block under the slower copy to the host.
         gathered = self.pool.gather(self._device.upload(np.array(blocks)))
         return partial(self._to_host, gathered, len(blocks), self._device.record())
@@ -89,13 +98,17 @@ class GroupTensors:
         # A step in flight may still be writing to them, for a request that has since ended.
         return partial(self._from_host, self._device.record())
 
-    def _to_host(self, gathered: list[Tensor], count: int, after: Event) -> list[Block]:
-        with self._device.side_stream(after):
-            on_host = [self._device.download(content) for content in gathered]
-            self._device.record().synchronize()
-        raw = [content.view(count, -1).view(torch.uint8).numpy() for content in on_host]
-        parts = list(zip(self.layout.items(), raw, strict=True))
-        return [{name: TensorPart(*form, data[index].data) for (name, form), data in parts} for index in range(count)]
+    def _to_host(self, gathered: list[Tensor], count: int, after: Event) -> Iterator[Block]:
+        for first in range(0, count, self._staged):
+            size = min(self._staged, count - first)
+            with self._device.side_stream(after):
+                pairs = zip(gathered, self._staging, strict=True)
+                on_host = [self._device.download(content[first : first + size], into[:size]) for content, into in pairs]
+                self._device.record().synchronize()
+            raw = [content.view(size, -1).view(torch.uint8).numpy() for content in on_host]
+            parts = list(zip(self.layout.items(), raw, strict=True))
+            for index in range(size):
+                yield {name: TensorPart(*form, data[index].data) for (name, form), data in parts}
 
     def _from_host(self, after: Event, block: int, parts: Block) -> None:
         check_layout(parts, self.layout)
@@ -114,9 +127,9 @@ class WithExtraLayer:
     def __init__(self, main: Blocks, extra: GroupTensors) -> None:
         self._main, self._extra, self.block_bytes = main, extra, main.block_bytes + extra.block_bytes
 
-    def copy_out(self, blocks: list[int]) -> Callable[[], list[Block]]:
+    def copy_out(self, blocks: list[int]) -> Callable[[], Iterator[Block]]:
         main, extra = self._main.copy_out(blocks), self._extra.copy_out(blocks)
-        return lambda: [first | second for first, second in zip(main(), extra(), strict=True)]
+        return lambda: (first | second for first, second in zip(main(), extra(), strict=True))
 
     def copy_in(self) -> Callable[[int, Block], None]:
         main, extra, names = self._main.copy_in(), self._extra.copy_in(), self._extra.layout

@@ -31,13 +31,14 @@ class DraftModelProposer(Proposer):
                 work.append(own := self._catch_up(chunk, 1 + spare, length))
                 spare -= own.end - own.start - 1
                 wanted[own.sequence] = found, length
-        while work:
-            samples, before, work = self._runner.sample(self._runner.forward(work))(), work, []
-            for chunk, token_id in zip((each for each in before if each.samples), samples.token_ids, strict=True):
-                found, length = wanted[chunk.sequence]
-                found.append(token_id)
-                if len(found) < length:
-                    work.append(Chunk(chunk.sequence, chunk.end, chunk.end + 1, samples=True))
+        reads = []
+        while work:  # each round takes the last one's tokens on the device, so the host waits only at the end
+            reads.append(self._runner.sample(self._runner.forward(work)))
+            going_on = [chunk for chunk in work if chunk.samples and len(reads) < wanted[chunk.sequence][1]]
+            work = [Chunk(chunk.sequence, chunk.end, chunk.end + 1, samples=True) for chunk in going_on]
+        for samples in (read() for read in reads):
+            for sequence, token_id in zip(samples.sequences, samples.token_ids, strict=True):
+                wanted[sequence][0].append(token_id)
         return drafts
 
     def is_behind(self, chunk: Chunk) -> bool:

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from baton.core.cache_spec import BLOCK_SIZE
+from baton.engine.graphs import Graphs, graph_sizes
 from baton.engine.inputs import Inputs, StepLimits, sampling_after
 from baton.engine.kv_cache.tensors import KVCache
 from baton.engine.runner import Step
 from baton.engine.sequence import Chunk, Sequence
 from baton.engine.speculation.proposer import Proposer
-from baton.kernels.device import Device
+from baton.kernels.device import Device, Gpu
 from baton.kernels.interface import Ops, Sampling
 from baton.models.heads.eagle import Eagle
 from baton.models.heads.medusa import Medusa
@@ -94,8 +95,14 @@ class EagleProposer(_HeadProposer):
     ) -> None:
         super().__init__(ops, device, vocab_size)
         self._head, self.cache, self.most_drafts = head, cache, drafts
-        limits = replace(limits, tokens=limits.tokens + BLOCK_SIZE * limits.sequences)
-        self._inputs = Inputs(device, limits, cache.table_specs)
+        self._limits = replace(limits, tokens=limits.tokens + BLOCK_SIZE * limits.sequences)
+        self._inputs = Inputs(device, self._limits, cache.table_specs)
+        self._graphs = Graphs(self._inputs, cache)
+        states = torch.zeros(limits.sequences, head.config.hidden_size, device=device.torch_device)
+        self._states = ops.to_torch(ops.from_torch(states))
+
+    def capture_graphs(self, gpu: Gpu) -> None:
+        self._graphs.capture(gpu, graph_sizes(self._limits, mixed=False), self._run_head)
 
     def observe(self, step: Step) -> None:
         work, before, first = [], [], 0
@@ -122,21 +129,24 @@ class EagleProposer(_HeadProposer):
         # Longest first, so that those still wanted are always the first rows.
         if not (rows := sorted(self._wanted(chunks, lengths), key=lambda row: -lengths[row])):
             return drafts
-        states = self._catch_up([chunks[row] for row in rows])
+        states, owners, rounds = self._catch_up([chunks[row] for row in rows]), [], []
         for depth in range(lengths[rows[0]]):
-            rows = [row for row in rows if lengths[row] > depth]
+            owners += (rows := [row for row in rows if lengths[row] > depth])
             work = [
                 Chunk(chunks[row].sequence, chunks[row].start + depth, chunks[row].end + depth, True) for row in rows
             ]
-            self._inputs.upload(work)
+            self._inputs.upload(work, padding := self._graphs.padding(count := len(rows), count))
+            self._states[:count] = states[:count]
             with self._ops.running():
-                batch = self._inputs.batch(len(rows), len(rows), len(rows))
-                states, logits = self._head.forward(states[: len(rows)], batch, self.cache.layers)
-                tokens = self._sample(logits, self._inputs.sampling(len(rows)))
-            self._inputs.keep_samples(tokens, [chunk.sequence for chunk in work])
-            for row, token_id in zip(rows, self._read(tokens), strict=True):
-                drafts[row].append(token_id)
+                states, logits = self._graphs.run(self._run_head, *padding[:2] if padding else (count, count))
+                rounds.append(self._sample(logits[:count], self._inputs.sampling(count)))
+            self._inputs.keep_samples(rounds[-1], [chunk.sequence for chunk in work])
+        for row, token_id in zip(owners, self._read(torch.cat(rounds)), strict=True):
+            drafts[row].append(token_id)
         return drafts
+
+    def _run_head(self, tokens: int, sequences: int) -> tuple[Tensor, Tensor]:
+        return self._head.forward(self._states[:tokens], self._inputs.batch(tokens, sequences, 0), self.cache.layers)
 
     def _catch_up(self, chunks: list[Chunk]) -> Tensor:
         """Store all that comes before each chunk, and return the state before it."""

@@ -16,7 +16,7 @@ class StepCosts:
     sizes: list[int]
     plain: list[float]
     drafted: list[float]
-    """On a GPU these run with no graph."""
+    """Of one sequence with drafts, not of as many sequences."""
 
     _plain_seconds: dict[int, float] = field(default_factory=dict)
 

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from baton.checkpoint.speculative import Speculation
 from baton.core.sampling_params import SamplingParams
@@ -47,13 +47,17 @@ class Drafter:
     ) -> Proposer:
         config, model = self.speculation.config, self.model
         drafts = config.num_speculative_tokens
+        limits = replace(limits, in_flight=drafts)  # all the rounds are launched before any is read
         if model is None:
             return NgramProposer(drafts, config.prompt_lookup_min, config.prompt_lookup_max)
         if isinstance(model, Medusa):
             return MedusaProposer(model, ops, device, vocab_size)
         if isinstance(model, Eagle):
             cache = KVCache(ops, device, model.config.cache_groups, [blocks], dtype, "eagle")
-            return EagleProposer(model, cache, ops, device, limits, vocab_size, drafts)
+            eagle = EagleProposer(model, cache, ops, device, limits, vocab_size, drafts)
+            if graphs and isinstance(device, Gpu):
+                eagle.capture_graphs(device)
+            return eagle
         cache = KVCache(ops, device, model.config.cache_groups, [blocks], dtype)
         runner = Runner(model, ops, device, cache, limits, vocab_size)
         runner.warm_up()

@@ -54,7 +54,7 @@ def _suits_scaled_mm(weight: Fp8Weight) -> bool:
 
 
 def _scaled_mm(x: Fp8Weight, weight: Fp8Weight) -> Tensor:
-    is_by_row, kinds = weight.scales.shape[1] == 1, functional.ScalingType  # type: ignore[attr-defined]
+    is_by_row, kinds = weight.scales.shape[1] == 1, functional.ScalingType
     kind, x_scales, scales = kinds.BlockWise1x128, x.scales, weight.scales
     if is_by_row:
         kind, x_scales, scales = kinds.RowWise, x_scales.reshape(-1)[:, None], scales.reshape(-1)[None]

@@ -21,8 +21,7 @@ class Eagle(ABC):
     """The model's layers whose inputs are its features. With none, they are the model's final hidden state."""
 
     def __init__(self, build: LayerBuilder, name: str, *, inputs: int, bias: bool) -> None:
-        weights = build.method.weights
-        if isinstance(weights, StoredWeights) and "layers.1.self_attn.q_proj.weight" in weights:
+        if _is_stored(build, "layers.1.self_attn.q_proj.weight"):
             raise BatonError("an EAGLE head has one layer, and this checkpoint has more.")
         self.config, self._ops = build.config, build.ops
         self._attention = Attention(build, f"{name}.self_attn", 0, qkv_bias=bias, inputs=inputs)
@@ -82,7 +81,7 @@ class Eagle3(Eagle):
         weights, ops, hidden = build.method.weights, build.ops, config.hidden_size
         name = "midlayer" if "midlayer.hidden_norm.weight" in weights else "layers.0"
         super().__init__(build, name, inputs=2 * hidden, bias=config.settings["attention_bias"])
-        if "input_norm.weight" in weights or get(raw, "norm_before_fc", bool, False):
+        if _is_stored(build, "input_norm.weight") or get(raw, "norm_before_fc", bool, False):
             raise BatonError("an EAGLE head with norm_before_fc is not supported.")
         self.aux_layers, width = _aux_layers(raw, layers), target.config.hidden_size
         self._fuse = build.linear("fc", hidden, len(self.aux_layers) * width)
@@ -112,6 +111,11 @@ class Eagle3(Eagle):
     def _leave(self, residual: Activations, update: Activations) -> Tensor:
         own = self._ops.to_torch(self._head(self._norm(residual, update)))
         return own.new_full((len(own), self._vocab_size), -torch.inf).index_copy_(1, self._tokens, own)
+
+
+def _is_stored(build: LayerBuilder, name: str) -> bool:
+    """Dummy weights have every name, also those that are a reason to refuse a head."""
+    return isinstance(weights := build.method.weights, StoredWeights) and name in weights
 
 
 def _aux_layers(raw: Fields, layers: int) -> tuple[int, ...]:

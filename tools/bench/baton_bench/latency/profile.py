@@ -7,12 +7,10 @@ from typing import Annotated, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from baton.checkpoint.files import read_json
-from baton.checkpoint.model_config import WHOLE_CONTEXT, ModelConfig
+from baton.checkpoint.model_config import ModelConfig
 from baton.core.errors import BatonError
 from baton.core.step_cost import StepCost
-from baton_bench.latency.arithmetic import Arithmetic
-
-FORMAT = 1
+from baton_bench.latency.profile_format import FORMAT, later_shape, shape_of
 
 _Count = Annotated[int, Field(ge=1, le=2**31)]
 _Seconds = Annotated[float, Field(ge=0, le=3600)]
@@ -60,38 +58,6 @@ class Profile(_Record):
         return "window" in self.shape
 
 
-def shape_of(model: ModelConfig) -> dict[str, int]:
-    """Models that agree in these cost the same, whatever they are called."""
-    first = next(iter(model.attention.values()))
-    return {
-        "layers": model.num_layers,
-        "hidden_size": model.hidden_size,
-        "intermediate_size": model.intermediate_size,
-        "heads": model.num_heads,
-        "kv_heads": first.num_kv_heads,
-        "head_dim": first.head_dim,
-        "vocab_size": model.vocab_size,
-        "experts": model.experts.count if model.experts else 0,
-        "active_experts": model.experts.active if model.experts else 0,
-        "expert_size": model.experts.intermediate_size if model.experts else 0,
-        "weight_bits": 8 if model.fp8 else 32 if model.dtype == "float32" else 16,
-        **_later_shape(model),
-    }
-
-
-def _later_shape(model: ModelConfig) -> dict[str, int]:
-    """What the first release's profiles lack. All of its models had one cache group."""
-    work = Arithmetic(model, model.dtype, "bfloat16")
-    return {
-        "cache_groups": len(model.cache_groups),
-        "sliding_layers": sum(layer.window < WHOLE_CONTEXT for layer in model.attention.values()),
-        "window": max((window.size for window in work.windows), default=0),
-        "kv_bytes": work.kv_bytes,
-        "state_bytes": work.state_bytes,
-        "multiplied_parameters": model.num_parameters - model.looked_up_parameters,
-    }
-
-
 def read_profile(path: Path, model: ModelConfig) -> Profile:
     advice = "make one with `baton bench latency --save-profile`"
     if not path.is_file():
@@ -108,7 +74,7 @@ def read_profile(path: Path, model: ModelConfig) -> Profile:
         raise BatonError(
             f"{path} is broken at {'.'.join(map(str, fault['loc']))}: {fault['msg']}; {advice}."
         ) from error
-    known = _later_shape(model) | {"cache_groups": 1} | profile.shape
+    known = later_shape(model) | {"cache_groups": 1} | profile.shape
     for name, own in shape_of(model).items():
         if (fitted := known.get(name)) != own:
             raise BatonError(

@@ -22,7 +22,7 @@ from baton_bench.config import OutputConfig, SweepConfig
 from baton_bench.latency.arithmetic import Arithmetic
 from baton_bench.latency.fit import fit_cost, worst_error
 from baton_bench.latency.pools import pools_with
-from baton_bench.latency.profile import FORMAT, Fit, Profile, shape_of
+from baton_bench.latency.profile_format import profile_text
 from baton_bench.latency.report import draw_sweep, judge_steps, print_sweep
 from baton_bench.latency.roofline import measure_roofline
 from baton_bench.latency.steps import plan_sweep, time_cases
@@ -67,19 +67,10 @@ def bench_latency(model: ModelChoice, config: EngineConfig, sweep: SweepConfig, 
         return
 
     cost = fit_cost(timings.seconds)
-    profile = Profile(
-        format=FORMAT,
-        model=model.name,
-        shape=shape_of(checkpoint.config),
-        device="cuda" if gpu_info else "cpu",
-        hardware=hardware,
-        kv_dtype=config.kv_dtype,  # type: ignore[arg-type]
-        tensor_parallel_size=gpus,
-        kv_tokens=timings.kv_tokens,
-        threads=1 if gpu_info else threads,
-        fit=Fit(**asdict(cost)),
+    profile = profile_text(
+        model.name, checkpoint.config, hardware, replace(config, threads=threads), timings.kv_tokens, cost
     )
-    write_text(sweep.save_profile, profile.model_dump_json(indent=1) + "\n")
+    write_text(sweep.save_profile, profile)
     error = worst_error(cost, timings.seconds)
     say("", f"The profile is in {sweep.save_profile}. It is within {error:.0%} of every step that it was fitted on.")
     if error > _POOR_FIT:

@@ -1,0 +1,32 @@
+"""The sections of `baton gpu-check` in miniature, so that a GPU is not the first to run their code."""
+
+import json
+
+import pytest
+
+from baton_bench.gpu_check.bench import Bench, Sizes
+from baton_bench.gpu_check.models import LLAMA_8B, QWEN_35B_A3B
+from baton_bench.gpu_check.run import SECTIONS
+
+pytestmark = [pytest.mark.full, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
+
+SMALL = {"dtype": "float16", "vocab_size": 64, "hidden_size": 32, "max_position_embeddings": 128, "head_dim": 16}
+SMALL |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+DENSE = LLAMA_8B | SMALL | {"intermediate_size": 32, "num_hidden_layers": 1}
+SPARSE = QWEN_35B_A3B | SMALL | {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+SPARSE |= {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+SPARSE |= {"linear_num_key_heads": 1, "linear_num_value_heads": 1, "linear_key_head_dim": 16}
+SPARSE |= {"linear_value_head_dim": 16, "shared_expert_intermediate_size": 16}
+SIZES = Sizes(DENSE, SPARSE, batches=(2,), context=16, steps=3, prompt=16, long_prompt=16, repeats=1, blocks=32)
+# The others differ from these only in their weights.
+FINDINGS = {"kernels-fp8": 1, "layers": 3, "bf16": 6, "experts": 3, "speculation": 1, "sampling": 2, "handoff": 2}
+FINDINGS |= {"tiles": 6}
+
+
+@pytest.mark.parametrize("name", FINDINGS)
+def test_a_section_passes_and_reports_every_figure(gpu, tmp_path, name):
+    findings = list(SECTIONS[name](Bench(gpu, SIZES, tmp_path, tmp_path)))
+    assert [finding.text for finding in findings if not finding.passed] == []
+    assert len(findings) == FINDINGS[name]
+    assert all(figure >= 0 for finding in findings for figure in json.loads(json.dumps(finding.figures)).values())
+    assert (tmp_path / "profile.json").exists() == (name == "bf16")

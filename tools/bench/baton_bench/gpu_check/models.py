@@ -1,0 +1,38 @@
+"""The shapes that are checked and timed. Their weights are random, so nothing is downloaded."""
+
+from typing import Any
+
+Config = dict[str, Any]
+
+LLAMA_8B: Config = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "dtype": "bfloat16",
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 32768,
+}
+# With 8 of its 40 layers, which are 15 GB.
+QWEN_35B_A3B: Config = {
+    "architectures": ["Qwen3_5MoeForCausalLM"],
+    "dtype": "bfloat16",
+    "vocab_size": 248320,
+    "hidden_size": 2048,
+    "num_hidden_layers": 8,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+    "max_position_embeddings": 32768,
+}
+FP8_BY_ROW: Config = {"quantization_config": {"quant_method": "fp8"}}
+FP8_BY_BLOCK: Config = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
