@@ -29,6 +29,7 @@ from baton.core.request import (
 )
 from baton.core.sampling_params import SamplingParams, check_number
 from baton.core.seeds import Seeds
+from baton.engine.profiler import Profiler
 from baton.engine.start import start_engine
 from baton.text.answer import Answer
 from baton.text.chat import Chat, ChatTemplate
@@ -158,6 +159,19 @@ class LLM:
             BeamSearchOutput([self._sequence(search.request, beam, params) for beam in search.finished])
             for search in searches
         ]
+
+    def start_profile(self) -> None:
+        """Begin a torch profile of this thread's calls. It needs `profiler_config`."""
+        self._profiler().start()
+
+    def stop_profile(self) -> None:
+        """End it, and write its trace."""
+        self._profiler().stop()
+
+    def _profiler(self) -> Profiler:
+        if not self._engine.profiler:
+            raise BatonError('profiles need a folder, as in LLM(profiler_config={"torch_profiler_dir": "traces"}).')
+        return self._engine.profiler
 
     def _longest_text(self, params: SamplingParams) -> AbstractContextManager[int]:
         if not isinstance(params, SamplingParams):

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
+from baton.config.profiler import parse_profiler_config
 from baton.config.speculative import parse_speculative_config
 from baton.config.values import as_tuple, is_json_object
 from baton.core.errors import BatonError
@@ -114,6 +115,8 @@ class EngineConfig:
     """Use no CUDA graphs."""
     allow_kernel_fallback: bool = False
     """Let a worker become ready although a GPU kernel failed its check and a slow one stands in."""
+    profiler_config: dict[str, Any] | None = None
+    """Allow torch profiles, as JSON: `{"torch_profiler_dir": "traces"}`. POST /start_profile then begins one."""
     speculative_config: str | None = None
     """Speculative decoding, as JSON: `{"method": "ngram"}`, or a draft model or head. `LLM` takes a dict too."""
     tensor_parallel_size: int = 1
@@ -153,6 +156,8 @@ class EngineConfig:
                 parse_speculative_config(self.speculative_config)
         except BatonError as error:
             raise BatonError(f"--speculative-config: {error}") from error
+        if self.profiler_config is not None:
+            parse_profiler_config(self.profiler_config)
         if not (isinstance(share := self.gpu_memory_utilization, int | float) and 0 < share <= 1):
             raise BatonError(f"--gpu-memory-utilization must be above 0 and at most 1, not {share!r}.")
         for name, hint in get_type_hints(EngineConfig).items():

@@ -131,8 +131,7 @@ REFUSED = {
     "the router serves its routes over HTTP on --host and --port; put a proxy in front of it for more": """
         uds= grpc middleware= disable-fastapi-docs enable-offline-docs""",
     "certificates are read once; restart the router when they change": "enable-ssl-refresh",
-    "there are no traces or profiles; use /metrics and --log-format json": """
-        otlp-traces-endpoint= collect-detailed-traces=... profiler-config=""",
+    "there are no traces; use /metrics and --log-format json": "otlp-traces-endpoint= collect-detailed-traces=...",
 }
 
 OTHER_VALUES = {

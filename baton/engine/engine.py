@@ -15,6 +15,7 @@ from baton.engine.connector.meta import ConnectorMeta
 from baton.engine.connector.scheduler_side import SchedulerConnector
 from baton.engine.connector.worker_side import WorkerConnector
 from baton.engine.executor.interface import Executor
+from baton.engine.profiler import Profiler
 from baton.engine.runner import Step
 from baton.engine.sampling.masks import MaskBuilder, Unmasked
 from baton.engine.sampling.structured_output import StructuredOutputManager
@@ -59,13 +60,14 @@ class Engine:
         store: Store,
         namespace: str,
         speculator: Speculator | None,
+        profiler: Profiler | None,
         overlaps: bool,
         failed_kernels: Sequence[str],
     ) -> None:
         """`start.start_engine` makes all these. If it `overlaps`, a step is launched before the last one is read."""
         self.limits, self.max_num_seqs = Limits(config.max_len, vocab_size), config.max_num_seqs
         self.grammars, self.namespace, self.failed_kernels = grammars, namespace, failed_kernels
-        self.wakeup = threading.Event()
+        self.wakeup, self.profiler = threading.Event(), profiler
         self._executor, self._speculator, self._overlaps = executor, speculator, overlaps
         self._guides, self._masks = StructuredOutputManager(grammars, self.wakeup), MaskBuilder(self.wakeup)
         self._rate, self._prompt_rate = ComputeRate(), ComputeRate()
@@ -202,6 +204,8 @@ class Engine:
         if step.tokens >= BLOCK_SIZE * len(step.chunks) and not step.chunks[0].drafts:
             self._prompt_rate.record(step.tokens, now - self._busy_since)
         self._busy_since = now
+        if self.profiler:
+            self.profiler.count_step()
         if (unmasked := flight.unmasked).failed or unmasked.late:
             samples = replace(samples, failed={**samples.failed, **unmasked.failed}, late=unmasked.late)
         return self._scheduler.apply(samples)

@@ -61,14 +61,17 @@ class Runner:
     def forward(self, chunks: list[Chunk]) -> Step:
         tokens = sum([chunk.size for chunk in chunks])
         padding = self._graphs.padding(tokens, len(chunks))
-        samples, scored = self._inputs.upload(chunks, padding)
-        logits, features = self._launch(Shape(*padding[:2] if padding else (tokens, len(chunks)), samples + scored))
+        with self._device.nvtx_range("inputs"):
+            samples, scored = self._inputs.upload(chunks, padding)
+        with self._device.nvtx_range("forward"):
+            shape = Shape(*padding[:2] if padding else (tokens, len(chunks)), samples + scored)
+            logits, features = self._launch(shape)
         return Step(chunks, tokens, logits, self._inputs.sampling(samples), features[:tokens])
 
     def sample(self, step: Step) -> Callable[[], Samples]:
         """Call it once the tokens of all earlier steps have been applied. Its result waits for this step's."""
         logits, sequences = step.logits(), [chunk.sequence for chunk in step.chunks if chunk.samples]
-        with self._ops.running():
+        with self._device.nvtx_range("sample"), self._ops.running():
             tokens, read = self._sampler.sample(logits, step.chunks, step.sampling)
         if len(tokens) == len(sequences):  # no step overlaps one with drafts
             self._inputs.keep_samples(tokens, sequences)

@@ -14,6 +14,7 @@ from baton.checkpoint.grammar import GrammarCompiler
 from baton.checkpoint.registry import FAMILIES
 from baton.checkpoint.speculative import Speculation, open_speculation
 from baton.config.engine import PREFILL_BUDGET, EngineConfig, TokenBudget
+from baton.config.profiler import parse_profiler_config
 from baton.core.cache_spec import BLOCK_SIZE, AttentionSpec
 from baton.core.errors import BatonError
 from baton.core.host.machine import free_memory, usable_cores
@@ -37,6 +38,7 @@ from baton.engine.kv_cache.capacity import (
 )
 from baton.engine.kv_cache.namespace import kv_namespace
 from baton.engine.kv_cache.tensors import Blocks, KVCache, WithExtraLayer
+from baton.engine.profiler import Profiler
 from baton.engine.runner import Runner
 from baton.engine.scheduler import SchedulerConfig
 from baton.engine.speculation.proposer import Proposer
@@ -83,6 +85,7 @@ def start_engine(
         raise BatonError(f"{model.architecture} overflows in float16; pass --dtype bfloat16 or float32.")
     model.check_split(config.split)
     speculation = open_speculation(config, checkpoint)
+    profiler = Profiler(parse_profiler_config(config.profiler_config)) if config.profiler_config else None
 
     ranks = None
     if config.split.ranks > 1:
@@ -130,6 +133,7 @@ def start_engine(
         store=store,
         namespace=kv_namespace(checkpoint, config, head) if saves else "",
         speculator=speculator,
+        profiler=profiler,
         overlaps=bool(config.async_scheduling),
         failed_kernels=own.failed_kernels,
     )

@@ -1,4 +1,4 @@
-"""Streams, events, graphs and pinned memory. Nothing else needs a GPU to run, so tests replace this one object."""
+"""Streams, events, graphs and pinned memory. Nothing else needs a GPU to run, so tests fake only its `cuda`."""
 
 import gc
 from collections.abc import Callable, Iterator
@@ -53,6 +53,10 @@ class Device:
         """Work queued inside runs beside the steps, but not before `after`."""
         return nullcontext()
 
+    def nvtx_range(self, name: str) -> AbstractContextManager[None]:
+        """Names a stretch of the host's work for Nsight Systems."""
+        return nullcontext()
+
     def upload(self, array: np.ndarray[Any, Any]) -> Tensor:
         host = self.pinned(array.shape, getattr(torch, array.dtype.name))
         host.numpy()[...] = array
@@ -75,16 +79,17 @@ class Gpu(Device):
     """The first visible CUDA GPU."""
 
     torch_device = torch.device("cuda", 0)
+    cuda = torch.cuda
 
     def __init__(self) -> None:
-        facts = torch.cuda.get_device_properties(0)
+        facts = self.cuda.get_device_properties(0)
         self.info = GpuInfo(facts.name, (facts.major, facts.minor), facts.multi_processor_count)
         # Its kernels are short, and a load waits for each.
-        self._side_stream = torch.cuda.Stream(priority=-1)  # type: ignore[no-untyped-call]
+        self._side_stream = self.cuda.Stream(priority=-1)  # type: ignore[no-untyped-call]
         # cuBLAS keeps a workspace for each stream. On a shared one, freeing another engine's graph would free it.
-        self._capture_stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        self._capture_stream = self.cuda.Stream()  # type: ignore[no-untyped-call]
         # Graphs run one at a time and keep no results, so they can all work in the same memory.
-        self._graph_pool = torch.cuda.graph_pool_handle()
+        self._graph_pool = self.cuda.graph_pool_handle()
         self._graphs: list[torch.cuda.CUDAGraph] = []  # kept, since a pool cannot be used again after its last graph
         torch.set_float32_matmul_precision("highest")  # no TF32
 
@@ -93,13 +98,16 @@ class Gpu(Device):
         return torch.empty(shape, dtype=dtype, pin_memory=True)
 
     def record(self) -> Event:
-        return torch.cuda.current_stream().record_event()  # type: ignore[no-any-return]
+        return self.cuda.current_stream().record_event()  # type: ignore[no-any-return]
 
     @contextmanager
     def side_stream(self, after: Any) -> Iterator[None]:
         self._side_stream.wait_event(after)
-        with torch.cuda.stream(self._side_stream):
+        with self.cuda.stream(self._side_stream):
             yield
+
+    def nvtx_range(self, name: str) -> AbstractContextManager[None]:
+        return self.cuda.nvtx.range(name)  # type: ignore[no-any-return,no-untyped-call]
 
     def download(self, tensor: Tensor, into: Tensor | None = None) -> Tensor:
         into = self.pinned(tuple(tensor.shape), tensor.dtype) if into is None else into
@@ -107,13 +115,13 @@ class Gpu(Device):
 
     def capture(self, work: Callable[[], object]) -> Callable[[], None]:
         """A call that queues the same kernels again, on the same addresses. `work` first runs once to warm up."""
-        graph, collects = torch.cuda.CUDAGraph(), gc.isenabled()
-        torch.cuda.synchronize()
-        with torch.cuda.stream(self._capture_stream):
+        graph, collects = self.cuda.CUDAGraph(), gc.isenabled()
+        self.cuda.synchronize()
+        with self.cuda.stream(self._capture_stream):
             work()
         gc.disable()  # freeing some other graph in the middle would spoil the capture
         try:
-            with torch.cuda.graph(graph, self._graph_pool, self._capture_stream, capture_error_mode="thread_local"):
+            with self.cuda.graph(graph, self._graph_pool, self._capture_stream, capture_error_mode="thread_local"):
                 work()
         finally:
             if collects:
@@ -126,23 +134,23 @@ class Gpu(Device):
             graph.reset()
 
     def memory(self) -> GpuMemory:
-        torch.cuda.empty_cache()
-        free, total = torch.cuda.mem_get_info()
+        self.cuda.empty_cache()
+        free, total = self.cuda.mem_get_info()
         return GpuMemory(total, free)
 
     def held_bytes(self) -> int:
         """By this process's tensors."""
-        return torch.cuda.memory_allocated()
+        return self.cuda.memory_allocated()
 
     def peak_bytes(self, work: Callable[[], object]) -> int:
         """The most memory that `work` holds at once."""
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_reserved()
+        self.cuda.empty_cache()
+        self.cuda.reset_peak_memory_stats()
+        before = self.cuda.memory_reserved()
         work()
-        torch.cuda.synchronize()
-        peak = torch.cuda.max_memory_reserved() - before
-        torch.cuda.empty_cache()
+        self.cuda.synchronize()
+        peak = self.cuda.max_memory_reserved() - before
+        self.cuda.empty_cache()
         return peak
 
 

@@ -38,14 +38,16 @@ RULED_OUT: Finish
 GRAMMAR_TOO_COSTLY: Finish
 
 class ToWorker(_message.Message):
-    __slots__ = ("submit", "abort", "resend_cache")
+    __slots__ = ("submit", "abort", "resend_cache", "profile")
     SUBMIT_FIELD_NUMBER: _ClassVar[int]
     ABORT_FIELD_NUMBER: _ClassVar[int]
     RESEND_CACHE_FIELD_NUMBER: _ClassVar[int]
+    PROFILE_FIELD_NUMBER: _ClassVar[int]
     submit: Submit
     abort: int
     resend_cache: bool
-    def __init__(self, submit: _Optional[_Union[Submit, _Mapping]] = ..., abort: _Optional[int] = ..., resend_cache: bool = ...) -> None: ...
+    profile: bool
+    def __init__(self, submit: _Optional[_Union[Submit, _Mapping]] = ..., abort: _Optional[int] = ..., resend_cache: bool = ..., profile: bool = ...) -> None: ...
 
 class ToRouter(_message.Message):
     __slots__ = ("hello", "status", "verdict", "cache", "outputs")
@@ -131,7 +133,7 @@ class Sampling(_message.Message):
     def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., seed: _Optional[int] = ..., logprobs: _Optional[int] = ..., max_tokens: _Optional[int] = ..., min_tokens: _Optional[int] = ..., ignore_eos: bool = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., prompt_logprobs: _Optional[int] = ..., allowed_token_ids: _Optional[bytes] = ..., bad_words_token_ids: _Optional[bytes] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("protocol", "id", "role", "pid", "model", "tokenizer_digest", "namespace", "max_len", "problem", "max_num_seqs", "http_port", "shares_cores", "features")
+    __slots__ = ("protocol", "id", "role", "pid", "model", "tokenizer_digest", "namespace", "max_len", "problem", "max_num_seqs", "http_port", "shares_cores", "features", "can_profile")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
@@ -145,6 +147,7 @@ class Hello(_message.Message):
     HTTP_PORT_FIELD_NUMBER: _ClassVar[int]
     SHARES_CORES_FIELD_NUMBER: _ClassVar[int]
     FEATURES_FIELD_NUMBER: _ClassVar[int]
+    CAN_PROFILE_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     id: str
     role: str
@@ -158,7 +161,8 @@ class Hello(_message.Message):
     http_port: int
     shares_cores: bool
     features: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, protocol: _Optional[int] = ..., id: _Optional[str] = ..., role: _Optional[str] = ..., pid: _Optional[int] = ..., model: _Optional[str] = ..., tokenizer_digest: _Optional[str] = ..., namespace: _Optional[str] = ..., max_len: _Optional[int] = ..., problem: _Optional[str] = ..., max_num_seqs: _Optional[int] = ..., http_port: _Optional[int] = ..., shares_cores: bool = ..., features: _Optional[_Iterable[str]] = ...) -> None: ...
+    can_profile: bool
+    def __init__(self, protocol: _Optional[int] = ..., id: _Optional[str] = ..., role: _Optional[str] = ..., pid: _Optional[int] = ..., model: _Optional[str] = ..., tokenizer_digest: _Optional[str] = ..., namespace: _Optional[str] = ..., max_len: _Optional[int] = ..., problem: _Optional[str] = ..., max_num_seqs: _Optional[int] = ..., http_port: _Optional[int] = ..., shares_cores: bool = ..., features: _Optional[_Iterable[str]] = ..., can_profile: bool = ...) -> None: ...
 
 class Status(_message.Message):
     __slots__ = ("running", "waiting", "kv_blocks_used", "kv_blocks_total", "prompt_tokens_computed", "prompt_tokens_loaded", "generated_tokens", "preemptions", "kv_load_failures", "kv_save_failures", "kernel_fallbacks", "prefix_cache_queries", "prefix_cache_hits", "recomputed_after_preemption", "recomputed_after_failed_load", "recomputed_as_missing", "kv_bytes_loaded", "kv_bytes_saved", "drafts", "draft_tokens", "accepted_draft_tokens", "queued_tokens", "seconds_per_token", "seconds_per_loaded_token", "store_failing", "step_seconds", "state")

@@ -131,5 +131,6 @@ def _load(role: Role, model: ModelChoice, config: EngineConfig, worker: WorkerCo
         namespace=engine.namespace,
         max_len=engine.limits.max_len,
         max_num_seqs=engine.max_num_seqs,
+        can_profile=bool(engine.profiler),
         problem=_DEGRADED.format(", ".join(engine.failed_kernels)) if degraded else None,
     )

@@ -116,6 +116,8 @@ class WorkerService:
                     stream.send(pb.ToRouter(verdict=self._submit(stream, command.submit)))
                 elif command.HasField("abort"):
                     self._abort(stream, command.abort)
+                elif command.HasField("profile"):
+                    self._loop.profile(command.profile)
                 elif command.resend_cache:
                     stream.send_snapshot(self._cached)
         finally:

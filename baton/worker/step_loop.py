@@ -49,6 +49,10 @@ class StepLoop:
     def abort(self, request_id: int) -> None:
         self._send(partial(self._engine.abort, request_id))
 
+    def profile(self, on: bool) -> None:
+        if profiler := self._engine.profiler:
+            self._send(profiler.start if on else profiler.stop)
+
     def stop(self) -> None:
         """`run` returns when no request is left, and the store has taken the queued blocks or run out of time."""
         self._send(partial(setattr, self, "_stopping", True))

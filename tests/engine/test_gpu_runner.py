@@ -1,5 +1,6 @@
 """The GPU runner's own code on tensors that have no values: what would stall or crash on a GPU fails here."""
 
+import inspect
 import sys
 from dataclasses import replace
 
@@ -12,10 +13,12 @@ from baton.config.engine import PREFILL_BUDGET, EngineConfig
 from baton.engine.defaults import settle_defaults
 from baton.engine.graphs import graph_sizes
 from baton.engine.inputs import StepLimits
+from baton.engine.kv_cache import tensors
 from baton.engine.sampling.sampler import Sampler
 from baton.kernels.device import GpuInfo, open_device
 from baton.stores import open_store
 from tests.support.engines import make_engine, make_request, run
+from tests.support.fake_cuda import FakeCuda
 from tests.support.gpus import GIB, H100, MetaGpu
 from tests.support.heads import HEADS, METHODS, save_random_head
 from tests.support.tiny import GEMMA4_SMALL, random_tokens, save_tiny_model
@@ -52,7 +55,7 @@ def test_no_step_mixes_devices_or_waits_for_a_copy(start, eager):
     with gpu.watch():
         assert run(engine, *requests) == [[2] * 40] * 4  # all that this GPU ever sends back
     assert engine.stats().preemptions
-    assert (gpu.replays == 0) == eager
+    assert ("graph" not in gpu.timeline) == eager
 
 
 @pytest.mark.parametrize(("architecture", "sizes"), [("Gemma4ForCausalLM", GEMMA4_SMALL), ("Qwen3NextForCausalLM", {})])
@@ -64,7 +67,7 @@ def test_nor_does_one_with_windows_or_recurrent_state(start, tmp_path, architect
         assert run(engine, *(make_request(random_tokens(n, 0), max_tokens=20) for n in (70, 33))) == [[2] * 20] * 2
         for blocks in engine._executor.blocks:
             blocks.copy_in()(1, *blocks.copy_out([0])())
-    assert gpu.replays
+    assert "graph" in gpu.timeline
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -91,7 +94,73 @@ def test_a_decode_step_is_one_upload_and_is_launched_before_the_last_one_is_read
     assert step.count("upload") == 1
     assert [event for event in step if event[0] == "wait"] == [("wait", last_step)]
     assert step[-5:-1] == [("wait", last_step), "_sample", "download", "download"]
-    assert "_attend" in step
+    assert step[:2] == ["upload", "graph"]
+    assert gpu.cuda.ranges[-4:] == ["inputs", "forward", "wait", "sample"]
+
+
+@pytest.mark.parametrize(
+    ("params", "method", "expected"),
+    [
+        ({}, None, (1, 6, 1)),
+        ({"presence_penalty": 1, "temperature": 1, "top_p": 0.9}, None, (1, 9, 1)),
+        ({}, "ngram", (1, 5, 1)),
+        ({}, "draft_model", (4, 23, 4)),
+        ({}, "eagle3", (4, 40, 2)),
+    ],
+    ids=["greedy", "penalties", "ngram", "draft_model", "eagle3"],
+)
+def test_a_steady_step_is_graphs_and_a_fixed_handful_of_kernels(
+    start, tiny_checkpoint, tmp_path, params, method, expected
+):
+    """Graphs, other launches and waits. With three drafts a proposer has three rounds, launched before any wait."""
+    model = save_random_head(tmp_path, method, tiny_checkpoint.config) if method in HEADS else tiny_checkpoint.folder
+    config = method and {"method": method, "model": str(model), "num_speculative_tokens": 3, "adaptive": False}
+    engine = start(gpu := MetaGpu(), speculative_config=config)
+    with gpu.watch():
+        for rows in (1, 4):
+            for _ in range(rows):
+                engine.add(make_request([2] * 4, max_tokens=100, **params))
+            for _ in range(4):
+                gpu.timeline.clear()
+                gpu.operations.clear()
+                engine.step()
+            waits = [index for index, event in enumerate(gpu.timeline) if event[0] == "wait"]
+            assert (gpu.timeline.count("graph"), len(gpu.operations), len(waits)) == expected
+            assert gpu.timeline[: waits[0]].count("graph") == max(1, expected[0] - 1)
+            engine.reset()
+
+
+def test_graphs_are_captured_on_the_engines_own_stream_and_can_be_released(start):
+    engine = start(gpu := MetaGpu())
+    [stream] = {graph.stream for graph in gpu.cuda.graphs}
+    assert stream not in (None, gpu.cuda.default_stream)
+    gpu.release_graphs()
+    with gpu.watch(), pytest.raises(AssertionError, match="after its reset"):
+        run(engine, make_request([5]))
+
+
+def test_saving_many_blocks_pins_no_more_memory(start, monkeypatch):
+    monkeypatch.setattr(tensors, "STAGING_BYTES", 1)
+    cache = start(gpu := MetaGpu())._executor.blocks[0]
+    with gpu.watch():
+        finish_copy, pinned = cache.copy_out(list(range(9))), len(gpu.cuda.pinned)
+        assert len(list(finish_copy())) == gpu.timeline.count("download") == 9
+    assert len(gpu.cuda.pinned) == pinned
+
+
+def test_a_side_stream_that_does_not_wait_would_be_noticed(start):
+    cache = start(gpu := MetaGpu())._executor.blocks[0]
+    gpu._side_stream.wait_event = lambda _: None
+    with gpu.watch(), pytest.raises(AssertionError, match="may not have written yet"):
+        list(cache.copy_out([1])())
+
+
+def test_the_fake_is_called_as_torch_would_be():
+    """Its calls take a subset of the real ones' arguments, in their order."""
+    for name, fake in vars(FakeCuda).items():
+        if callable(fake) and name not in ("__init__", "_range", "launch", "pin", "copy", "wait_for"):
+            own, real = (list(inspect.signature(each).parameters) for each in (fake, getattr(torch.cuda, name)))
+            assert own[1:] == [parameter for parameter in real if parameter in own[1:]], name
 
 
 def test_blocks_move_on_the_side_stream_after_the_steps_that_use_them(start):

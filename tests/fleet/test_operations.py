@@ -1,5 +1,6 @@
 """What an operator sees and sets: draining, the handoff rule, metrics, logs, secrets and TLS."""
 
+import gzip
 import json
 import os
 import pty
@@ -29,6 +30,20 @@ def test_a_drained_worker_hands_its_stream_back_with_its_kv(tiny_model, colocate
         assert metrics["baton_kv_bytes_loaded_total"] >= 14 * 12288
         assert not any(count for name, count in metrics.items() if name.startswith("baton_recomputed_tokens_total"))
         fleet.wait_for_log(f"{drained['id']} exited with status 0")
+
+
+def test_a_running_worker_gives_a_torch_profile(tiny_model, fleet, tmp_path):
+    status, refusal = fleet.call("/start_profile", b"")
+    assert (status, "--profiler-config" in refusal["error"]["message"]) == (400, True)
+    with serve(tiny_model, "--prefill", 0, "--profiler-config.torch_profiler_dir", tmp_path / "new") as profiled:
+        assert profiled.call("/start_profile", b"") == (200, {"workers": ["decode-0"]})
+        profiled.complete([5, 6], **GREEDY)
+        assert profiled.call("/stop_profile", b"")[0] == 200
+        profiled.wait_for_log("The profile of 20 steps is in")
+    [trace] = (tmp_path / "new").iterdir()
+    assert any(
+        "aten::" in event.get("name", "") for event in json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
+    )
 
 
 def test_only_prompts_with_enough_uncached_tokens_are_handed_off(tiny_model, fleet):

@@ -22,7 +22,7 @@ from tests.cluster.support.programs import CHART, find, render
 from tests.plan.support import FROZEN_PROFILE, LLAMA_CONFIG, SMOL_CONFIG
 from tests.support.command import parse_command, run_command
 from tests.support.engines import make_engine
-from tests.support.gpus import FakeGpu
+from tests.support.gpus import InterpretedGpu
 
 SMALL = "--num-prompts 30 --request-rate 2"
 H100 = f"plan {shlex.quote(str(LLAMA_CONFIG))} --gpu h100 {SMALL}"
@@ -186,10 +186,6 @@ def test_text_is_counted_by_the_models_tokenizer(baton, tmp_path, tiny_model, ti
         baton(f"plan smol {line}")
 
 
-class HostGpu(FakeGpu):
-    torch_device = torch.device("cpu")
-
-
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_a_sweep_stays_under_its_roofline_and_its_profile_makes_a_plan(baton, tiny_model, monkeypatch, device):
     monkeypatch.setattr(roofline, "STREAM_BYTES", 2**20)
@@ -199,7 +195,7 @@ def test_a_sweep_stays_under_its_roofline_and_its_profile_makes_a_plan(baton, ti
     monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
     flags = "--max-num-batched-tokens 32 --max-model-len 256 --num-gpu-blocks-override 64 --input-len 16 --num-iters 1"
     if device == "cuda":
-        monkeypatch.setattr(latency, "open_device", lambda _: HostGpu())
+        monkeypatch.setattr(latency, "open_device", lambda _: InterpretedGpu())
         monkeypatch.setattr(latency, "start_engine", partial(latency.start_engine, ops=ReferenceOps()))
         flags += " --enforce-eager --dtype float32"
     text, result = baton(f"bench latency {tiny_model} {flags} --batch-sizes 4 1 --save-profile p.json --plot p.png")

@@ -10,10 +10,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from baton.core.host.machine import GpuMemory
 from baton.kernels.device import Device, Gpu, GpuInfo
+from tests.support.fake_cuda import GIB, FakeCuda
 
-GIB = 2**30
 H100 = GpuInfo("H100", (9, 0), 132)
 GPUS = [GpuInfo("A100", (8, 0), 108), H100, GpuInfo("L4", (8, 9), 58)]
 
@@ -60,28 +59,14 @@ def spilled_bytes(kernel):
     return int(re.search(r"STACK:(\d+)", usage)[1])
 
 
-class FakeGpu(Gpu):
-    pinned, record, side_stream = Device.pinned, Device.record, Device.side_stream
-
-    def __init__(self, gpu_info=H100, total=80 * GIB, available=None, working=GIB):
-        self.info, self._memory, self._working = gpu_info, GpuMemory(total, available or total), working
-        self.replays = 0
-
-    def memory(self):
-        return self._memory
-
-    def peak_bytes(self, work):
-        work()
-        return self._working
-
-
-class InterpretedGpu(FakeGpu):
+class InterpretedGpu(Gpu):
     """CPU tensors, for Triton's interpreter. As in a CUDA graph, a replay runs no Python and sees no new tensor."""
 
-    torch_device = torch.device("cpu")
+    torch_device, pinned = torch.device("cpu"), Device.pinned
 
     def __init__(self):
-        super().__init__(GpuInfo("Triton's interpreter", (9, 0), processors=3))
+        self.cuda = FakeCuda(GpuInfo("Triton's interpreter", (9, 0), processors=3))
+        super().__init__()
 
     def capture(self, work):
         work()
@@ -90,7 +75,6 @@ class InterpretedGpu(FakeGpu):
             work()
 
         def replay():
-            self.replays += 1
             for step in recorder.steps:
                 step()
 
@@ -119,47 +103,26 @@ class _Recorder(TorchDispatchMode):
         return result
 
 
-class MetaGpu(FakeGpu):
-    """Tensors with no values, so that reading one raises. Under `watch`, so does all else that would stall or crash.
+class MetaGpu(Gpu):
+    """The real device object over a fake `torch.cuda`, and tensors with no values, so that reading one raises.
 
-    `timeline` lists what the host did: kernels by name, "upload", "download", ("record", n) and ("wait", n).
+    Under `watch`, so does all else that would stall, crash or race. `operations` lists all that was launched.
     """
 
     torch_device = torch.device("meta")
 
-    def __init__(self, *args, **options):
-        super().__init__(*args, **options)
-        self.timeline, self._pinned, self._copies = [], [], []
-
-    def pinned(self, shape, dtype):
-        self._pinned.append(torch.zeros(shape, dtype=dtype))
-        return self._pinned[-1]
-
-    def record(self):
-        number = len(self.timeline)
-        self.timeline.append(("record", number))
-        return mock.Mock(number=number, synchronize=lambda: self._wait(number))
-
-    @contextmanager
-    def side_stream(self, after):
-        self.timeline.append(("side stream", after.number))
-        yield
-
-    def capture(self, work):
-        self.record().synchronize()
-        work()
-
-        def replay():
-            self.replays += 1
-            work()
-
-        return replay
+    def __init__(self, gpu_info=H100, total=80 * GIB, available=None, working=GIB):
+        self.cuda = FakeCuda(gpu_info, total, available, working)
+        self.timeline, self.operations = self.cuda.timeline, []
+        super().__init__()
 
     @contextmanager
     def watch(self, strict=True):
         def launch(kernel, grid, args, options):
             assert all(tensor.is_meta for tensor in tensors_in(args)), f"{kernel.__name__} mixes devices"
+            self.cuda.launch(tensors_in(args))
             self.timeline.append(kernel.__name__)
+            self.operations.append(kernel.__name__)
 
         with self.watch_ops(strict), intercept_launches(launch):
             yield
@@ -168,39 +131,29 @@ class MetaGpu(FakeGpu):
         """Unless it is strict, tensors may be sent to the GPU the slow way, as weights are at start."""
         return _Watch(self, strict)
 
-    def copy(self, source, target, non_blocking):
-        host = target if source.is_meta else source
-        storages = {tensor.untyped_storage().data_ptr() for tensor in self._pinned}
-        assert non_blocking and host.untyped_storage().data_ptr() in storages, "a copy blocks the host"
-        self.timeline.append("download" if source.is_meta else "upload")
-        if source.is_meta:
-            target.view(-1).view(torch.uint8).fill_(255)  # -1 or NaN until an event says that it has arrived
-        self._copies.append((len(self.timeline), host, None if source.is_meta else host.clone()))
-
-    def _wait(self, number):
-        self.timeline.append(("wait", number))
-        while self._copies and self._copies[0][0] <= number:
-            _, host, sent = self._copies.pop(0)
-            if sent is None:
-                host.fill_(2)
-            else:
-                assert host.numpy().tobytes() == sent.numpy().tobytes(), "a pinned buffer changed during its copy"
-
 
 class _Watch(TorchDispatchMode):
     def __init__(self, gpu, strict):
         super().__init__()
-        self._gpu, self._strict = gpu, strict
+        self._cuda, self._operations, self._strict = gpu.cuda, gpu.operations, strict
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        kwargs = kwargs or {}
-        if func is torch.ops.aten.copy_.default and args[0].device != args[1].device:
-            self._gpu.copy(args[1], args[0], non_blocking=args[2:] == (True,))
+        kwargs, aten = dict(kwargs or {}), torch.ops.aten
+        if kwargs.pop("pin_memory", False):
+            return self._cuda.pin(func(*args, **kwargs))
+        if func is aten.copy_.default and args[0].device != args[1].device:
+            self._cuda.copy(args[1], args[0], non_blocking=args[2:] == (True,))
             return args[0]
-        if func is torch.ops.aten._to_copy.default and kwargs.get("device", args[0].device) != args[0].device:
+        if func is aten._to_copy.default and kwargs.get("device", args[0].device) != args[0].device:
             assert not args[0].is_meta, "a copy blocks the host"
             if self._strict:
-                self._gpu.copy(args[0], None, kwargs.get("non_blocking"))
-        devices = {tensor.device for tensor in tensors_in(args, kwargs) if tensor.ndim}
-        assert len(devices) <= 1, f"{func} mixes devices"
-        return func(*args, **kwargs)
+                self._cuda.copy(args[0], result := func(*args, **kwargs), kwargs.get("non_blocking"))
+                return result
+        inputs = [tensor for tensor in tensors_in(args, kwargs) if tensor.ndim]
+        assert len({tensor.device for tensor in inputs}) <= 1, f"{func} mixes devices"
+        result = func(*args, **kwargs)
+        outputs = [tensor for tensor in tensors_in(result) if tensor.is_meta]
+        if outputs and not (func.is_view or "empty" in func.__name__):
+            self._cuda.launch([tensor for tensor in inputs if tensor.is_meta], outputs)
+            self._operations.append(func.__name__)
+        return result

@@ -50,7 +50,8 @@ class Sampler:
         copied = self._device.record()
 
         def read() -> Samples:
-            copied.synchronize()
+            with self._device.nvtx_range("wait"):
+                copied.synchronize()
             owners, token_ids, is_finite = sequences, on_host.tolist(), np.isfinite(chosen_logits.numpy()[:, 0])
             reports, scores = dict(zip(reported, read_reports(), strict=True)), iter(read_scores())
             if has_drafts:

@@ -116,6 +116,14 @@ def create_app(model: ServedModel, dispatcher: Dispatcher, processes: ProcessPoo
     async def workers() -> Json:
         return {"workers": fleet.describe(), "wanted": fleet.wanted, "problems": fleet.problems}
 
+    @app.post("/start_profile")
+    async def start_profile() -> Json:
+        return {"workers": fleet.profile(True)}
+
+    @app.post("/stop_profile")
+    async def stop_profile() -> Json:
+        return {"workers": fleet.profile(False)}
+
     @app.get("/metrics")
     async def scrape() -> Response:
         return Response(generate_latest(metrics.REGISTRY), media_type=CONTENT_TYPE_LATEST)

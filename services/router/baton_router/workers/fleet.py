@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+from baton.core.errors import InvalidRequest
 from baton.core.host.network import join_address, split_address
 from baton_router import metrics
 from baton_router.errors import Unavailable
@@ -87,6 +88,14 @@ class Fleet:
         address = link.view.address
         if address in self.links and (address not in self._probes or self._probes[address].done()):
             self._probes[address] = asyncio.create_task(probe_until_sound(link))
+
+    def profile(self, on: bool) -> list[str]:
+        """The ids of the workers that were told to start or stop."""
+        if not (links := [link for link in self.links.values() if link.connected and link.hello.can_profile]):
+            raise InvalidRequest("No worker takes profiles; start one with --profiler-config.")
+        for link in links:
+            link.profile(on)
+        return [link.hello.id for link in links]
 
     def describe(self) -> list[dict[str, Any]]:
         return [

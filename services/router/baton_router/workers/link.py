@@ -80,6 +80,9 @@ class WorkerLink:
         if self._end(leg_id):
             self._connection.send(pb.ToWorker(abort=leg_id))
 
+    def profile(self, on: bool) -> None:
+        self._connection.send(pb.ToWorker(profile=on))
+
     def evict(self, cause: Cause) -> None:
         for leg_id in list(self._legs):
             if leg := self._legs.get(leg_id):  # one leg's loss may have ended its siblings
