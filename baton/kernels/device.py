@@ -107,7 +107,7 @@ class Gpu(Device):
             yield
 
     def nvtx_range(self, name: str) -> AbstractContextManager[None]:
-        return self.cuda.nvtx.range(name)  # type: ignore[no-any-return,no-untyped-call]
+        return self.cuda.nvtx.range(name)
 
     def download(self, tensor: Tensor, into: Tensor | None = None) -> Tensor:
         into = self.pinned(tuple(tensor.shape), tensor.dtype) if into is None else into
