@@ -9,7 +9,7 @@ from baton.engine.inputs import Inputs, Padding, StepLimits, filler
 from baton.engine.kv_cache.tensors import KVCache
 from baton.kernels.device import Gpu
 
-# Close enough together that padding costs little. A larger step keeps the GPU busy for longer than its launches take.
+# Close together, so that there is little padding. A larger step's work on the GPU should outlast its launches.
 _DECODE_SIZES = (1, 2, 4, *range(8, 64, 8), *range(64, 513, 16))
 _MIXED_SIZES = (4, 8, 16, 32, 48, 64, 96, *range(128, 512, 64), *range(512, 1025, 128))
 

@@ -31,7 +31,7 @@ class Launch(NamedTuple):
     """It takes the sequences that have up to this many tokens in the step, and are too long for the launch before."""
     tiling: Tiling
     programs: int
-    """How many it takes to fill one processor."""
+    """How many to aim for on each processor, to keep it busy."""
     least_keys: int
 
 

@@ -26,7 +26,7 @@ class Division(NamedTuple):
     parts: int
     """The keys are cut into at most this many shares."""
     least_keys: int
-    """A smaller share would cost more to merge than it saves."""
+    """The smallest share, since each one adds a part to write and merge."""
 
 
 def plan_attention(batch: Batch, tables: BlockTables, division: Division) -> Tensor:

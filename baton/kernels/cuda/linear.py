@@ -1,4 +1,4 @@
-"""A linear layer, which takes for each batch the product that is fastest at its size."""
+"""A linear layer, which picks its product by the batch's size. The thresholds are reasoned, not measured."""
 
 from dataclasses import dataclass
 
@@ -12,9 +12,9 @@ from baton.kernels.device import GpuInfo
 from baton.kernels.interface import Activation
 from baton.kernels.weight import Fp8Weight, Weight
 
-# Up to this many rows, our kernel reads plain weights faster than cuBLAS does, since it starts before its inputs come.
+# Up to this many rows, a product is mostly reading weights, which our kernel can begin before its inputs come.
 FEW_ROWS = 16
-# Up to this many rows for each FP8 matrix, reading it takes longer than the arithmetic, so they are not quantized.
+# Up to this many rows for each FP8 matrix, reading it should outlast the arithmetic, so they are not quantized.
 FEW_FP8_ROWS = 64
 _BLOCK = 128
 

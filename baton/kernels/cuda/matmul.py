@@ -1,4 +1,4 @@
-"""The matrix products that torch lacks or is slower at: of a few rows, with FP8 weights, and with each row's expert.
+"""Our own matrix products: of a few rows, with prefetching; with FP8 weights; and with each row's expert.
 
 FP8 weights are upcast in registers unless the activations are FP8 too, so any GPU that Triton supports runs them.
 A scale multiplies the sum over its group of columns, not each weight.

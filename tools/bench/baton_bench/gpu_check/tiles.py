@@ -1,4 +1,4 @@
-"""Each kernel's tile sizes against their neighbours. They were chosen on an H100, and another GPU may like others."""
+"""Each kernel's tile sizes against their neighbours. They are reasoned, not tuned, so others may be faster."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
