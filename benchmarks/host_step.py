@@ -13,8 +13,9 @@ import torch
 from baton.core.cache_spec import AttentionSpec
 from baton.core.request import Request
 from baton.core.sampling_params import SamplingParams
-from baton.engine.connector.io_thread import IoThread
+from baton.engine.compute_rate import ComputeRate
 from baton.engine.connector.scheduler_side import SchedulerConnector
+from baton.engine.connector.worker_side import WorkerConnector
 from baton.engine.inputs import Inputs, StepLimits
 from baton.engine.kv_cache.groups import PoolConfig
 from baton.engine.scheduler import Scheduler, SchedulerConfig
@@ -30,7 +31,7 @@ def measure(prompt_len: int) -> dict[str, list[float]]:
     pools = (PoolConfig(spec := AttentionSpec(8, 128), REQUESTS * 1024),)
     config = SchedulerConfig(pools=pools, max_len=MAX_LEN, token_budget=BUDGET, max_num_seqs=REQUESTS)
     kv_cache = config.make_cache_manager()
-    connector = SchedulerConnector(NO_STORE, "", kv_cache, [0], IoThread("lookup", threading.Event()))
+    connector = SchedulerConnector(WorkerConnector(None, NO_STORE, ComputeRate(), threading.Event()), "", kv_cache, [0])
     scheduler, inputs = (
         Scheduler(config, kv_cache, connector),
         Inputs(Device(), StepLimits(BUDGET, REQUESTS, MAX_LEN), [spec]),

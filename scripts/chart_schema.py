@@ -16,7 +16,7 @@ from baton_router.config import RouterConfig
 # The chart sets these itself, or cannot serve with them: a kubelet's gRPC probe does not speak TLS, a worker is one
 # pod, and the kvstore has no volume.
 NOT_FOR_USERS = {
-    *("port", "http_port", "device", "kv", "worker_id", "memory_size", "tensor_parallel_size"),
+    *("port", "http_port", "device", "kv", "kv_port", "worker_id", "memory_size", "tensor_parallel_size"),
     *("pipeline_parallel_size", "api_key", "worker_secret", "secret", "tls_cert", "tls_key"),
     *("nnodes", "node_rank", "master_addr", "master_port", "disk_path", "disk_size"),
 }

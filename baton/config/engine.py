@@ -16,18 +16,8 @@ from baton.core.errors import BatonError
 from baton.core.parallel import Split
 
 MAX_RANKS = 256
-
-
-@dataclass(frozen=True)
-class TokenBudget:
-    """A default for --max-num-batched-tokens."""
-
-    cpu: int
-    cuda: int
-
-
-# Enough rows for the kernels to reach their peak, in a step short enough that an abort is noticed soon.
-PREFILL_BUDGET = TokenBudget(cpu=256, cuda=8192)
+# The default --max-num-batched-tokens: enough rows for the kernels' peak, in a step that notices an abort soon.
+TOKEN_BUDGET = {"cpu": 256, "cuda": 8192}
 
 
 def flag(name: str) -> str:
@@ -94,8 +84,8 @@ class EngineConfig:
     """The most tokens in a request, prompt and answer together: 32K is 32,768, and 32k is 32,000. By default, and with
     auto or -1, the model's own limit, or less if no more fits a GPU."""
     max_num_batched_tokens: int | None = None
-    """The most tokens in one step; longer prompts go in chunks. By default 256 on a CPU and 8192 on a GPU; for the
-    decode role, 128 and 2048."""
+    """The most tokens in one step; longer prompts go in chunks. By default 256 on a CPU and 8192 on a GPU. A worker
+    with streams takes fewer where --target-tpot leaves no time for them."""
     long_prefill_token_threshold: int = 0
     """The most tokens of one prompt in a step, so that short prompts can pass a long one. 0 is no limit."""
     max_num_seqs: int = 256

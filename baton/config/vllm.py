@@ -92,7 +92,7 @@ REFUSED = {
         quantization=compressed-tensors|none""",
     "weights stay on their device; spread them with --tensor-parallel-size": "cpu-offload-gb=0",
     "size the pool with --gpu-memory-utilization or --num-gpu-blocks-override": "kv-cache-memory-bytes=",
-    "KV moves through the store that --kv names; give that instead": """
+    "workers pull KV from each other as --kv-transfer says, and --kv names a store; give those instead": """
         kv-transfer-config= kv-offloading-size= kv-offloading-backend=""",
     "workers report their caches to Baton's own router; leave it out": "kv-events-config=",
     "there is no expert parallelism; leave it out, and --tensor-parallel-size splits every expert": """

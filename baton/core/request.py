@@ -8,7 +8,19 @@ from numbers import Integral
 
 from baton.core.errors import InvalidRequest, context_length_exceeded
 from baton.core.hashing import derive_seed
+from baton.core.parallel import Split
 from baton.core.sampling_params import PACKED_FIELDS, SamplingParams, check_number, given_as
+
+
+@dataclass(frozen=True)
+class Source:
+    """A worker that serves the KV blocks in its pool."""
+
+    addresses: Sequence[str]
+    """Each rank's."""
+    split: Split
+    certificate: bytes = b""
+    """The SHA-256 of its TLS certificate, if it has one."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +39,13 @@ class Request:
     log_id: str = ""
     """The API request's id, for logs only."""
     hand_off: bool = False
-    """Generate one token, save the prompt's KV to the store, and end."""
+    """Generate one token, and end once another worker can have the prompt's KV."""
+    lease: bool = False
+    """If it goes on elsewhere, keep its blocks for that worker to pull. Otherwise, wait until the store has them."""
+    source: Source | None = None
+    """Who holds its KV."""
+    load_only: bool = False
+    """Pull what the source has of it into the cache, and end."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +84,8 @@ class Finish(StrEnum):
     RULED_OUT = "ruled_out"
     """The request's own parameters leave no token to choose."""
     HANDED_BACK = "handed_back"
-    """The worker is draining."""
+    """The worker is draining, or its router asked."""
+    LOADED = "loaded"
 
 
 NOT_FINITE_MESSAGE = "No token could be chosen: the model's logits were not finite."
@@ -101,14 +120,22 @@ class Output:
     cached_tokens: int = 0
     prompt_logprobs: Sequence[TokenLogprobs] = ()
     """With the answer's first token: one for each token of the prompt but its first."""
+    computed_tokens: int = 0
+    """Of a handoff with a lease, before its first token: how much of the prompt can be pulled."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineStats:
     running: int = 0
     waiting: int = 0
+    streams: int = 0
+    """Those that take one token a step."""
     kv_blocks_used: int = 0
     kv_blocks_total: int = 0
+    prompts: int = 0
+    """Requests that got their first token here."""
+    prompt_seconds: float = 0
+    """The time of all the steps that computed prompts."""
     prompt_tokens_computed: int = 0
     prompt_tokens_loaded: int = 0
     generated_tokens: int = 0
@@ -121,8 +148,9 @@ class EngineStats:
     recomputed_after_preemption: int = 0
     recomputed_after_failed_load: int = 0
     recomputed_as_missing: int = 0
-    """Tokens of whole blocks that another worker had computed, and that the store did not have."""
+    """Tokens of whole blocks that another worker had computed, and that neither it nor the store had."""
     kv_bytes_loaded: int = 0
+    kv_bytes_pulled: int = 0
     kv_bytes_saved: int = 0
     drafts: int = 0
     """How often a step has checked drafts for a sequence."""
@@ -130,10 +158,17 @@ class EngineStats:
     accepted_draft_tokens: int = 0
     queued_tokens: int = 0
     """Tokens that are waiting to be computed, less the one of each running stream."""
+    loading_tokens: int = 0
+    """Tokens whose KV is on its way, or waits its turn."""
     seconds_per_token: float = 0
-    """To compute a prompt. Like the next, it is 0 until it has been measured."""
+    """To compute a prompt. Like the next three, it is 0 until it has been measured."""
     seconds_per_loaded_token: float = 0
+    seconds_per_pulled_token: float = 0
+    stream_seconds: float = 0
+    """Of a step with its streams and no prompt."""
     store_failing: bool = False
+    unreachable: Sequence[str] = ()
+    """The first addresses of the sources that it is leaving alone."""
 
 
 def split_choices(params: SamplingParams) -> list[SamplingParams]:

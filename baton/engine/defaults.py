@@ -4,18 +4,16 @@ from dataclasses import replace
 
 import torch
 
-from baton.config.engine import EngineConfig, TokenBudget
+from baton.config.engine import TOKEN_BUDGET, EngineConfig
 from baton.core.errors import BatonError
 from baton.kernels.device import GpuInfo
 
 _FIRST_WITH_BFLOAT16 = (8, 0)
 
 
-def settle_defaults(
-    config: EngineConfig, weight_dtype: str, gpu_info: GpuInfo | None, budget: TokenBudget
-) -> EngineConfig:
+def settle_defaults(config: EngineConfig, weight_dtype: str, gpu_info: GpuInfo | None) -> EngineConfig:
     """Fill in the settings whose defaults depend on the device."""
-    tokens = config.max_num_batched_tokens or (budget.cuda if gpu_info else budget.cpu)
+    tokens = config.max_num_batched_tokens or TOKEN_BUDGET["cuda" if gpu_info else "cpu"]
     overlaps = gpu_info is not None if config.async_scheduling is None else config.async_scheduling
     return replace(
         config,

@@ -2,15 +2,15 @@
 
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from baton.checkpoint.grammar import GrammarCompiler
-from baton.core.cache_spec import BLOCK_SIZE
 from baton.core.request import EngineStats, Finish, Limits, Output, Request
 from baton.engine.compute_rate import ComputeRate
-from baton.engine.connector.io_thread import IoThread
+from baton.engine.connector.handoffs import Handoffs, progress
 from baton.engine.connector.meta import ConnectorMeta
 from baton.engine.connector.scheduler_side import SchedulerConnector
 from baton.engine.connector.worker_side import WorkerConnector
@@ -22,6 +22,7 @@ from baton.engine.sampling.structured_output import StructuredOutputManager
 from baton.engine.scheduler import Scheduler, SchedulerConfig
 from baton.engine.sequence import Chunk, Samples
 from baton.engine.speculation.speculator import Speculator
+from baton.engine.transfer.setup import Transfers
 from baton.stores.interface import Store
 
 _DEADLINE_POLL_SECONDS = 0.05
@@ -58,6 +59,7 @@ class Engine:
         vocab_size: int,
         grammars: GrammarCompiler,
         store: Store,
+        transfers: Transfers | None,
         namespace: str,
         speculator: Speculator | None,
         profiler: Profiler | None,
@@ -70,44 +72,64 @@ class Engine:
         self.wakeup, self.profiler = threading.Event(), profiler
         self._executor, self._speculator, self._overlaps = executor, speculator, overlaps
         self._guides, self._masks = StructuredOutputManager(grammars, self.wakeup), MaskBuilder(self.wakeup)
-        self._rate, self._prompt_rate = ComputeRate(), ComputeRate()
-        self._store, self._lookups = store, IoThread("lookup", self.wakeup)
-        self._transfers = WorkerConnector(store, executor.blocks, self._rate, self.wakeup)
+        self._rate = ComputeRate()
+        self.source, self._mover = (transfers.source, transfers.mover) if transfers else (None, None)
+        for server in transfers.servers if transfers else ():
+            weakref.finalize(self, server.close)
+        self._transfers = WorkerConnector(self._mover, store, self._rate, self.wakeup)
         self._start_scheduling(config)
         self._launched: deque[Step] = deque()
         self._in_flight: _InFlight | None = None
-        self._busy_since = 0.0
-        self._handing_off: set[int] = set()
+        self._busy_since = self._streamed_at = 0.0
+        self._ticks_in_flight: deque[int] = deque()
         self._idle = True
         self._queued_at: dict[int, float] = {}
         self._queue_seconds: deque[float] = deque(maxlen=4096)
 
     @property
     def has_requests(self) -> bool:
-        return bool(self._scheduler.running or self._scheduler.waiting or self._handing_off or self._guides.waiting)
+        scheduler = self._scheduler
+        return bool(
+            scheduler.running or scheduler.waiting or scheduler.ended or self._handoffs.held or self._guides.waiting
+        )
 
     @property
     def is_moving_kv(self) -> bool:
-        return self._transfers.busy
+        return bool(self._transfers.busy or self._handoffs.leases)
+
+    @property
+    def has_streams(self) -> bool:
+        return self._scheduler.has_streams
+
+    def set_target_tpot(self, seconds: float) -> None:
+        self._scheduler.pace.target = seconds
 
     def add(self, request: Request) -> None:
         """The request must have passed `limits.check`, and have an id that is not in use."""
         (self._guides.submit if request.grammar else self._scheduler.add)(request)
-        self._queued_at[request.id] = time.monotonic()
+        if not request.load_only:
+            self._queued_at[request.id] = time.monotonic()
 
     def abort(self, request_id: int) -> None:
+        """It also ends the lease of a leg that has finished."""
         self._scheduler.abort(request_id)
         self._guides.cancel(request_id)
-        self._handing_off.discard(request_id)
+        self._handoffs.forget(request_id)
+        self._queued_at.pop(request_id, None)
+
+    def hand_back(self, request_id: int) -> None:
+        """Stop it, so that it can go on elsewhere. A later step says when its KV can be had."""
+        if request := self._guides.cancel(request_id):
+            self._scheduler.ended.append((request, Finish.HANDED_BACK))
+        self._scheduler.hand_back(request_id)
         self._queued_at.pop(request_id, None)
 
     def reset(self) -> None:
         """Forget every request and cached block. After a step is cut short, blocks may be cached but not computed."""
         self._executor.discard(self._launched)
         self._launched.clear()
-        self._transfers.start_load_kv(
-            ConnectorMeta(cancelled_loads=[each.request.id for each in self._scheduler.running])
-        )
+        self._ticks_in_flight.clear()
+        self._transfers.start_load_kv(ConnectorMeta([each.request.id for each in self._scheduler.running]), 0)
         self._queued_at.clear()
         for request_id in list(self._guides.waiting):
             self._guides.cancel(request_id)
@@ -116,6 +138,8 @@ class Engine:
         self._start_scheduling(self._scheduler.config)
 
     def step(self) -> list[Output]:
+        ticks = self._scheduler.kv_cache.ticks
+        ticks.now += 1
         for request_id, num_tokens in self._transfers.get_finished():
             self._scheduler.finish_load(request_id, num_tokens)
         refused = self._admit_guided() if self._guides.waiting else []
@@ -124,8 +148,9 @@ class Engine:
             refused.append(Output(sequence.request.id, finish=failure))
         chunks = self._scheduler.schedule()
         meta = self._connector.build_connector_meta(chunks)
-        self._transfers.start_load_kv(meta)
+        self._move_kv(meta, launches=bool(chunks))
         self._idle = not (chunks or self._in_flight or self._launched)
+        self._streamed_at *= not self._idle
         if not (self._in_flight or self._launched):
             self._busy_since = time.monotonic()
         for chunk in chunks if self._queued_at else ():
@@ -136,12 +161,16 @@ class Engine:
         # for the sample, though: penalties count them.
         if chunks:
             self._launch(chunks)
-        self._transfers.wait_for_save(meta)
         outputs = self._land()
         if self._launched and (len(self._launched) == self._scheduler.config.stages or not chunks):
             step = self._launched.popleft()
             self._in_flight = _InFlight(step, self._masks.build(step.chunks), self._executor.sample(step))
-        return refused + self._hold_handoffs(outputs if self._overlaps else self._land())
+        outputs += [] if self._overlaps else self._land()
+        self._move_kv(self._connector.build_connector_meta([]), launches=False)
+        self._handoffs.hold(self._transfers.saves_begun)
+        ended = self._handoffs.take_ended(self._transfers.saves_ended, time.monotonic())
+        self._idle &= not ended
+        return refused + outputs + ended
 
     def wait_for_work(self) -> None:
         """After a step that had nothing to do, sleep until `wakeup` is set or a transfer's deadline may have passed."""
@@ -154,15 +183,8 @@ class Engine:
         return replace(
             stats,
             waiting=stats.waiting + len(self._guides.waiting),
-            kv_load_failures=self._transfers.load_failures,
-            kv_save_failures=self._transfers.save_failures,
             kernel_fallbacks=len(self.failed_kernels),
-            kv_bytes_loaded=self._transfers.bytes_loaded,
-            kv_bytes_saved=self._transfers.bytes_saved,
-            seconds_per_token=self._prompt_rate.seconds_for(1),
-            seconds_per_loaded_token=self._transfers.seconds_per_loaded_token,
-            store_failing=self._connector.is_failing or self._transfers.is_failing,
-            **self._speculator.totals if self._speculator else {},
+            **self._transfers.stats() | (self._speculator.totals if self._speculator else {}),
         )
 
     def take_events(self) -> EngineEvents:
@@ -171,9 +193,20 @@ class Engine:
         return events
 
     def _start_scheduling(self, config: SchedulerConfig) -> None:
-        kv_cache, block_bytes = config.make_cache_manager(), [blocks.block_bytes for blocks in self._executor.blocks]
-        self._connector = SchedulerConnector(self._store, self.namespace, kv_cache, block_bytes, self._lookups)
+        kv_cache = config.make_cache_manager()
+        self._connector = SchedulerConnector(self._transfers, self.namespace, kv_cache, self._transfers.block_bytes)
         self._scheduler = Scheduler(config, kv_cache, self._connector)
+        self._handoffs = Handoffs(self._scheduler)
+        if self._mover:
+            self._mover.blocks.kv_cache = kv_cache
+
+    def _move_kv(self, meta: ConnectorMeta, *, launches: bool) -> None:
+        ticks, in_flight = self._scheduler.kv_cache.ticks, self._ticks_in_flight
+        in_flight.extend([ticks.now] * launches)
+        ticks.landed = in_flight[0] - 1 if in_flight else ticks.now
+        self._transfers.start_load_kv(meta, ticks.now)
+        self._transfers.wait_for_save(meta, ticks.now)
+        self._transfers.advance(ticks.landed)
 
     def _launch(self, chunks: list[Chunk]) -> None:
         if self._speculator:
@@ -200,22 +233,17 @@ class Engine:
         step, samples, now = flight.step, flight.read(), time.monotonic()
         if self._speculator:
             self._speculator.learn(step, samples)
+        self._ticks_in_flight.popleft()
         self._rate.record(step.tokens, now - self._busy_since)
-        if step.tokens >= BLOCK_SIZE * len(step.chunks) and not step.chunks[0].drafts:
-            self._prompt_rate.record(step.tokens, now - self._busy_since)
-        self._busy_since = now
+        sizes = {each.end - each.start for each in step.chunks}
+        streams = 1 in sizes
+        if max(sizes) > 1:
+            self._scheduler.pace.record([(c.start, c.start + c.size) for c in step.chunks], now - self._busy_since)
+        if self._streamed_at and streams:
+            self._scheduler.pace.record_gaps(now - self._streamed_at)
+        self._busy_since, self._streamed_at = now, now * streams
         if self.profiler:
             self.profiler.count_step()
         if (unmasked := flight.unmasked).failed or unmasked.late:
             samples = replace(samples, failed={**samples.failed, **unmasked.failed}, late=unmasked.late)
-        return self._scheduler.apply(samples)
-
-    def _hold_handoffs(self, outputs: list[Output]) -> list[Output]:
-        """A handoff's token goes out at once, but its leg ends only when the store has its KV."""
-        for output in outputs:
-            if output.finish is Finish.HANDED_OFF:
-                self._handing_off.add(output.request_id)
-                output.finish = None
-        saved = self._handing_off - self._transfers.saving()
-        self._handing_off -= saved
-        return outputs + [Output(request_id, finish=Finish.HANDED_OFF) for request_id in sorted(saved)]
+        return self._scheduler.apply(samples) + progress(step.chunks)

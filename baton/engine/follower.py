@@ -26,9 +26,9 @@ from baton.engine.executor.parallel_groups import Command, ParallelGroups
 from baton.engine.executor.processes import HEARTBEAT_SECONDS, SILENCE_SECONDS, heartbeat, identity
 from baton.engine.executor.rank_runner import RankRunner
 from baton.engine.executor.rendezvous import local_ranks, open_rendezvous, own_address, start_ranks
-from baton.engine.executor.split_blocks import SplitBlocks
 from baton.engine.runner import Shape
 from baton.engine.start import load_rank
+from baton.engine.transfer.setup import start_transfers
 from baton.kernels.device import Gpu, open_device
 
 log = logging.getLogger(__name__)
@@ -79,18 +79,16 @@ def _follow(order: dict[str, Any]) -> NoReturn:
     threading.Thread(
         target=_keep_heartbeat, args=(parallel, bool(config.node_rank)), name="heartbeat", daemon=True
     ).start()
-    loaded = load_rank(checkpoint, config, device, parallel, saves=plan["saves"])
-    runner, blocks = cast(RankRunner, loaded.runner), cast(list[SplitBlocks], loaded.blocks)
+    loaded = load_rank(checkpoint, config, device, parallel, moves_kv=plan["moves_kv"])
+    runner = cast(RankRunner, loaded.runner)
+    if plan["moves_kv"]:
+        start_transfers(checkpoint.config, config, loaded.pools, device, parallel)
     while True:
         command, numbers, payload = parallel.next_order()
         if command is Command.FORWARD:
             runner.follow(payload, Shape(*numbers))
-        elif command is Command.FINISH:
-            runner.finish(numbers[0])
-        elif command is Command.GATHER:
-            blocks[numbers[0]].gather(payload)
         else:
-            blocks[numbers[0]].scatter(numbers[1], payload)
+            runner.finish(numbers[0])
 
 
 def _keep_heartbeat(parallel: ParallelGroups, is_headless: bool) -> None:

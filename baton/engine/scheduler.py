@@ -13,9 +13,12 @@ from baton.core.cache_spec import BLOCK_SIZE
 from baton.core.request import EngineStats, Finish, Output, Request
 from baton.engine.kv_cache.groups import PoolConfig
 from baton.engine.kv_cache.manager import KVCacheManager
+from baton.engine.pace import Pace, StepBudget
 from baton.engine.sampling.guide import Guide
 from baton.engine.sequence import MAX_EXTRA_ROWS, Chunk, Samples, Sequence, SortKey
 
+# A peer pulls one step's KV while the next is computed. So a handoff waits for the trip of its last step's alone.
+HANDOFF_TOKENS = 2048
 _SORT_KEY = attrgetter("sort_key")
 
 
@@ -25,6 +28,8 @@ class SchedulerConfig:
     max_len: int
     token_budget: int
     max_num_seqs: int
+    handoff_budget: int = HANDOFF_TOKENS
+    """The most for prompts in a step whose KV a peer will pull."""
     long_prefill_token_threshold: int = 0
     """The most tokens of one sequence in a step, or 0 for no limit."""
     eos_token_ids: frozenset[int] = frozenset()
@@ -39,10 +44,10 @@ class SchedulerConfig:
 
 
 class Connector(Protocol):
-    """What the scheduler needs of a KV store."""
+    """What the scheduler needs of peers and of a KV store."""
 
     def get_num_new_matched_tokens(self, sequence: Sequence, num_local: int) -> int | None:
-        """How many tokens past `num_local` the store holds, in whole blocks; None while that is not yet known."""
+        """How many tokens past `num_local` can be loaded, in whole blocks; None while that is not yet known."""
 
     def update_state_after_alloc(self, sequence: Sequence, num_external: int) -> None:
         """The sequence has its blocks. Load that many tokens into them, after those that are computed."""
@@ -56,16 +61,23 @@ class Scheduler:
         self.config, self.kv_cache = config, kv_cache
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
-        self._connector = connector
+        self.pace, self._connector = Pace(), connector
+        self.ended: list[tuple[Request, Finish]] = []
+        """Legs that go on elsewhere, and loads that are over, for the caller to take."""
+        self._pinned: dict[int, list[list[int]]] = {}
         self._by_id: dict[int, Sequence] = {}
         self._arrivals = itertools.count()
         self._totals: Counter[str] = Counter()
         self._extra_rows = MAX_EXTRA_ROWS
 
+    @property
+    def has_streams(self) -> bool:
+        return any(each.num_generated and not each.loading for each in self.running)
+
     def add(self, request: Request, guide: Guide | None = None, block_hashes: Iterable[bytes] = ()) -> None:
         """`block_hashes` are those of its first blocks, if the caller has them."""
         params, token_ids = request.params, list(request.token_ids)
-        is_new = len(token_ids) == request.prompt_len
+        is_new = len(token_ids) == request.prompt_len and not request.load_only
         sort_key = SortKey(request.priority if self.config.by_priority else 0, is_new, next(self._arrivals))
         # EOS is how a grammar ends, so there it cannot be ignored.
         eos = () if params.ignore_eos and not guide else self.config.eos_token_ids
@@ -77,26 +89,40 @@ class Scheduler:
         insort(self.waiting, sequence, key=_SORT_KEY)
 
     def abort(self, request_id: int) -> None:
+        """It also frees the blocks of a leg that was handed off or back."""
         if sequence := self._by_id.get(request_id):
             self._remove(sequence)
+        elif request_id in self._pinned:
+            self.kv_cache.unpin(self._pinned.pop(request_id))
+
+    def hand_back(self, request_id: int) -> None:
+        if sequence := self._by_id.get(request_id):
+            self._hand_on(sequence, Finish.LOADED if sequence.request.load_only else Finish.HANDED_BACK)
+
+    def has_landed(self, request_id: int) -> bool:
+        """Whether the blocks that are kept for its next leg are filled."""
+        return request_id not in self._pinned or self.kv_cache.has_landed(self._pinned[request_id])
 
     def finish_load(self, request_id: int, num_tokens: int) -> None:
-        """`num_tokens` arrived from the store. Any that did not are simply computed."""
+        """`num_tokens` arrived. What a peer did not send is asked of the store, and what that did not is computed."""
         sequence = self._by_id.get(request_id)
         if not (sequence and sequence.loading):
             return
-        sequence.loading = False
-        if num_tokens < sequence.tokens_promised:
+        is_short, was_pulled = num_tokens < sequence.tokens_promised, sequence.source is not None
+        sequence.loading, sequence.source = False, None
+        if is_short:
             sequence.starting = "recomputed_after_failed_load"
-            if not self.kv_cache.can_resume(sequence, sequence.num_computed + num_tokens):
-                sequence.load_failed = True
-                self.running.remove(sequence)
-                self._requeue(sequence)
-                return
-        in_prompt = min(num_tokens, sequence.request.prompt_len - sequence.num_computed)
-        self._totals["prompt_tokens_loaded"] += max(0, in_prompt)
-        sequence.num_computed += num_tokens
-        self.kv_cache.commit(sequence)
+        if is_usable := not is_short or self.kv_cache.can_resume(sequence, sequence.num_computed + num_tokens):
+            in_prompt = min(num_tokens, sequence.request.prompt_len - sequence.num_computed)
+            self._totals["prompt_tokens_loaded"] += max(0, in_prompt)
+            sequence.num_computed += num_tokens
+            self.kv_cache.commit(sequence)
+        if sequence.request.load_only:
+            self._hand_on(sequence, Finish.LOADED)
+        elif is_short and (was_pulled or not is_usable):
+            sequence.load_failed = not was_pulled
+            self.running.remove(sequence)
+            self._requeue(sequence)
 
     def schedule(self) -> list[Chunk]:
         """The next step. It may be called once more, or once for each stage, before `apply` has had its samples."""
@@ -110,16 +136,18 @@ class Scheduler:
 
         # Each gets one token, so that a long prompt slows the streams beside it but never stops them. The rest of the
         # budget goes in order, to running and waiting sequences alike.
-        spare, admits = self.config.token_budget - len(ready), preemptions == self._totals["preemptions"]
+        budget, admits = self._budget(ready), preemptions == self._totals["preemptions"]
         chunks: list[Chunk] = []
         self._extra_rows = MAX_EXTRA_ROWS
         for sequence in ready:
-            if admits and sequence.num_tokens - sequence.num_computed > 1:
-                spare = self._admit(chunks, spare, ahead_of=sequence)
-            chunks.append(chunk := self._take(sequence, 1 + spare))
-            spare -= chunk.end - chunk.start - 1
+            if sequence.num_tokens - sequence.num_computed == 1:
+                chunks.append(self._take(sequence, 1))
+                continue
+            if admits:
+                self._admit(chunks, budget, ahead_of=sequence)
+            chunks.append(self._take_within(sequence, budget, reserved=1))
         if admits:
-            self._admit(chunks, spare)
+            self._admit(chunks, budget)
         return chunks
 
     def room_for_drafts(self, tokens: int) -> int:
@@ -159,7 +187,11 @@ class Scheduler:
                 self.kv_cache.commit(sequence)
             if token_id in sequence.stop_ids or length == sequence.final_length:
                 finish = Finish.STOP if token_id in sequence.stop_ids else sequence.final_reason
-                self._remove(sequence)
+                if finish is Finish.HANDED_OFF:
+                    self._hand_on(sequence, finish)
+                    finish = None  # its token goes out at once, and its end when the next leg can begin
+                else:
+                    self._remove(sequence)
             report = (logprobs[index],) if index in logprobs else ()
             outputs.append(Output(sequence.request.id, (token_id,), report, finish, sequence.cached_tokens or 0))
             if sequence.prompt_logprobs is not None:
@@ -185,16 +217,38 @@ class Scheduler:
         return Chunk(sequence, last - 1, last, samples=True)
 
     def stats(self) -> EngineStats:
-        left = [each.num_tokens - each.num_computed for each in self.running + self.waiting if not each.loading]
-        queued = sum(left) - left.count(1)
+        queued = loading = streams = context = 0
+        for each in self.running + self.waiting:
+            if (left := each.num_tokens - each.num_computed) == 1:
+                streams, context = streams + 1, context + each.num_tokens
+            elif each.loading or (each.source and (each.num_generated or each.request.load_only)):
+                loading += each.tokens_promised if each.loading else left
+            else:
+                queued += left
         return EngineStats(
             running=len(self.running),
             waiting=len(self.waiting),
             kv_blocks_used=self.kv_cache.num_used,
             kv_blocks_total=self.kv_cache.num_blocks,
             queued_tokens=queued,
+            loading_tokens=loading,
+            streams=streams,
+            prompt_seconds=self.pace.prompt_seconds,
+            seconds_per_token=self.pace.seconds_per_token,
+            stream_seconds=self.pace.fit.seconds(streams, context) if streams else 0,
             **self._totals,  # type: ignore[arg-type]
         )
+
+    def _budget(self, ready: list[Sequence]) -> StepBudget:
+        """Time counts only where a stream would feel it."""
+        tokens, seconds = self.config.token_budget - len(ready), math.inf
+        if any(each.request.hand_off and each.request.lease for each in (*ready[-1:], *self.waiting[:1])):
+            tokens = min(tokens, self.config.handoff_budget)
+        if self.pace.target < math.inf:
+            streams = [each.num_tokens for each in ready if each.num_tokens - each.num_computed == 1]
+            if streams and (self.waiting or len(streams) < len(ready)):
+                seconds = self.pace.spare_seconds(len(streams), sum(streams))
+        return StepBudget(tokens, self.pace, seconds)
 
     def _next_in_pipeline(self) -> Iterator[Sequence]:
         """Those whose tokens are all known, but of the streams only a stage's share, so that every stage has work."""
@@ -206,6 +260,7 @@ class Scheduler:
                 yield sequence
 
     def _begin(self, sequence: Sequence) -> None:
+        self._totals["prompts"] += 1
         queue = self.running if sequence.tables else self.waiting
         queue.remove(sequence)
         sequence.sort_key = sequence.sort_key._replace(is_new=False)
@@ -228,14 +283,11 @@ class Scheduler:
         start = sequence.num_computed
         return self.kv_cache.allocate(sequence, start, start + 1) > start
 
-    def _admit(self, chunks: list[Chunk], budget: int, ahead_of: Sequence | None = None) -> int:
-        """Start waiting sequences in order, and return the budget that is left.
-
-        One that is waiting for the store counts as running, and lets others by.
-        """
+    def _admit(self, chunks: list[Chunk], budget: StepBudget, ahead_of: Sequence | None = None) -> None:
+        """Start waiting sequences in order. One that is waiting for a load counts as running, and lets others by."""
         places = min(self.config.max_num_seqs, self.config.token_budget) - len(self.running)
         for sequence in self.waiting[:places]:
-            if not budget or (ahead_of and sequence.sort_key > ahead_of.sort_key):
+            if not budget.most(0) or (ahead_of and sequence.sort_key > ahead_of.sort_key):
                 break
             # One that was preempted may still have a token in flight.
             if len(sequence.token_ids) < sequence.num_tokens or sequence.awaits_mask:
@@ -249,18 +301,31 @@ class Scheduler:
             if external is None:
                 continue
             external *= bool(most) and not sequence.load_failed  # it still has to ask, to learn what needs saving
-            if not self.kv_cache.admit(sequence, hit + external):
-                break
+            load_only = sequence.request.load_only
+            if (load_only and not external) or not self.kv_cache.admit(sequence, hit + external):
+                if not load_only:
+                    break
+                self._hand_on(sequence, Finish.LOADED)  # it is worth no wait
+                continue
             self.waiting.remove(sequence)
             insort(self.running, sequence, key=_SORT_KEY)
             sequence.num_computed, sequence.loading = hit, external > 0
             sequence.tokens_promised, sequence.load_failed = external, False
-            self._totals.update(prefix_cache_queries=sequence.num_tokens, prefix_cache_hits=hit)
+            if not load_only:
+                self._totals.update(prefix_cache_queries=sequence.num_tokens, prefix_cache_hits=hit)
             self._connector.update_state_after_alloc(sequence, external)
             if not sequence.loading:
-                chunks.append(chunk := self._take(sequence, budget))
-                budget -= chunk.end - chunk.start
-        return budget
+                chunks.append(self._take_within(sequence, budget, reserved=0))
+
+    def _take_within(self, sequence: Sequence, budget: StepBudget, reserved: int) -> Chunk:
+        # What is left of a stream's last block after a load is too little to be worth a pause.
+        if sequence.num_generated and sequence.num_tokens - sequence.num_computed <= self.config.block_size:
+            chunk = self._take(sequence, reserved + budget.tokens)
+            budget.tokens -= chunk.end - chunk.start - reserved
+        else:
+            chunk = self._take(sequence, max(1, reserved + budget.most(sequence.num_computed)))
+            budget.spend(chunk.start + reserved, chunk.end, is_cut_short=not chunk.samples)
+        return chunk
 
     def _take(self, sequence: Sequence, most: int) -> Chunk:
         start, length, size = sequence.num_computed, sequence.num_tokens, self.config.block_size
@@ -293,6 +358,12 @@ class Scheduler:
         del self._by_id[sequence.request.id]
         sequence.ended = True
         self._release(sequence)
+
+    def _hand_on(self, sequence: Sequence, finish: Finish) -> None:
+        self._remove(sequence)
+        self.ended.append((sequence.request, finish))
+        if finish is not Finish.LOADED:
+            self._pinned[sequence.request.id] = self.kv_cache.pin(sequence)
 
     def _preempt(self, sequence: Sequence) -> None:
         self._requeue(sequence)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from baton.core.hashing import UINT64
-from baton.core.request import Finish, Request, TokenLogprobs
+from baton.core.request import Finish, Request, Source, TokenLogprobs
 
 if TYPE_CHECKING:
     from baton.engine.sampling.guide import Guide
@@ -90,7 +90,9 @@ class Sequence:
     """The positions, in order, from which a later request is likely to go on."""
     block_hashes: list[bytes] = field(default_factory=list)
     loading: bool = False
-    """Its next blocks are on their way from the store."""
+    """Its next blocks are on their way."""
+    source: Source | None = field(init=False)
+    """The request's, until it has been tried."""
     tokens_promised: int = 0
     load_failed: bool = False
     """It lost its blocks over that, and will compute what the pool lacks."""
@@ -110,7 +112,7 @@ class Sequence:
     """Its logits need no adjustment and no report."""
 
     def __post_init__(self) -> None:
-        p, self.num_tokens = self.request.params, len(self.token_ids)
+        p, self.num_tokens, self.source = self.request.params, len(self.token_ids), self.request.source
         temperature = p.temperature if p.temperature >= _GREEDY_BELOW else 0
         self.sampling_record = struct.pack("<Qqfff", (p.seed or 0) & UINT64, p.top_k, temperature, p.top_p, p.min_p)
         self.is_penalized = bool(p.presence_penalty or p.frequency_penalty or p.repetition_penalty != 1)

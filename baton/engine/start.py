@@ -1,6 +1,7 @@
 """Starts an engine. It reads from top to bottom: settle the settings, start the ranks, load each, and assemble."""
 
 import logging
+import secrets
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -13,7 +14,7 @@ from baton.checkpoint.files import Checkpoint
 from baton.checkpoint.grammar import GrammarCompiler
 from baton.checkpoint.registry import FAMILIES
 from baton.checkpoint.speculative import Speculation, open_speculation
-from baton.config.engine import PREFILL_BUDGET, EngineConfig, TokenBudget
+from baton.config.engine import EngineConfig
 from baton.config.profiler import parse_profiler_config
 from baton.core.cache_spec import BLOCK_SIZE, AttentionSpec
 from baton.core.errors import BatonError
@@ -26,23 +27,25 @@ from baton.engine.executor.multiproc import MultiprocExecutor
 from baton.engine.executor.parallel_groups import ParallelGroups
 from baton.engine.executor.processes import RankProcesses
 from baton.engine.executor.rank_runner import RankRunner
-from baton.engine.executor.split_blocks import split_blocks
 from baton.engine.inputs import StepLimits
 from baton.engine.kv_cache.capacity import (
-    MAX_QUEUED_SAVE_BYTES,
     Capacity,
     longest_request,
     plan_capacity,
     plan_gpu_capacity,
     pool_configs,
+    transfer_bytes,
 )
 from baton.engine.kv_cache.namespace import kv_namespace
-from baton.engine.kv_cache.tensors import Blocks, KVCache, WithExtraLayer
+from baton.engine.kv_cache.tensors import GroupTensors, KVCache
 from baton.engine.profiler import Profiler
 from baton.engine.runner import Runner
-from baton.engine.scheduler import SchedulerConfig
+from baton.engine.scheduler import HANDOFF_TOKENS, SchedulerConfig
 from baton.engine.speculation.proposer import Proposer
 from baton.engine.speculation.setup import load_drafter, make_speculator
+from baton.engine.transfer.messages import PeerConfig, Plan
+from baton.engine.transfer.setup import start_transfers
+from baton.engine.transfer.sharding import Part
 from baton.kernels.backends import create_cpu_ops, create_gpu_ops
 from baton.kernels.device import Device, Gpu, open_device
 from baton.kernels.interface import Ops
@@ -57,7 +60,8 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class LoadedRank:
     runner: Runner
-    blocks: list[Blocks]
+    pools: list[list[GroupTensors]]
+    """For each cache group, the tensors of a block's parts. A draft head's KV travels with the first group's."""
     capacity: Capacity
     proposer: Proposer | None
     failed_kernels: list[str]
@@ -69,18 +73,22 @@ def start_engine(
     store: Store = NO_STORE,
     ops: Ops | None = None,
     device: Device | None = None,
-    default_budget: TokenBudget = PREFILL_BUDGET,
     on_lost_rank: Callable[[str], object] = log.error,
     shared_weights: Path | None = None,
+    peers: PeerConfig | None = None,
+    store_url: str | None = None,
 ) -> Engine:
     """`on_lost_rank` is called from another thread, since the step's own may be stuck.
 
-    Engines on a CPU that name one folder for `shared_weights` hold one copy between them.
+    Engines on a CPU that name one folder for `shared_weights` hold one copy between them. With `peers` it serves its
+    blocks to other engines, and with the `store_url` its other ranks on this host use the store too.
     """
     if config.node_rank:
         raise BatonError("only the host with --node-rank 0 takes requests; give the others --headless.")
-    model, device, saves = checkpoint.config, device or open_device(config.device), store is not NO_STORE
-    config = settle_defaults(config, model.dtype, device.info if isinstance(device, Gpu) else None, default_budget)
+    model, device = checkpoint.config, device or open_device(config.device)
+    moves_kv = store is not NO_STORE or peers is not None
+    handoff_budget = config.max_num_batched_tokens or HANDOFF_TOKENS
+    config = settle_defaults(config, model.dtype, device.info if isinstance(device, Gpu) else None)
     if config.device == "cuda" and config.dtype == "float16" and not FAMILIES[model.architecture].fits_float16:
         raise BatonError(f"{model.architecture} overflows in float16; pass --dtype bfloat16 or float32.")
     model.check_split(config.split)
@@ -89,28 +97,34 @@ def start_engine(
 
     ranks = None
     if config.split.ranks > 1:
-        ranks = RankProcesses(checkpoint, config, count_gpus(config), device, on_lost_rank, saves=saves)
+        ranks = RankProcesses(checkpoint, config, count_gpus(config), device, on_lost_rank, moves_kv=moves_kv)
     with ranks.starting() if ranks else nullcontext():
         parallel = ranks.parallel if ranks else None
         try:
-            own = load_rank(checkpoint, config, device, parallel, speculation, ops, shared_weights, saves=saves)
+            own = load_rank(checkpoint, config, device, parallel, speculation, ops, shared_weights, moves_kv=moves_kv)
         except torch.OutOfMemoryError as error:
             raise BatonError(
                 f"the GPU ran out of memory at start; lower --max-num-batched-tokens "
                 f"({config.max_num_batched_tokens}), --max-num-seqs ({config.max_num_seqs}) or "
                 f"--gpu-memory-utilization ({config.gpu_memory_utilization:g})."
             ) from error
+        head = speculation.checkpoint if speculation and own.proposer and own.proposer.cache else None
+        namespace, transfers = kv_namespace(checkpoint, config, head) if moves_kv else "", None
+        if moves_kv:
+            heads = [(pool.layers, part) for pool in own.pools[0][1:] for part in pool.parts]
+            extra = [Part(f"eagle.{layers[0]}", part.dtype, part.shape(len(layers))) for layers, part in heads]
+            plan = Plan(namespace, extra, secrets.token_bytes(), peers, store_url)
+            transfers = start_transfers(model, config, own.pools, device, parallel, plan, store)
     if ranks and isinstance(own.runner, RankRunner):
-        executor: Executor = MultiprocExecutor(own.runner, own.blocks, device, ranks)
+        executor: Executor = MultiprocExecutor(own.runner, device, ranks)
     else:
-        executor = Executor(own.runner, own.blocks, device)
+        executor = Executor(own.runner, device)
     if own.capacity.max_len < longest_request(config, model):
         log.warning("The KV pool limits a request to %d tokens", own.capacity.max_len)
 
-    pools, speculator, head = list(pool_configs(model, own.capacity, config.kv_dtype)), None, None
+    pools, speculator = list(pool_configs(model, own.capacity, config.kv_dtype)), None
     if speculation and own.proposer:
         speculator = make_speculator(own.proposer, executor, adaptive=speculation.config.adaptive)
-        head = speculation.checkpoint if own.proposer.cache else None
         if own.proposer.has_kv and isinstance(spec := pools[0].spec, AttentionSpec):  # it may see past the window
             pools[0] = replace(pools[0], spec=AttentionSpec(spec.kv_heads, spec.head_dim))
     scheduling = SchedulerConfig(
@@ -118,6 +132,7 @@ def start_engine(
         max_len=own.capacity.max_len,
         token_budget=own.runner.limits.tokens,
         max_num_seqs=config.max_num_seqs,
+        handoff_budget=handoff_budget,
         long_prefill_token_threshold=config.long_prefill_token_threshold,
         eos_token_ids=checkpoint.eos_token_ids,
         prefix_caching=config.enable_prefix_caching,
@@ -131,7 +146,8 @@ def start_engine(
         vocab_size=checkpoint.vocab_size,
         grammars=GrammarCompiler(checkpoint),
         store=store,
-        namespace=kv_namespace(checkpoint, config, head) if saves else "",
+        transfers=transfers,
+        namespace=namespace,
         speculator=speculator,
         profiler=profiler,
         overlaps=bool(config.async_scheduling),
@@ -148,7 +164,7 @@ def load_rank(
     ops: Ops | None = None,
     shared_weights: Path | None = None,
     *,
-    saves: bool,
+    moves_kv: bool,
 ) -> LoadedRank:
     """Every rank calls it, with settled defaults. Only rank 0 has a `speculation`."""
     shape, gpu, dtype = checkpoint.config, device if isinstance(device, Gpu) else None, config.kv_dtype
@@ -189,8 +205,7 @@ def load_rank(
         unplanned = max(0, gpu.held_bytes() - held - shape.weight_bytes(config.dtype) // config.split.ranks)
         with phase("Measured the largest step"):
             working = gpu.peak_bytes(lambda: make_runner((0,) * len(shape.cache_groups), longest).run_largest_step())
-        # Blocks that wait for the store wait on the GPU.
-        capacity = plan_pools(unplanned + working + saves * MAX_QUEUED_SAVE_BYTES // config.split.ranks)
+        capacity = plan_pools(unplanned + working + moves_kv * transfer_bytes(shape, dtype))
     if parallel:
         blocks, *others = map(parallel.all_reduce_min, capacity.pool_sizes)
         capacity = Capacity(blocks, min(capacity.max_len, blocks * BLOCK_SIZE), tuple(others))
@@ -212,12 +227,10 @@ def load_rank(
         with phase("Captured the graphs"):
             runner.capture_graphs(gpu)
 
-    whole: list[Blocks] = [
-        *(split_blocks(runner.cache.groups, parallel, shape, dtype) if parallel else runner.cache.groups)
-    ]
+    pools = [[group] for group in runner.cache.groups]
     if proposer and proposer.cache:
-        whole[0] = WithExtraLayer(whole[0], proposer.cache.groups[0])
-    return LoadedRank(runner, whole, capacity, proposer, failed)
+        pools[0].append(proposer.cache.groups[0])
+    return LoadedRank(runner, pools, capacity, proposer, failed)
 
 
 def _within(checkpoint: Checkpoint, longest: int) -> Checkpoint:

@@ -1,8 +1,9 @@
 """Streams, events, graphs and pinned memory. Nothing else needs a GPU to run, so tests fake only its `cuda`."""
 
 import gc
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -49,8 +50,11 @@ class Device:
     def record(self) -> Event:
         return _Done()
 
-    def side_stream(self, after: Event) -> AbstractContextManager[None]:
-        """Work queued inside runs beside the steps, but not before `after`."""
+    def pin(self, memory: np.ndarray[Any, Any]) -> None:
+        """Make that memory pinned, for as long as it lives."""
+
+    def side_stream(self) -> AbstractContextManager[None]:
+        """Work queued inside runs beside the steps."""
         return nullcontext()
 
     def nvtx_range(self, name: str) -> AbstractContextManager[None]:
@@ -62,9 +66,16 @@ class Device:
         host.numpy()[...] = array
         return host.to(self.torch_device, non_blocking=True)
 
-    def download(self, tensor: Tensor, into: Tensor | None = None) -> Tensor:
-        """A tensor on the host, which holds the values once a later event has passed. It may be `into`, if pinned."""
+    def download(self, tensor: Tensor) -> Tensor:
+        """A tensor on the host, which holds the values once a later event has passed."""
         return tensor
+
+    def copy_to_host(self, tensor: Tensor, target: np.ndarray[Any, Any]) -> None:
+        """Like the next, it is done once a later event has passed."""
+        target[...] = tensor.numpy()  # a torch copy from an I/O thread would start a second thread pool
+
+    def copy_from_host(self, source: np.ndarray[Any, Any]) -> Tensor:
+        return torch.from_numpy(source).to(self.torch_device, non_blocking=True)
 
     def release_graphs(self) -> None:
         """None may be replayed after this."""
@@ -100,18 +111,23 @@ class Gpu(Device):
     def record(self) -> Event:
         return self.cuda.current_stream().record_event()  # type: ignore[no-any-return]
 
-    @contextmanager
-    def side_stream(self, after: Any) -> Iterator[None]:
-        self._side_stream.wait_event(after)
-        with self.cuda.stream(self._side_stream):
-            yield
+    def pin(self, memory: np.ndarray[Any, Any]) -> None:
+        runtime, address = self.cuda.cudart(), memory.ctypes.data  # type: ignore[no-untyped-call]
+        if error := int(runtime.cudaHostRegister(address, memory.nbytes, 0)):
+            raise BatonError(f"CUDA cannot pin {memory.nbytes >> 20} MiB of host memory (error {error}).")
+        weakref.finalize(memory, runtime.cudaHostUnregister, address).atexit = False
+
+    def side_stream(self) -> AbstractContextManager[None]:
+        return self.cuda.stream(self._side_stream)
 
     def nvtx_range(self, name: str) -> AbstractContextManager[None]:
         return self.cuda.nvtx.range(name)
 
-    def download(self, tensor: Tensor, into: Tensor | None = None) -> Tensor:
-        into = self.pinned(tuple(tensor.shape), tensor.dtype) if into is None else into
-        return into.copy_(tensor, non_blocking=True)
+    def download(self, tensor: Tensor) -> Tensor:
+        return self.pinned(tuple(tensor.shape), tensor.dtype).copy_(tensor, non_blocking=True)
+
+    def copy_to_host(self, tensor: Tensor, target: np.ndarray[Any, Any]) -> None:
+        torch.from_numpy(target).copy_(tensor.contiguous(), non_blocking=True)
 
     def capture(self, work: Callable[[], object]) -> Callable[[], None]:
         """A call that queues the same kernels again, on the same addresses. `work` first runs once to warm up."""

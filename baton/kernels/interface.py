@@ -93,8 +93,11 @@ class Embedding(Protocol):
 class TensorPool(Protocol):
     """The blocks of a cache group's layers, laid out as a backend likes."""
 
-    def gather(self, blocks: Tensor) -> list[Tensor]:
-        """A contiguous copy of each of the spec's parts, as [blocks, *part.shape(layers)]."""
+    def gather(self, blocks: Tensor, into: list[Tensor] | None = None) -> list[Tensor]:
+        """A contiguous copy of each of the spec's parts, as [blocks, *part.shape(layers)].
+
+        `into` is host memory of those shapes. A pool that can fill it directly does, and returns that very list.
+        """
 
     def scatter(self, blocks: Tensor, parts: Sequence[Tensor]) -> None:
         """The reverse of `gather`. Another thread may call it during a step that does not use those blocks."""

@@ -41,12 +41,15 @@ class StatePool:
         self._parts = [_zeros((blocks, *part.shape(layers)), torch.device(device)) for part in spec.parts("float32")]
         self.conv, self.state = (part[:, 0] for part in self._parts)
 
-    def gather(self, blocks: Tensor) -> list[Tensor]:
+    def gather(self, blocks: Tensor, into: list[Tensor] | None = None) -> list[Tensor]:
         """A copy of each part, as [len(blocks), *part.shape(layers)]. `blocks` is on the pool's device."""
-        if self.state.is_cpu:
-            # By numpy: a torch copy from the loader's thread would start a second thread pool against the kernels'.
-            return [torch.from_numpy(own.numpy()[blocks.numpy()]) for own in self._parts]
-        return [own.index_select(0, blocks) for own in self._parts]
+        if not self.state.is_cpu:
+            return [own.index_select(0, blocks) for own in self._parts]
+        into = into or [own.new_empty(len(blocks), *own.shape[1:]) for own in self._parts]
+        # By numpy: a torch copy from an I/O thread would start a second thread pool against the kernels'.
+        for own, target in zip(self._parts, into, strict=True):
+            np.take(own.numpy(), blocks.numpy(), axis=0, out=target.numpy(), mode="clip")
+        return into
 
     def scatter(self, blocks: Tensor, parts: Sequence[Tensor]) -> None:
         for own, part in zip(self._parts, parts, strict=True):

@@ -1,11 +1,14 @@
 """Between Baton's own types and their messages."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any
 
 from baton.core.errors import InvalidRequest
-from baton.core.request import EngineStats, Finish, Output, Request, TokenLogprobs
+from baton.core.host.network import join_address
+from baton.core.parallel import Split
+from baton.core.request import EngineStats, Finish, Output, Request, Source, TokenLogprobs
 from baton.core.sampling_params import PACKED_FIELDS, WORKER_FIELDS, SamplingParams
 from baton.rpc import worker_pb2 as pb
 
@@ -27,6 +30,9 @@ def request_to_wire(request: Request, *, may_refuse: bool = False) -> pb.Submit:
         hand_off=request.hand_off,
         log_id=request.log_id,
         may_refuse=may_refuse,
+        lease=request.lease,
+        source=source_to_wire(request.source),
+        load_only=request.load_only,
     )
 
 
@@ -41,7 +47,29 @@ def request_from_wire(submit: pb.Submit) -> Request:
         grammar=submit.grammar,
         hand_off=submit.hand_off,
         log_id=submit.log_id,
+        lease=submit.lease,
+        source=source_from_wire(submit.source),
+        load_only=submit.load_only,
     )
+
+
+def source_to_wire(source: Source | None) -> pb.Source | None:
+    if not source:
+        return None
+    return pb.Source(
+        addresses=source.addresses, tensor_parallel_size=source.split.tensor, certificate=source.certificate
+    )
+
+
+def source_from_wire(source: pb.Source, host: str = "") -> Source | None:
+    """`host` is for the addresses that have none."""
+    if not (source.addresses and source.tensor_parallel_size):
+        return None
+    addresses = [
+        join_address(host, int(each[1:])) if re.fullmatch(r":\d+", each) else each for each in source.addresses
+    ]
+    split = Split(source.tensor_parallel_size, max(1, len(addresses) // source.tensor_parallel_size))
+    return Source(tuple(addresses), split, source.certificate)
 
 
 def output_to_wire(output: Output, request_id: int) -> pb.Output:
@@ -51,6 +79,7 @@ def output_to_wire(output: Output, request_id: int) -> pb.Output:
         logprobs=[_logprobs_to_wire(logprobs) for logprobs in output.logprobs],
         finish=output.finish.name if output.finish else None,
         cached_tokens=output.cached_tokens,
+        computed_tokens=output.computed_tokens,
         prompt_logprobs=list(map(_logprobs_to_wire, output.prompt_logprobs)) if output.prompt_logprobs else None,
     )
     if output.finish in _OLDER_FINISH:
@@ -59,7 +88,7 @@ def output_to_wire(output: Output, request_id: int) -> pb.Output:
 
 
 def output_from_wire(output: pb.Output) -> Output:
-    result = Output(output.id, output.token_ids[:], (), None, output.cached_tokens)
+    result = Output(output.id, output.token_ids[:], (), None, output.cached_tokens, (), output.computed_tokens)
     if output.finish:
         result.finish = _FINISH_BY_NUMBER.get(output.exact_finish) or _FINISH_BY_NUMBER.get(output.finish)
     if output.logprobs:
@@ -74,7 +103,9 @@ def stats_to_wire(stats: EngineStats) -> pb.Status:
 
 
 def stats_from_wire(status: pb.Status) -> EngineStats:
-    return EngineStats(**{field.name: getattr(status, field.name) for field in fields(EngineStats)})
+    values = {field.name: getattr(status, field.name) for field in fields(EngineStats)}
+    values["unreachable"] = tuple(status.unreachable)
+    return EngineStats(**values)
 
 
 def refusal_to_wire(error: InvalidRequest) -> pb.Refusal:

@@ -22,6 +22,7 @@ class Finish(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     NOT_FINITE: _ClassVar[Finish]
     HANDED_BACK: _ClassVar[Finish]
     GRAMMAR_FAILED: _ClassVar[Finish]
+    LOADED: _ClassVar[Finish]
     RULED_OUT: _ClassVar[Finish]
     GRAMMAR_TOO_COSTLY: _ClassVar[Finish]
 SERVING: State
@@ -34,20 +35,27 @@ HANDED_OFF: Finish
 NOT_FINITE: Finish
 HANDED_BACK: Finish
 GRAMMAR_FAILED: Finish
+LOADED: Finish
 RULED_OUT: Finish
 GRAMMAR_TOO_COSTLY: Finish
 
 class ToWorker(_message.Message):
-    __slots__ = ("submit", "abort", "resend_cache", "profile")
+    __slots__ = ("submit", "abort", "resend_cache", "profile", "hand_back", "set_role", "target_tpot")
     SUBMIT_FIELD_NUMBER: _ClassVar[int]
     ABORT_FIELD_NUMBER: _ClassVar[int]
     RESEND_CACHE_FIELD_NUMBER: _ClassVar[int]
     PROFILE_FIELD_NUMBER: _ClassVar[int]
+    HAND_BACK_FIELD_NUMBER: _ClassVar[int]
+    SET_ROLE_FIELD_NUMBER: _ClassVar[int]
+    TARGET_TPOT_FIELD_NUMBER: _ClassVar[int]
     submit: Submit
     abort: int
     resend_cache: bool
     profile: bool
-    def __init__(self, submit: _Optional[_Union[Submit, _Mapping]] = ..., abort: _Optional[int] = ..., resend_cache: bool = ..., profile: bool = ...) -> None: ...
+    hand_back: int
+    set_role: str
+    target_tpot: float
+    def __init__(self, submit: _Optional[_Union[Submit, _Mapping]] = ..., abort: _Optional[int] = ..., resend_cache: bool = ..., profile: bool = ..., hand_back: _Optional[int] = ..., set_role: _Optional[str] = ..., target_tpot: _Optional[float] = ...) -> None: ...
 
 class ToRouter(_message.Message):
     __slots__ = ("hello", "status", "verdict", "cache", "outputs")
@@ -64,7 +72,7 @@ class ToRouter(_message.Message):
     def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., status: _Optional[_Union[Status, _Mapping]] = ..., verdict: _Optional[_Union[Verdict, _Mapping]] = ..., cache: _Optional[_Union[CacheUpdate, _Mapping]] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ...) -> None: ...
 
 class Submit(_message.Message):
-    __slots__ = ("id", "token_ids", "prompt_len", "params", "priority", "cache_salt", "hand_off", "may_refuse", "log_id", "grammar")
+    __slots__ = ("id", "token_ids", "prompt_len", "params", "priority", "cache_salt", "hand_off", "may_refuse", "log_id", "grammar", "lease", "source", "load_only")
     ID_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LEN_FIELD_NUMBER: _ClassVar[int]
@@ -75,6 +83,9 @@ class Submit(_message.Message):
     MAY_REFUSE_FIELD_NUMBER: _ClassVar[int]
     LOG_ID_FIELD_NUMBER: _ClassVar[int]
     GRAMMAR_FIELD_NUMBER: _ClassVar[int]
+    LEASE_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    LOAD_ONLY_FIELD_NUMBER: _ClassVar[int]
     id: int
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     prompt_len: int
@@ -85,7 +96,20 @@ class Submit(_message.Message):
     may_refuse: bool
     log_id: str
     grammar: str
-    def __init__(self, id: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_len: _Optional[int] = ..., params: _Optional[_Union[Sampling, _Mapping]] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., hand_off: bool = ..., may_refuse: bool = ..., log_id: _Optional[str] = ..., grammar: _Optional[str] = ...) -> None: ...
+    lease: bool
+    source: Source
+    load_only: bool
+    def __init__(self, id: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_len: _Optional[int] = ..., params: _Optional[_Union[Sampling, _Mapping]] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., hand_off: bool = ..., may_refuse: bool = ..., log_id: _Optional[str] = ..., grammar: _Optional[str] = ..., lease: bool = ..., source: _Optional[_Union[Source, _Mapping]] = ..., load_only: bool = ...) -> None: ...
+
+class Source(_message.Message):
+    __slots__ = ("addresses", "tensor_parallel_size", "certificate")
+    ADDRESSES_FIELD_NUMBER: _ClassVar[int]
+    TENSOR_PARALLEL_SIZE_FIELD_NUMBER: _ClassVar[int]
+    CERTIFICATE_FIELD_NUMBER: _ClassVar[int]
+    addresses: _containers.RepeatedScalarFieldContainer[str]
+    tensor_parallel_size: int
+    certificate: bytes
+    def __init__(self, addresses: _Optional[_Iterable[str]] = ..., tensor_parallel_size: _Optional[int] = ..., certificate: _Optional[bytes] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "seed", "logprobs", "max_tokens", "min_tokens", "ignore_eos", "stop_token_ids", "prompt_logprobs", "allowed_token_ids", "bad_words_token_ids")
@@ -133,7 +157,7 @@ class Sampling(_message.Message):
     def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., seed: _Optional[int] = ..., logprobs: _Optional[int] = ..., max_tokens: _Optional[int] = ..., min_tokens: _Optional[int] = ..., ignore_eos: bool = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., prompt_logprobs: _Optional[int] = ..., allowed_token_ids: _Optional[bytes] = ..., bad_words_token_ids: _Optional[bytes] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("protocol", "id", "role", "pid", "model", "tokenizer_digest", "namespace", "max_len", "problem", "max_num_seqs", "http_port", "shares_cores", "features", "can_profile")
+    __slots__ = ("protocol", "id", "role", "pid", "model", "tokenizer_digest", "namespace", "max_len", "problem", "max_num_seqs", "http_port", "shares_cores", "features", "can_profile", "weights", "kv_namespace", "source", "first_role", "tensor_parallel_size", "pipeline_parallel_size")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
@@ -148,6 +172,12 @@ class Hello(_message.Message):
     SHARES_CORES_FIELD_NUMBER: _ClassVar[int]
     FEATURES_FIELD_NUMBER: _ClassVar[int]
     CAN_PROFILE_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    KV_NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    FIRST_ROLE_FIELD_NUMBER: _ClassVar[int]
+    TENSOR_PARALLEL_SIZE_FIELD_NUMBER: _ClassVar[int]
+    PIPELINE_PARALLEL_SIZE_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     id: str
     role: str
@@ -162,10 +192,16 @@ class Hello(_message.Message):
     shares_cores: bool
     features: _containers.RepeatedScalarFieldContainer[str]
     can_profile: bool
-    def __init__(self, protocol: _Optional[int] = ..., id: _Optional[str] = ..., role: _Optional[str] = ..., pid: _Optional[int] = ..., model: _Optional[str] = ..., tokenizer_digest: _Optional[str] = ..., namespace: _Optional[str] = ..., max_len: _Optional[int] = ..., problem: _Optional[str] = ..., max_num_seqs: _Optional[int] = ..., http_port: _Optional[int] = ..., shares_cores: bool = ..., features: _Optional[_Iterable[str]] = ..., can_profile: bool = ...) -> None: ...
+    weights: str
+    kv_namespace: str
+    source: Source
+    first_role: str
+    tensor_parallel_size: int
+    pipeline_parallel_size: int
+    def __init__(self, protocol: _Optional[int] = ..., id: _Optional[str] = ..., role: _Optional[str] = ..., pid: _Optional[int] = ..., model: _Optional[str] = ..., tokenizer_digest: _Optional[str] = ..., namespace: _Optional[str] = ..., max_len: _Optional[int] = ..., problem: _Optional[str] = ..., max_num_seqs: _Optional[int] = ..., http_port: _Optional[int] = ..., shares_cores: bool = ..., features: _Optional[_Iterable[str]] = ..., can_profile: bool = ..., weights: _Optional[str] = ..., kv_namespace: _Optional[str] = ..., source: _Optional[_Union[Source, _Mapping]] = ..., first_role: _Optional[str] = ..., tensor_parallel_size: _Optional[int] = ..., pipeline_parallel_size: _Optional[int] = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("running", "waiting", "kv_blocks_used", "kv_blocks_total", "prompt_tokens_computed", "prompt_tokens_loaded", "generated_tokens", "preemptions", "kv_load_failures", "kv_save_failures", "kernel_fallbacks", "prefix_cache_queries", "prefix_cache_hits", "recomputed_after_preemption", "recomputed_after_failed_load", "recomputed_as_missing", "kv_bytes_loaded", "kv_bytes_saved", "drafts", "draft_tokens", "accepted_draft_tokens", "queued_tokens", "seconds_per_token", "seconds_per_loaded_token", "store_failing", "step_seconds", "state")
+    __slots__ = ("running", "waiting", "kv_blocks_used", "kv_blocks_total", "prompt_tokens_computed", "prompt_tokens_loaded", "generated_tokens", "preemptions", "kv_load_failures", "kv_save_failures", "kernel_fallbacks", "prefix_cache_queries", "prefix_cache_hits", "recomputed_after_preemption", "recomputed_after_failed_load", "recomputed_as_missing", "kv_bytes_loaded", "kv_bytes_saved", "kv_bytes_pulled", "prompts", "prompt_seconds", "drafts", "draft_tokens", "accepted_draft_tokens", "queued_tokens", "seconds_per_token", "seconds_per_loaded_token", "store_failing", "step_seconds", "state", "streams", "loading_tokens", "seconds_per_pulled_token", "stream_seconds", "unreachable")
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
     KV_BLOCKS_USED_FIELD_NUMBER: _ClassVar[int]
@@ -184,6 +220,9 @@ class Status(_message.Message):
     RECOMPUTED_AS_MISSING_FIELD_NUMBER: _ClassVar[int]
     KV_BYTES_LOADED_FIELD_NUMBER: _ClassVar[int]
     KV_BYTES_SAVED_FIELD_NUMBER: _ClassVar[int]
+    KV_BYTES_PULLED_FIELD_NUMBER: _ClassVar[int]
+    PROMPTS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     DRAFTS_FIELD_NUMBER: _ClassVar[int]
     DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     ACCEPTED_DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -193,6 +232,11 @@ class Status(_message.Message):
     STORE_FAILING_FIELD_NUMBER: _ClassVar[int]
     STEP_SECONDS_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
+    STREAMS_FIELD_NUMBER: _ClassVar[int]
+    LOADING_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_PER_PULLED_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    STREAM_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    UNREACHABLE_FIELD_NUMBER: _ClassVar[int]
     running: int
     waiting: int
     kv_blocks_used: int
@@ -211,6 +255,9 @@ class Status(_message.Message):
     recomputed_as_missing: int
     kv_bytes_loaded: int
     kv_bytes_saved: int
+    kv_bytes_pulled: int
+    prompts: int
+    prompt_seconds: float
     drafts: int
     draft_tokens: int
     accepted_draft_tokens: int
@@ -220,7 +267,12 @@ class Status(_message.Message):
     store_failing: bool
     step_seconds: float
     state: State
-    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_blocks_used: _Optional[int] = ..., kv_blocks_total: _Optional[int] = ..., prompt_tokens_computed: _Optional[int] = ..., prompt_tokens_loaded: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., kv_load_failures: _Optional[int] = ..., kv_save_failures: _Optional[int] = ..., kernel_fallbacks: _Optional[int] = ..., prefix_cache_queries: _Optional[int] = ..., prefix_cache_hits: _Optional[int] = ..., recomputed_after_preemption: _Optional[int] = ..., recomputed_after_failed_load: _Optional[int] = ..., recomputed_as_missing: _Optional[int] = ..., kv_bytes_loaded: _Optional[int] = ..., kv_bytes_saved: _Optional[int] = ..., drafts: _Optional[int] = ..., draft_tokens: _Optional[int] = ..., accepted_draft_tokens: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., seconds_per_token: _Optional[float] = ..., seconds_per_loaded_token: _Optional[float] = ..., store_failing: bool = ..., step_seconds: _Optional[float] = ..., state: _Optional[_Union[State, str]] = ...) -> None: ...
+    streams: int
+    loading_tokens: int
+    seconds_per_pulled_token: float
+    stream_seconds: float
+    unreachable: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_blocks_used: _Optional[int] = ..., kv_blocks_total: _Optional[int] = ..., prompt_tokens_computed: _Optional[int] = ..., prompt_tokens_loaded: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., kv_load_failures: _Optional[int] = ..., kv_save_failures: _Optional[int] = ..., kernel_fallbacks: _Optional[int] = ..., prefix_cache_queries: _Optional[int] = ..., prefix_cache_hits: _Optional[int] = ..., recomputed_after_preemption: _Optional[int] = ..., recomputed_after_failed_load: _Optional[int] = ..., recomputed_as_missing: _Optional[int] = ..., kv_bytes_loaded: _Optional[int] = ..., kv_bytes_saved: _Optional[int] = ..., kv_bytes_pulled: _Optional[int] = ..., prompts: _Optional[int] = ..., prompt_seconds: _Optional[float] = ..., drafts: _Optional[int] = ..., draft_tokens: _Optional[int] = ..., accepted_draft_tokens: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., seconds_per_token: _Optional[float] = ..., seconds_per_loaded_token: _Optional[float] = ..., store_failing: bool = ..., step_seconds: _Optional[float] = ..., state: _Optional[_Union[State, str]] = ..., streams: _Optional[int] = ..., loading_tokens: _Optional[int] = ..., seconds_per_pulled_token: _Optional[float] = ..., stream_seconds: _Optional[float] = ..., unreachable: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class CacheUpdate(_message.Message):
     __slots__ = ("number", "stored", "evicted")
@@ -253,7 +305,7 @@ class Refusal(_message.Message):
     def __init__(self, message: _Optional[str] = ..., param: _Optional[str] = ..., code: _Optional[str] = ...) -> None: ...
 
 class Output(_message.Message):
-    __slots__ = ("id", "token_ids", "logprobs", "finish", "cached_tokens", "prompt_logprobs", "exact_finish")
+    __slots__ = ("id", "token_ids", "logprobs", "finish", "cached_tokens", "prompt_logprobs", "exact_finish", "computed_tokens")
     ID_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
@@ -261,6 +313,7 @@ class Output(_message.Message):
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     EXACT_FINISH_FIELD_NUMBER: _ClassVar[int]
+    COMPUTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     id: int
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     logprobs: _containers.RepeatedCompositeFieldContainer[Logprobs]
@@ -268,7 +321,8 @@ class Output(_message.Message):
     cached_tokens: int
     prompt_logprobs: _containers.RepeatedCompositeFieldContainer[Logprobs]
     exact_finish: Finish
-    def __init__(self, id: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., finish: _Optional[_Union[Finish, str]] = ..., cached_tokens: _Optional[int] = ..., prompt_logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., exact_finish: _Optional[_Union[Finish, str]] = ...) -> None: ...
+    computed_tokens: int
+    def __init__(self, id: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., finish: _Optional[_Union[Finish, str]] = ..., cached_tokens: _Optional[int] = ..., prompt_logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., exact_finish: _Optional[_Union[Finish, str]] = ..., computed_tokens: _Optional[int] = ...) -> None: ...
 
 class Logprobs(_message.Message):
     __slots__ = ("logprob", "rank", "top_token_ids", "top_logprobs")

@@ -32,6 +32,12 @@ class ConnectionPool(Generic[Connection]):
             raise
         self._idle.append(connection)
 
+    def close(self) -> None:
+        """Those that nobody has borrowed."""
+        with suppress(IndexError):
+            while True:
+                self._idle.pop().close()
+
     def _take(self) -> Connection:
         with suppress(IndexError):
             while not self._is_usable(connection := self._idle.pop()):

@@ -12,11 +12,12 @@ from baton.worker.step_loop import StepLoop
 
 _COUNTERS = {
     "prompt_tokens_computed": "Prompt tokens that were computed here.",
-    "prompt_tokens_loaded": "Prompt tokens whose KV came from the store.",
+    "prompt_tokens_loaded": "Prompt tokens whose KV came from another worker or the store.",
     "generated_tokens": "Tokens sampled here.",
     "prefix_cache_queries": "Tokens that were looked for in the pool.",
     "prefix_cache_hits": "Tokens that were found in the pool.",
     "kv_bytes_loaded": "Bytes of KV from the store.",
+    "kv_bytes_pulled": "Bytes of KV from other workers.",
     "kv_bytes_saved": "Bytes of KV that the store took.",
     "kv_load_failures": "Loads that fell short.",
     "kv_save_failures": "Saves that failed or were dropped.",
@@ -51,6 +52,7 @@ class WorkerMetrics(Collector):
             ),
             ("step_age_seconds", "How long the present step has run.", self._loop.step_seconds),
             ("kernel_fallbacks", "GPU kernels that failed their check.", stats.kernel_fallbacks),
+            ("unreachable_peers", "Workers from which it has stopped pulling KV for now.", len(stats.unreachable)),
             ("store_failing", "1 while the store is left alone.", stats.store_failing),
         ]:
             yield GaugeMetricFamily(f"baton_{name}", meaning, value)

@@ -17,13 +17,16 @@ from baton.config.engine import EngineConfig, ModelChoice
 from baton.core.host.network import join_address, listen
 from baton.core.request import Output
 from baton.engine.engine import Engine, EngineEvents
+from baton.engine.kv_cache.namespace import weights_identity
 from baton.engine.start import start_engine
-from baton.rpc import PROTOCOL_VERSION, SERVER_OPTIONS, worker_pb2_grpc
+from baton.engine.transfer.connection import fleet_key
+from baton.engine.transfer.messages import PeerConfig
+from baton.rpc import PROTOCOL_VERSION, SERVER_OPTIONS, convert, worker_pb2_grpc
 from baton.rpc import worker_pb2 as pb
 from baton.rpc.tls import server_credentials
 from baton.stores import open_store
 from baton.stores.interface import NO_STORE
-from baton.worker.config import SHARED_CORES, SHARED_WEIGHTS, Role, WorkerConfig
+from baton.worker.config import SHARED_CORES, SHARED_WEIGHTS, WorkerConfig
 from baton.worker.metrics import WorkerMetrics
 from baton.worker.service import STATUS_SECONDS, WorkerService
 from baton.worker.step_loop import StepLoop
@@ -36,15 +39,17 @@ _FAREWELL_SECONDS = 1
 _DEGRADED = "its GPU kernels failed their check ({}); pass --allow-kernel-fallback to serve with slow ones"
 
 
-def run_worker(role: Role, model: ModelChoice, engine: EngineConfig, worker: WorkerConfig) -> None:
+def run_worker(role: str, model: ModelChoice, engine: EngineConfig, worker: WorkerConfig) -> None:
     # Until there is a step loop to stop, Ctrl-C ends the process at once, as SIGTERM does.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     uvloop.run(_serve(role, model, engine, worker))
 
 
-async def _serve(role: Role, model: ModelChoice, config: EngineConfig, worker: WorkerConfig) -> None:
+async def _serve(role: str, model: ModelChoice, config: EngineConfig, worker: WorkerConfig) -> None:
     address = join_address(worker.host, worker.port)
     listen(worker.host, worker.port).close()  # gRPC would say only that it failed, not why
+    if worker.kv_transfer != "store":  # so that a port that is taken does not show only after the model has loaded
+        listen(worker.host, worker.kv_port, "--kv-port").close()
     credentials = server_credentials(worker.tls_cert, worker.tls_key) if worker.tls_cert and worker.tls_key else None
     service, health_service = WorkerService(worker), health.aio.HealthServicer()
     await health_service.set("", health_pb2.HealthCheckResponse.NOT_SERVING)
@@ -108,27 +113,36 @@ def _folder_in(variable: str) -> Path | None:
     return Path(os.environ[variable]) if variable in os.environ else None
 
 
-def _load(role: Role, model: ModelChoice, config: EngineConfig, worker: WorkerConfig) -> tuple[Engine, pb.Hello]:
+def _load(role: str, model: ModelChoice, config: EngineConfig, worker: WorkerConfig) -> tuple[Engine, pb.Hello]:
     store = open_store(worker.kv) if worker.kv else NO_STORE
     checkpoint = open_checkpoint(model, weights=not config.dummy_weights)
+    key = fleet_key(worker.worker_secret)
+    peers = PeerConfig(worker.host, worker.kv_port, key, worker.kv_transfer, worker.tls_cert, worker.tls_key)
     engine = start_engine(
         checkpoint,
         config,
         store,
-        default_budget=role.token_budget,
         on_lost_rank=_exit_at_once,
         shared_weights=_folder_in(SHARED_WEIGHTS),
+        peers=None if worker.kv_transfer == "store" else peers,
+        store_url=worker.kv,
     )
     engine.grammars.warm_up()
     degraded = engine.failed_kernels and not config.allow_kernel_fallback
     return engine, pb.Hello(
         protocol=PROTOCOL_VERSION,
-        id=worker.worker_id or f"{role.name}-{socket.gethostname()}-{worker.port}",
-        role=role.name,
+        id=worker.worker_id or f"{role}-{socket.gethostname()}-{worker.port}",
+        role=role,
         pid=os.getpid(),
         model=model.name,
         tokenizer_digest=checkpoint.tokenizer_digest,
-        namespace=engine.namespace,
+        namespace=engine.namespace if worker.kv else "",
+        weights=weights_identity(checkpoint, config),
+        kv_namespace=engine.namespace,
+        source=convert.source_to_wire(engine.source),
+        first_role=role,
+        tensor_parallel_size=config.tensor_parallel_size,
+        pipeline_parallel_size=config.pipeline_parallel_size,
         max_len=engine.limits.max_len,
         max_num_seqs=engine.max_num_seqs,
         can_profile=bool(engine.profiler),

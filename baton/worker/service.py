@@ -3,6 +3,7 @@
 import asyncio
 import hmac
 import itertools
+import logging
 from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import suppress
@@ -18,11 +19,16 @@ from baton.core.request import Finish, Output
 from baton.rpc import SECRET_HEADER, convert
 from baton.rpc import worker_pb2 as pb
 from baton.rpc.features import FEATURES
-from baton.worker.config import WorkerConfig
+from baton.worker.config import ROLES, WorkerConfig
 from baton.worker.step_loop import StepLoop
 from baton.worker.stream import RouterStream
 
+log = logging.getLogger(__name__)
+
 STATUS_SECONDS = 0.25
+# Unless an autoscaler repeats a role within this time, it has been turned off, and the first role holds again.
+ROLE_SECONDS = 600
+_GOES_ON = (Finish.HANDED_OFF, Finish.HANDED_BACK)
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,7 @@ class _Owner:
     stream: RouterStream
     router_id: int
     log_id: str
+    lease: bool
 
 
 class WorkerService:
@@ -44,6 +51,7 @@ class WorkerService:
         # The engine's cache as routers have been told it, so that a snapshot never has to stop a step.
         self._cached: set[int] = set()
         self._draining = False
+        self._role_lapse: asyncio.TimerHandle | None = None
 
     @property
     def state(self) -> pb.State:
@@ -54,13 +62,15 @@ class WorkerService:
     def open(self, loop: StepLoop, hello: pb.Hello) -> None:
         hello.features.extend(sorted(FEATURES))
         self._loop, self._hello = loop, hello
+        if self._config.target_tpot:
+            loop.set_target_tpot(self._config.target_tpot)
         self._opened.set()
 
     def drain(self) -> None:
-        """Stop every request. They go back to their routers in `close`, when the store has their KV."""
+        """Every request goes back to its router, as soon as another worker can have its KV."""
         self._draining = True
         for engine_id in self._owners:
-            self._loop.abort(engine_id)
+            self._loop.hand_back(engine_id)
         self._loop.stop()
         for stream in self._streams:
             stream.send(pb.ToRouter(status=self._status()))
@@ -99,6 +109,8 @@ class WorkerService:
                 shares[owner.stream].append(convert.output_to_wire(output, owner.router_id))
                 if output.finish:
                     self._forget(output.request_id, output.finish)
+                    if not (owner.lease and output.finish in _GOES_ON):  # or else the abort that ends it is to come
+                        del owner.stream.engine_ids[owner.router_id]
         stored = [short_key(block_hash) for block_hash, cached in cache_changes.items() if cached]
         evicted = [short_key(block_hash) for block_hash, cached in cache_changes.items() if not cached]
         self._cached.difference_update(evicted)
@@ -116,6 +128,13 @@ class WorkerService:
                     stream.send(pb.ToRouter(verdict=self._submit(stream, command.submit)))
                 elif command.HasField("abort"):
                     self._abort(stream, command.abort)
+                elif command.HasField("hand_back"):
+                    if command.hand_back in stream.engine_ids:
+                        self._loop.hand_back(stream.engine_ids[command.hand_back])
+                elif command.set_role in ROLES:
+                    self._set_role(command.set_role)
+                elif command.target_tpot > 0:
+                    self._loop.set_target_tpot(self._config.target_tpot or command.target_tpot)
                 elif command.HasField("profile"):
                     self._loop.profile(command.profile)
                 elif command.resend_cache:
@@ -137,25 +156,37 @@ class WorkerService:
             if submit.id in stream.engine_ids:
                 raise InvalidRequest(f"The id {submit.id} is in use on this stream.", "id")
             request = convert.request_from_wire(submit)
+            request = request if self._hello.HasField("source") else replace(request, source=None)
             self._loop.limits.check(request)
         except InvalidRequest as error:
             return pb.Verdict(id=submit.id, refusal=convert.refusal_to_wire(error))
         engine_id = stream.engine_ids[submit.id] = next(self._engine_ids)
-        self._owners[engine_id] = _Owner(stream, submit.id, submit.log_id)
+        self._owners[engine_id] = _Owner(stream, submit.id, submit.log_id, submit.lease)
         log_request(submit.log_id, "leg accepted", tokens=len(request.token_ids), hand_off=request.hand_off)
-        if not self._draining:
-            self._loop.add(replace(request, id=engine_id))
+        self._loop.add(replace(request, id=engine_id))
+        if self._draining:
+            self._loop.hand_back(engine_id)
         return pb.Verdict(id=submit.id)
 
+    def _set_role(self, role: str) -> None:
+        if self._role_lapse:
+            self._role_lapse.cancel()
+        if role != (first := self._hello.first_role):
+            self._role_lapse = asyncio.get_running_loop().call_later(ROLE_SECONDS, self._set_role, first)
+        if role != self._hello.role:
+            log.info("It is now a %s worker", role)
+            self._hello.role = role
+            for stream in self._streams:
+                stream.send(pb.ToRouter(hello=self._hello, status=self._status()))
+
     def _abort(self, stream: RouterStream, router_id: int) -> None:
-        if (engine_id := stream.engine_ids.get(router_id)) is not None:
+        if (engine_id := stream.engine_ids.pop(router_id, None)) is not None:
             self._forget(engine_id, "aborted")
             self._loop.abort(engine_id)
 
     def _forget(self, engine_id: int, reason: str) -> None:
-        owner = self._owners.pop(engine_id)
-        del owner.stream.engine_ids[owner.router_id]
-        log_request(owner.log_id, "leg ended", reason=reason)
+        if owner := self._owners.pop(engine_id, None):
+            log_request(owner.log_id, "leg ended", reason=reason)
 
     def _status(self) -> pb.Status:
         status = convert.stats_to_wire(self._loop.stats)

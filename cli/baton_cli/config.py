@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from baton.config.engine import require_range
 from baton.core.errors import BatonError
 from baton.stores.url import parse_store_url
+from baton.worker.config import KVTransfer
 from baton_router.config import RouterConfig
 
 ENV_PREFIX = "BATON_"
@@ -23,7 +24,10 @@ class FleetConfig:
     """How many decode workers to run. vLLM's --data-parallel-size N is --decode N, with --prefill 0 unless that is
     given."""
     kv: str | None = field(default=None, repr=False)
-    """The KV store: a `baton://`, `redis://`, `lmcache://` or `file://` URL. By default, a temporary folder."""
+    """The KV store: a `baton://`, `redis://`, `lmcache://` or `file://` URL. By default there is none, or with
+    `--kv-transfer store` a temporary folder."""
+    kv_transfer: KVTransfer = "auto"
+    """How KV passes between workers: auto is shared memory here, or else tcp, nixl, or only through the store."""
 
     def __post_init__(self) -> None:
         require_range(self, "prefill", 0, MAX_WORKERS)

@@ -1,4 +1,4 @@
-"""The workers of `baton serve`. With --autoscale, their numbers follow what the router wants."""
+"""The workers of `baton serve`, by first role. With --autoscale, their numbers follow what the router wants."""
 
 import itertools
 import logging

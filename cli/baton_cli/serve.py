@@ -15,7 +15,7 @@ from baton.checkpoint.auto_config import block_torch
 from baton.checkpoint.files import open_checkpoint
 from baton.checkpoint.generation_config import sampling_defaults
 from baton.checkpoint.speculative import open_speculation
-from baton.config.engine import PREFILL_BUDGET, EngineConfig, ModelChoice
+from baton.config.engine import EngineConfig, ModelChoice
 from baton.config.logs import LogConfig
 from baton.core.errors import BatonError
 from baton.core.host.machine import free_memory, usable_cores
@@ -66,7 +66,7 @@ def serve_fleet(launch: Launch) -> None:
         log.info("Starting %s with %d prefill and %d decode workers", launch.model.model, fleet.prefill, fleet.decode)
         remove_dead_fleets()
         folder = cleanup.enter_context(fleet_folder())
-        if fleet.prefill and not fleet.kv:
+        if fleet.prefill and not fleet.kv and fleet.kv_transfer == "store":
             fleet = replace(fleet, kv=(folder / "kv").as_uri())
         # The workers' ports are open to every user of this machine. And they stop with the router, so it cannot drain.
         router = replace(router, worker_secret=router.worker_secret or secrets.token_urlsafe(), drain_seconds=0)
@@ -119,13 +119,10 @@ def _settle_budget(launch: Launch, gpus: list[str]) -> ScalingConfig:
 
 def _start_services(supervisor: Supervisor, launch: Launch, gpus: list[str], folder: Path) -> LocalPools:
     fleet, engine, common = launch.fleet, launch.engine, asdict(launch.model) | asdict(launch.logs)
-    if not fleet.prefill:
-        budget = PREFILL_BUDGET.cuda if gpus else PREFILL_BUDGET.cpu
-        engine = replace(engine, max_num_batched_tokens=engine.max_num_batched_tokens or budget)
     shares = share_machine(
         engine, launch.most_workers, usable_cores(), gpus, folder, autoscale=launch.scaling.autoscale
     )
-    worker = WorkerConfig(kv=fleet.kv, worker_secret=launch.router.worker_secret)
+    worker = WorkerConfig(kv=fleet.kv, kv_transfer=fleet.kv_transfer, worker_secret=launch.router.worker_secret)
     pools = LocalPools(supervisor, common, worker, shares, folder / "workers" if launch.scaling.autoscale else None)
     pools.grow({"prefill": fleet.prefill, "decode": fleet.decode})
     router = common | asdict(launch.router) | asdict(launch.scaling) | {"workers": pools.source}

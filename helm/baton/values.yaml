@@ -45,7 +45,7 @@ store:
   url: ""
   urlSecret: ""
 
-# In seconds. The autoscaler, the dashboards and the alerts all work to these.
+# In seconds. Placement, the workers' steps, the autoscaler, the dashboards and the alerts all work to these.
 targets:
   ttft: 2.5
   tpot: 0.1
@@ -73,7 +73,7 @@ workers:
 prefill:
   # The first count only. After that, use `kubectl scale` or the autoscaler.
   replicas: 1
-  # The autoscaler's limits. With no maximum, the budget decides.
+  # The autoscaler's limits. With no maximum, the budget decides. With a minimum of 0, it may do without this pool.
   minReplicas: 1
   maxReplicas: null
   # Their product is the pod's number of GPUs.

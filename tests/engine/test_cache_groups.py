@@ -8,8 +8,8 @@ import pytest
 
 from baton import LLM, BatonError, SamplingParams
 from baton.checkpoint.files import open_checkpoint
-from baton.engine.connector import io_thread, worker_side
-from tests.support.engines import hand_off, make_engine, make_request, run
+from baton.engine.connector import io_thread
+from tests.support.engines import block_bytes, hand_off, make_engine, make_request, run, source_of
 from tests.support.oracle import Oracle
 from tests.support.stores import BACKENDS, start_backend
 from tests.support.tiny import EOS, GEMMA4_SMALL, random_tokens, save_tiny_model
@@ -131,7 +131,7 @@ def test_a_request_of_20_windows_holds_and_hands_off_about_one(models, store, ki
     [first] = [token for output in outputs for token in output.token_ids]
     [rest] = run(decode, make_request(prompt, [first]))
     Oracle(models[kind].folder).check_greedy(prompt, [first, *rest])
-    *full, sliding = [blocks.block_bytes for blocks in decode._executor.blocks]
+    *full, sliding = block_bytes(decode)
     assert decode.stats().prompt_tokens_loaded == len(prompt)
     assert decode.stats().kv_bytes_loaded == 60 * sum(full) + 3 * sliding
     assert prefill.stats().kv_bytes_saved == 60 * sum(full) + 4 * sliding  # a retry of the prompt starts a block sooner
@@ -216,23 +216,35 @@ def test_a_decode_worker_loads_a_shared_prefix_once(models, store, kind):
     for seed in (1, 2):
         prompt, before = random_tokens(320, 0) + random_tokens(70, seed), decode.stats().kv_bytes_loaded
         assert hand_off(prefill, decode, prompt) == alone(models[kind], prompt)
-    full, other = [blocks.block_bytes for blocks in decode._executor.blocks]
+    full, other = block_bytes(decode)
     assert decode.stats().kv_bytes_loaded - before == 4 * full + {"gemma": 3, "qwen": 1}[kind] * other
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_handoffs_wait_for_room_in_a_small_queue_of_saves(models, store, monkeypatch, kind):
-    prefill, decode = (make_engine(models[kind], store) for _ in range(2))
-    monkeypatch.setattr(worker_side, "MAX_QUEUED_SAVE_BYTES", 2 * max(b.block_bytes for b in decode._executor.blocks))
-    prompts = [random_tokens(100, seed) for seed in range(2)]
-    firsts = run(prefill, *(make_request(prompt, hand_off=True) for prompt in prompts))
-    run(decode, *map(make_request, prompts, firsts))
-    assert (prefill.stats().kv_save_failures, decode.stats().prompt_tokens_loaded) == (0, 2 * 96)
+@pytest.mark.parametrize("transfer", [None, "auto"], ids=["store", "direct"])
+@pytest.mark.parametrize("settings", [{"async_scheduling": True}, {"enable_prefix_caching": False}], ids=str)
+def test_handoffs_that_fill_a_pool_wait_their_turn_and_lose_nothing(models, store, kind, transfer, settings):
+    settings = settings | {"transfer": transfer, "max_num_batched_tokens": 48}
+    prefill = make_engine(models[kind], store, num_gpu_blocks_override=16, **settings)
+    decode, source = make_engine(models[kind], store, **settings), transfer and source_of(prefill)
+    prompts = [random_tokens(length, length) for length in (96, 100, 111, 97, 64, 80)]
+    legs, firsts = [make_request(prompt, hand_off=True, lease=bool(transfer)) for prompt in prompts], {}
+    for leg in legs:
+        prefill.add(leg)
+    while prefill.has_requests:
+        for output in prefill.step():
+            firsts.setdefault(output.request_id, []).extend(output.token_ids)
+            if output.finish:
+                [prompt] = [leg.token_ids for leg in legs if leg.id == output.request_id]
+                [rest] = run(decode, make_request(prompt, first := firsts[output.request_id], source=source))
+                assert first + rest == alone(models[kind], prompt)
+                prefill.abort(output.request_id)
+    assert decode.stats().prompt_tokens_loaded == sum(len(prompt) // 16 * 16 for prompt in prompts)
+    assert prefill.stats().kv_blocks_used == 0
 
 
-def test_but_not_for_a_store_that_has_frozen(models, store, monkeypatch):
+def test_a_handoff_does_not_wait_for_a_store_that_has_frozen(models, store, monkeypatch):
     prefill, prompt, gate = make_engine(models["qwen"], store), random_tokens(100, 0), threading.Event()
-    monkeypatch.setattr(worker_side, "MAX_QUEUED_SAVE_BYTES", prefill._executor.blocks[1].block_bytes)
     monkeypatch.setattr(io_thread, "BASE_SECONDS", 0.2)
     store.before["save"] = lambda *_: gate.wait()
     assert run(prefill, make_request(prompt, hand_off=True)) == [alone(models["qwen"], prompt, max_tokens=1)]
@@ -259,7 +271,7 @@ def test_whole_chains_of_a_windowed_model_are_still_hits(models, request, backen
         keeps_all = make_engine(checkpoint, server.open(), speculative_config=drafting)
         decode = make_engine(checkpoint, server.open())
         assert hand_off(keeps_all, decode, prompt) == alone(checkpoint, prompt)
-        assert keeps_all.stats().kv_bytes_saved == 12 * decode._executor.blocks[0].block_bytes
+        assert keeps_all.stats().kv_bytes_saved == 12 * block_bytes(decode)[0]
         assert decode.stats().prompt_tokens_loaded == 192
 
 

@@ -3,6 +3,7 @@
 import logging
 import shutil
 import threading
+from types import SimpleNamespace
 from uuid import uuid4
 
 import pytest
@@ -71,7 +72,7 @@ def test_the_first_token_does_not_wait_for_the_store_but_the_end_of_the_leg_does
     store.before["save"] = lambda *_: gate.wait()
     prefill.add(make_request(PROMPT, hand_off=True))
     [first] = eventually(prefill.step)
-    assert (len(first.token_ids), first.finish, prefill.stats().kv_blocks_used) == (1, None, 0)
+    assert (len(first.token_ids), first.finish, prefill.stats().kv_blocks_used) == (1, None, 6)
     assert prefill.step() == []
     gate.set()
     assert [output.finish for output in eventually(prefill.step)] == ["handed_off"]
@@ -179,7 +180,7 @@ def record_saves(store):
 
 
 def wait_for_saves(engine):
-    """Saves are in order, and a handoff's leg ends after its own."""
+    """A handoff's leg ends after all the saves that came before its end."""
     run(engine, make_request(random_tokens(16, seed=uuid4().hex), hand_off=True))
 
 
@@ -214,27 +215,30 @@ def test_twins_save_their_prompt_once_and_all_wait_for_it(prefill, store, gate):
     assert saved == list(range(6))
 
 
-def test_a_block_whose_last_token_is_unread_is_saved_in_a_later_step(store):
+def test_a_block_whose_last_token_is_unread_is_saved_in_a_later_step():
     kv_cache = KVCacheManager([PoolConfig(AttentionSpec(1, 2), 9)], 16)
-    connector = SchedulerConnector(store, "ns", kv_cache, [8], io_thread.IoThread("lookup", threading.Event()))
+    connector = SchedulerConnector(SimpleNamespace(has_store=True, look_up=lambda *_: None), "ns", kv_cache, [8])
     sequence = Sequence(make_request(PROMPT[:15]), PROMPT[:15], (), frozenset(), tables=[BlockTable([7, 8])])
     assert connector.get_num_new_matched_tokens(sequence, 0) == 0
     connector.update_state_after_alloc(sequence, 0)
-    assert connector.build_connector_meta([Chunk(sequence, 15, 16, True)]).saves == []
+
+    def saves(end):
+        sequence.num_computed = end
+        return [each.indices for each in connector.build_connector_meta([Chunk(sequence, end - 1, end, True)]).saves]
+
+    assert saves(16) == []
     extend_block_hashes(sequence.block_hashes, PROMPT[:16], "")
-    [save] = connector.build_connector_meta([Chunk(sequence, 16, 17, True)]).saves
-    assert (save.indices, save.block_ids) == ([0], [7])
-    assert connector.build_connector_meta([Chunk(sequence, 17, 18, True)]).saves == []
+    assert (saves(17), saves(18)) == ([[0]], [])
 
 
 @pytest.mark.parametrize(("seconds_per_token", "loaded"), [(1e-9, 0), (60, 96)], ids=["fast engine", "slow engine"])
 def test_a_load_is_waited_for_as_long_as_recomputing_would_take(
     prefill, decode, store, gate, tiny_oracle, monkeypatch, seconds_per_token, loaded
 ):
-    def start_load_kv(self, meta, start=WorkerConnector.start_load_kv):
+    def start_load_kv(self, meta, tick, start=WorkerConnector.start_load_kv):
         if meta.loads:  # not before, or the lookup could be late
             monkeypatch.setattr(io_thread, "BASE_SECONDS", 0.1)
-        start(self, meta)
+        start(self, meta, tick)
 
     [first] = run(prefill, make_request(PROMPT, hand_off=True))
     monkeypatch.setattr(ComputeRate, "seconds_for", lambda _, tokens: tokens * seconds_per_token)
@@ -268,11 +272,19 @@ def test_a_store_that_keeps_failing_is_left_alone(decode, store, monkeypatch):
     assert (len(calls), decode.stats().kv_save_failures) == (3, 8)
 
 
-def test_saves_past_the_queues_limit_are_dropped_and_counted(prefill, decode, tiny_oracle, monkeypatch):
-    monkeypatch.setattr(worker_side, "MAX_QUEUED_SAVE_BYTES", 13000)  # one block
-    tiny_oracle.check_greedy(PROMPT, hand_off(prefill, decode, PROMPT))
-    assert decode.stats().prompt_tokens_loaded == 16
-    assert prefill.stats().kv_save_failures >= 2
+def test_a_block_that_is_reused_before_its_turn_to_be_saved_is_counted_and_not_stored(
+    tiny_checkpoint, decode, store, gate, tiny_oracle, monkeypatch
+):
+    monkeypatch.setattr(worker_side, "STORE_THREADS", 1)
+    small = make_engine(tiny_checkpoint, store, num_gpu_blocks_override=7, max_num_batched_tokens=16)
+    store.before["save"] = lambda *_: gate.wait()
+    run(small, make_request(PROMPT, max_tokens=1))
+    run(small, make_request(random_tokens(100, seed=1), max_tokens=1))
+    gate.set()
+    eventually(lambda: small.step() or not small.is_moving_kv)
+    tiny_oracle.check_greedy(PROMPT, *run(decode, make_request(PROMPT)))
+    assert small.stats().kv_save_failures >= 5
+    assert decode.stats().prompt_tokens_loaded <= 16
 
 
 def test_another_salt_is_no_hit(prefill, decode):

@@ -9,15 +9,17 @@ import torch
 
 from baton import BatonError
 from baton.checkpoint.files import open_checkpoint
-from baton.config.engine import PREFILL_BUDGET, EngineConfig
+from baton.config.engine import EngineConfig
+from baton.core.hashing import extend_block_hashes
 from baton.engine.defaults import settle_defaults
 from baton.engine.graphs import graph_sizes
 from baton.engine.inputs import StepLimits
-from baton.engine.kv_cache import tensors
 from baton.engine.sampling.sampler import Sampler
+from baton.engine.transfer.messages import Fetch, Find, Save
 from baton.kernels.device import GpuInfo, open_device
 from baton.stores import open_store
-from tests.support.engines import make_engine, make_request, run
+from baton.stores.interface import Chain
+from tests.support.engines import block_bytes, make_engine, make_request, read_blocks, run
 from tests.support.fake_cuda import FakeCuda
 from tests.support.gpus import GIB, H100, MetaGpu
 from tests.support.heads import HEADS, METHODS, save_random_head
@@ -65,8 +67,8 @@ def test_nor_does_one_with_windows_or_recurrent_state(start, tmp_path, architect
     engine = start(gpu, checkpoint)
     with gpu.watch():
         assert run(engine, *(make_request(random_tokens(n, 0), max_tokens=20) for n in (70, 33))) == [[2] * 20] * 2
-        for blocks in engine._executor.blocks:
-            blocks.copy_in()(1, *blocks.copy_out([0])())
+        for pool in engine._executor.runner.cache.groups:
+            pool.write([1], read_blocks(pool, [0], gpu))
     assert "graph" in gpu.timeline
 
 
@@ -139,20 +141,25 @@ def test_graphs_are_captured_on_the_engines_own_stream_and_can_be_released(start
         run(engine, make_request([5]))
 
 
-def test_saving_many_blocks_pins_no_more_memory(start, monkeypatch):
-    monkeypatch.setattr(tensors, "STAGING_BYTES", 1)
-    cache = start(gpu := MetaGpu())._executor.blocks[0]
+def test_blocks_pass_through_memory_that_was_pinned_at_start(start, store):
+    engine = start(gpu := MetaGpu(), store=store)
+    registered, mover = dict(gpu.cuda.registered), engine._mover
     with gpu.watch():
-        finish_copy, pinned = cache.copy_out(list(range(9))), len(gpu.cuda.pinned)
-        assert len(list(finish_copy())) == gpu.timeline.count("download") == 9
-    assert len(gpu.cuda.pinned) == pinned
+        run(engine, make_request(prompt := random_tokens(50, 0), max_tokens=1))
+        extend_block_hashes(hashes := [], prompt, "")
+        chain, gpu.timeline[:] = Chain("ns", hashes, 2**20), []
+        assert mover.save(Save(0, chain, [0, 1, 2])) == mover.fetch(Fetch(9, 0, chain, [0, 1, 2], [5, 6, 7])) == 3
+    moves = ["upload", "_copy_blocks", "download", "upload", "upload", "_copy_blocks"]
+    assert [each for each in gpu.timeline if isinstance(each, str)] == moves
+    assert gpu.cuda.registered == registered
 
 
-def test_a_side_stream_that_does_not_wait_would_be_noticed(start):
-    cache = start(gpu := MetaGpu())._executor.blocks[0]
-    gpu._side_stream.wait_event = lambda _: None
+def test_a_read_of_blocks_whose_step_has_not_landed_would_be_noticed(start):
+    engine = start(gpu := MetaGpu())
+    [pool] = engine._executor.runner.cache.groups
     with gpu.watch(), pytest.raises(AssertionError, match="may not have written yet"):
-        list(cache.copy_out([1])())
+        pool.pool._pool.zero_()
+        read_blocks(pool, [1], gpu)
 
 
 def test_the_fake_is_called_as_torch_would_be():
@@ -163,17 +170,13 @@ def test_the_fake_is_called_as_torch_would_be():
             assert own[1:] == [parameter for parameter in real if parameter in own[1:]], name
 
 
-def test_blocks_move_on_the_side_stream_after_the_steps_that_use_them(start):
-    gpu = MetaGpu()
-    cache = start(gpu)._executor.blocks[0]
+def test_a_block_can_be_pulled_only_once_its_step_has_landed(start):
+    engine, prompt = start(gpu := MetaGpu(), transfer="tcp"), random_tokens(70, 0)
+    extend_block_hashes(hashes := [], prompt, "")
     with gpu.watch():
-        finish_copy = cache.copy_out([1, 2])
-        assert gpu.timeline == ["upload", "_copy_blocks", ("record", 2)]
-        blocks = list(finish_copy())
-        assert gpu.timeline[3:] == [("side stream", 2), "download", ("record", 5), ("wait", 5)]
-        cache.copy_in()(4, blocks[1])
-    expected = [("record", 7), ("side stream", 7), "upload", "upload", "_copy_blocks", ("record", 12), ("wait", 12)]
-    assert gpu.timeline[7:] == expected
+        engine.add(make_request(prompt))
+        found = [engine.step() or sum(map(bool, engine._mover.blocks.find(Find(0, hashes)).places)) for _ in range(3)]
+    assert found == [0, 2, 4]  # each step launches two blocks, and lands the step before
 
 
 @pytest.mark.parametrize(
@@ -215,12 +218,12 @@ def test_graphs_cover_every_batch_with_little_padding():
 def test_the_pool_is_what_the_profiling_pass_leaves(start, tmp_path):
     def pool_gib(gpu, **settings):
         engine = start(gpu, num_gpu_blocks_override=None, enforce_eager=True, **settings)
-        return round(engine.stats().kv_blocks_total * engine._executor.blocks[0].block_bytes / GIB, 2)
+        return round(engine.stats().kv_blocks_total * block_bytes(engine)[0] / GIB, 2)
 
     assert pool_gib(MetaGpu(total=4 * GIB, working=GIB // 2)) == 3.6 - 0.5 - 1
     assert pool_gib(MetaGpu(total=4 * GIB, working=GIB // 2), gpu_memory_utilization=0.5) == 0.5
     assert pool_gib(MetaGpu(available=3 * GIB)) == 1
-    assert pool_gib(MetaGpu(available=7 * GIB // 2), store=open_store(tmp_path.as_uri())) == 0.5
+    assert pool_gib(MetaGpu(available=3 * GIB), store=open_store(tmp_path.as_uri())) == 0.94
 
 
 @pytest.mark.parametrize(
@@ -271,5 +274,5 @@ def test_cuda_without_a_gpu():
     ],
 )
 def test_defaults_follow_the_device(weights, gpu_info, expected):
-    config = settle_defaults(EngineConfig(), weights, gpu_info, PREFILL_BUDGET)
+    config = settle_defaults(EngineConfig(), weights, gpu_info)
     assert (config.kv_dtype, config.max_num_batched_tokens, config.async_scheduling) == expected

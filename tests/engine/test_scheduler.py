@@ -1,7 +1,7 @@
 import pytest
 
 from baton.core.cache_spec import AttentionSpec, SlidingWindowSpec
-from baton.engine.kv_cache.block_pool import BlockPool
+from baton.engine.kv_cache.block_pool import BlockPool, Ticks
 from baton.engine.kv_cache.groups import PoolConfig
 from baton.engine.scheduler import Scheduler, SchedulerConfig
 from baton.engine.sequence import Samples
@@ -112,7 +112,7 @@ def test_a_twin_hits_whole_blocks_short_of_its_last_token(length, salt, caching,
 
 
 def test_the_pool_evicts_uncached_blocks_and_then_the_least_recently_used_tail():
-    pool, chains = BlockPool(5), {"old": [b"a", b"b"], "new": [b"c", b"d"]}
+    pool, chains = BlockPool(5, Ticks()), {"old": [b"a", b"b"], "new": [b"c", b"d"]}
     for hashes in chains.values():
         blocks = pool.allocate(3)
         for block, block_hash in zip(blocks, hashes, strict=False):

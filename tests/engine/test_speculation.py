@@ -13,7 +13,7 @@ from baton.engine.sampling import verifier
 from baton.engine.speculation.planner import StepCosts, plan_lengths
 from baton.stores import open_store
 from scripts import train_heads
-from tests.support.engines import hand_off, make_engine, make_request, run
+from tests.support.engines import hand_off, make_engine, make_request, read_blocks, run
 from tests.support.fleet import serve
 from tests.support.heads import HEADS, METHODS, PROMPTS, answers, speculating
 from tests.support.tiny import edit_json, random_tokens, save_tiny_model
@@ -120,14 +120,17 @@ def test_eagle_and_tensor_parallelism_together(heads, plain):
     assert llm._engine.stats().accepted_draft_tokens > 100
 
 
-@pytest.mark.parametrize("method", ["eagle", "eagle3"])
-def test_eagles_kv_travels_with_its_block_under_a_namespace_of_its_own(heads, tmp_path, method):
+@pytest.mark.parametrize(("method", "transfer"), [("eagle", None), ("eagle3", "tcp")])
+def test_eagles_kv_travels_with_its_block_under_a_namespace_of_its_own(heads, tmp_path, method, transfer):
     checkpoint, store = open_checkpoint(str(heads / "target"), weights=True), open_store(tmp_path.as_uri())
-    prefill, decode = (make_engine(checkpoint, store, speculative_config=speculating(heads, method)) for _ in range(2))
+    prefill, decode = (
+        make_engine(checkpoint, store, transfer=transfer, speculative_config=speculating(heads, method))
+        for _ in range(2)
+    )
     hand_off(prefill, decode, list(range(40)))
-    saved, loaded = ([*engine._speculator.proposer.cache.groups[0].copy_out([0, 1])()] for engine in (prefill, decode))
-    assert [bytes(block["eagle.0"].data) for block in saved] == [bytes(block["eagle.0"].data) for block in loaded]
-    assert any(bytes(saved[1]["eagle.0"].data))
+    [saved], [loaded] = (read_blocks(each._speculator.proposer.cache.groups[0], [0, 1]) for each in (prefill, decode))
+    assert saved.tobytes() == loaded.tobytes()
+    assert saved[1].any()
     assert decode.stats().prompt_tokens_loaded == 32
     others = (make_engine(checkpoint, store, speculative_config=speculating(heads, name)) for name in METHODS)
     assert len({engine.namespace for engine in others} | {make_engine(checkpoint, store).namespace}) == 3

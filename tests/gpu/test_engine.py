@@ -59,7 +59,7 @@ def test_a_graph_that_reads_a_stale_buffer_would_be_noticed(start, gpu, oracle):
 @pytest.mark.full
 def test_a_graph_that_reads_a_moved_pool_would_be_noticed(start, oracle):
     engine = start()
-    slab = engine._executor.blocks[0].pool
+    slab = engine._executor.runner.cache.groups[0].pool
     old_pool, slab.layers = slab._pool.zero_(), [(keys.clone(), values.clone()) for keys, values in slab.layers]
     with pytest.raises(AssertionError, match="differs"):
         oracle.check_greedy(PROMPTS[2], *run(engine, make_request(PROMPTS[2], max_tokens=4)))

@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from tests.support.engines import make_engine, make_request, shape_only_checkpoint
+from tests.support.engines import block_bytes, make_engine, make_request, read_blocks, shape_only_checkpoint
 from tests.support.gpus import GIB, GPUS, H100, MetaGpu, compile_launches, spilled_bytes
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux only")
@@ -102,15 +102,15 @@ def compile_and_check(checkpoint, gpu_info, dtype):
     with gpu.watch_ops(strict=False), compile_launches(gpu_info) as compiled:
         settings = {"dtype": dtype, "load_format": "dummy", "num_gpu_blocks_override": 4000, "max_num_seqs": 128}
         engine = make_engine(checkpoint, ops=ops, on=gpu, enforce_eager=True, **settings)
-        cache = engine._executor.blocks[0]
-        cache.copy_in()(3, *cache.copy_out([1])())
+        cache = engine._executor.runner.cache.groups[0]
+        cache.write([3], read_blocks(cache, [1], gpu))
         at_start = set(compiled)
         for count, length in [(1, 1), (1, 16), (3, 17), (1, 100), (15, 32), (16, 700), (128, 2)]:
             for index in range(count):
                 engine.add(make_request([index] * length, max_tokens=3, temperature=index % 2, presence_penalty=0.1))
             while engine.has_requests:
                 engine.step()
-        cache.copy_out(list(range(16)))()
+        read_blocks(cache, list(range(16)), gpu)
 
     assert compiled == at_start
     for kernel in compiled:
@@ -134,6 +134,6 @@ def test_weights_that_take_more_than_was_planned_shrink_the_pool(tiny_checkpoint
         with gpu.watch(strict=False):
             settings = {"num_gpu_blocks_override": None, "enforce_eager": True, "max_num_seqs": 1}
             engine = make_engine(tiny_checkpoint, ops=TritonOps(gpu, torch.float32), on=gpu, **settings)
-        return engine.stats().kv_blocks_total * engine._executor.blocks[0].block_bytes
+        return engine.stats().kv_blocks_total * block_bytes(engine)[0]
 
     assert pool_bytes(0) - pool_bytes(GIB) == pytest.approx(GIB, rel=1e-2)

@@ -19,10 +19,6 @@ class _Stream:
     def record_event(self):
         return _Event(self._cuda, self.follows.copy())
 
-    def wait_event(self, event):
-        self._cuda.timeline.append(("side stream", event.number))
-        self.follows |= event.follows
-
 
 class _Event:
     def __init__(self, cuda, follows):
@@ -52,6 +48,7 @@ class FakeCuda:
 
     def __init__(self, gpu_info, total=80 * GIB, available=None, working=GIB):
         self.timeline, self.ranges, self.graphs, self.pinned = [], [], [], []
+        self.registered = {}
         self.default_stream = self._current = _Stream(self)
         self.nvtx = SimpleNamespace(range=self._range)
         self._info, self._memory, self._working = gpu_info, (available or total, total), working
@@ -77,7 +74,9 @@ class FakeCuda:
     def copy(self, source, target, non_blocking):
         host = target if source.is_meta else source
         storages = {tensor.untyped_storage().data_ptr() for tensor in self.pinned}
-        assert non_blocking and host.untyped_storage().data_ptr() in storages, "a copy blocks the host"
+        is_registered = any(0 <= host.data_ptr() - start < size for start, size in self.registered.items())
+        assert non_blocking, "a copy blocks the host"
+        assert is_registered or host.untyped_storage().data_ptr() in storages, "a copy blocks the host"
         assert not self._is_capturing, "a graph holds a copy to or from the host"
         self.timeline.append("download" if source.is_meta else "upload")
         self.launch(*([source], []) if source.is_meta else ([], [target]))
@@ -108,6 +107,13 @@ class FakeCuda:
     def get_device_properties(self, device):
         (major, minor), info = self._info.capability, self._info
         return SimpleNamespace(name=info.name, major=major, minor=minor, multi_processor_count=info.processors)
+
+    def cudart(self):
+        def register(address, size, flags):
+            self.registered[address] = size
+            return 0
+
+        return SimpleNamespace(cudaHostRegister=register, cudaHostUnregister=self.registered.pop)
 
     def Stream(self, priority=0):
         self._streams.append(_Stream(self))

@@ -12,7 +12,7 @@ from baton.engine.runner import Runner
 from baton.engine.sequence import BlockTable, Chunk, Sequence
 from baton.kernels.device import Device
 from baton.models.loader import load_model
-from tests.support.engines import make_request
+from tests.support.engines import make_request, read_blocks
 from tests.support.oracle import Oracle
 from tests.support.tiny import VOCAB_SIZE, random_tokens
 
@@ -28,14 +28,13 @@ def baton_logits(folder, ops, device=None, kv_dtype="float32"):
         cache = KVCache(ops, device, groups, [8] * len(groups), kv_dtype)
         ids = [blocks[:1] * 2 if isinstance(group.spec, RecurrentSpec) else blocks for group in groups]
         for tensors, own, contents in zip(cache.groups, ids, handed, strict=False):
-            for block, parts in zip(own, contents, strict=False):
-                tensors.copy_in()(block, parts)
+            tensors.write(own[:3], contents)
         runner = Runner(model, ops, device, cache, StepLimits(tokens=64, sequences=1, max_len=64), VOCAB_SIZE)
         sequence = Sequence(make_request(TOKENS), TOKENS, tables=[BlockTable(array("i", own)) for own in ids])
         for span in spans:
             logits.append(runner.forward([Chunk(sequence, *span, samples=True)]).logits().cpu())
             if span[1] == 48:
-                handed = [list(tensors.copy_out(own[:3])()) for tensors, own in zip(cache.groups, ids, strict=True)]
+                handed = [read_blocks(tensors, own[:3]) for tensors, own in zip(cache.groups, ids, strict=True)]
     return torch.cat(logits)
 
 

@@ -1,4 +1,4 @@
-"""A thread that makes one kind of call to a store, so that the step loop only ever polls."""
+"""Threads that make one kind of call to a store or a peer, so that the step loop only ever polls."""
 
 import logging
 import math
@@ -6,7 +6,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from baton.core.errors import first_line
@@ -18,91 +18,121 @@ Result = TypeVar("Result")
 
 # The least time that any call is given.
 BASE_SECONDS = 1.5
+_LINGER_SECONDS = 5
 _LATE = "no answer in time"
 
 
 @dataclass
 class Job(Generic[Result]):
     call: Callable[[], Result] | None
-    """None once it has run or been given up, which frees the blocks that it holds."""
+    """None once it has run or been given up. One that has not begun by then never will."""
+    threads: "IoThreads | None" = None
     seconds: float = 0.0
-    deadline: float = 0.0
+    deadline: float = math.inf
     result: Result | None = None
     """None if the call failed or has not returned."""
+    ended_at: float = 0.0
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether it has ended or is given up."""
+        if self.call and self.threads and (self.threads.is_stuck(now := time.monotonic()) or now > self.deadline):
+            self.call = None
+        return not self.call
 
 
-class IoThread:
-    """Runs jobs in order. While one is overdue or the store is left alone, nobody waits and new ones fail at once."""
+@dataclass
+class _Thread:
+    jobs: "queue.SimpleQueue[Job[Any]]" = field(default_factory=queue.SimpleQueue)
+    backlog: int = 0
+    is_running: bool = False
+    overdue_at: float = math.inf
 
-    def __init__(self, action: str, wakeup: threading.Event) -> None:
-        self._action, self._wakeup = action, wakeup
-        self._queue: queue.SimpleQueue[Job[Any]] = queue.SimpleQueue()
-        # A daemon, unlike a ThreadPoolExecutor's threads, cannot hold up the exit while a store is frozen.
-        self._thread = threading.Thread(target=self._serve, name=f"kv-{action}", daemon=True)
-        self._breaker = Breaker()
-        self._overdue_at = math.inf
-        # Pairs of totals with one writer each, whose differences are the backlog.
-        self._jobs_submitted = self._jobs_ended = 0
-        self._seconds_submitted = self._seconds_ended = 0.0
-        self._failing = False
+
+class IoThreads:
+    """Each runs its jobs in order. While one is overdue or the other side is left alone, new jobs fail at once."""
+
+    def __init__(self, action: str, wakeup: threading.Event, count: int = 1, patience: float = 1) -> None:
+        """`action` names the calls in the log. Each is given `patience` times `BASE_SECONDS` or more."""
+        self._action, self._wakeup, self._patience = action, wakeup, patience
+        self._threads, self._lock = [_Thread() for _ in range(count)], threading.Lock()
+        self._breaker, self._queued_seconds, self._failing = Breaker(), 0.0, False
 
     @property
     def is_open(self) -> bool:
         """Whether a new job would be run."""
         now = time.monotonic()
-        is_being_probed = self._breaker.is_tripped and self._jobs_submitted > self._jobs_ended
-        return not (is_being_probed or self._breaker.is_resting(now) or self._is_stuck(now))
+        is_being_probed = self._breaker.is_tripped and any(thread.backlog for thread in self._threads)
+        return not (is_being_probed or self._breaker.is_resting(now) or self.is_stuck(now))
 
-    def submit(self, call: Callable[[], Result], seconds: float = 0.0) -> Job[Result]:
-        """`seconds` is how long the call is worth waiting for. The worth of those ahead of it is added."""
-        if not self.is_open:
-            self._wakeup.set()
-            return Job(None)
-        if self._thread.ident is None:
-            self._thread.start()
-        self._jobs_submitted += 1
-        self._seconds_submitted += seconds
-        backlog = self._seconds_submitted - self._seconds_ended
-        job = Job(call, seconds, time.monotonic() + max(BASE_SECONDS, backlog))
-        self._queue.put(job)
-        return job
+    @property
+    def is_unused(self) -> bool:
+        return self.is_open and not any(thread.is_running for thread in self._threads)
 
-    def is_settled(self, job: Job[Result]) -> bool:
-        """Whether it has ended or is given up. One that has not begun by then never will."""
-        if job.call and (self._is_stuck(now := time.monotonic()) or now > job.deadline):
-            job.call = None
-        return not job.call
-
-    def _is_stuck(self, now: float) -> bool:
-        if stuck := now > self._overdue_at:
+    def is_stuck(self, now: float) -> bool:
+        if stuck := any(now > thread.overdue_at for thread in self._threads):
             self._report(_LATE)
         return stuck
 
-    def _serve(self) -> None:
-        while True:
-            self._run(self._queue.get())
+    def submit(
+        self, call: Callable[[], Result], seconds: float = 0.0, *, waits: bool = False, order: int | None = None
+    ) -> Job[Result]:
+        """`seconds` is how long the call is worth waiting for, and the worth of those ahead of it is added.
 
-    def _run(self, job: Job[Result]) -> None:
+        One that `waits` keeps its place however long the queue, while that moves. Jobs of one `order` share a thread.
+        """
+        if not self.is_open:
+            self._wakeup.set()
+            return Job(None)
+        with self._lock:
+            emptiest = min(self._threads, key=lambda each: each.backlog)
+            thread = emptiest if order is None else self._threads[order % len(self._threads)]
+            self._queued_seconds += seconds
+            deadline = math.inf if waits else time.monotonic() + self._at_least_base(self._queued_seconds)
+            thread.jobs.put(job := Job(call, self, seconds, deadline))
+            thread.backlog += 1
+            if not thread.is_running:
+                thread.is_running = True
+                # A daemon, unlike a ThreadPoolExecutor's threads, cannot hold up the exit while a store is frozen.
+                threading.Thread(target=self._serve, args=[thread], name="kv-io", daemon=True).start()
+        return job
+
+    def _at_least_base(self, seconds: float) -> float:
+        return max(self._patience * BASE_SECONDS, seconds)
+
+    def _serve(self, thread: _Thread) -> None:
+        while True:
+            try:
+                self._run(thread, thread.jobs.get(timeout=_LINGER_SECONDS))
+            except queue.Empty:
+                with self._lock:
+                    if not thread.backlog:
+                        thread.is_running = False
+                        return
+
+    def _run(self, thread: _Thread, job: Job[Result]) -> None:
         started = time.monotonic()
         if (call := job.call) and not self._breaker.is_resting(started):
-            self._overdue_at = started + max(BASE_SECONDS, job.seconds)
+            thread.overdue_at = overdue_at = started + self._at_least_base(job.seconds)
             try:
                 job.result = call()
-                problem = _LATE if time.monotonic() > job.deadline else None
+                problem = _LATE if time.monotonic() > min(job.deadline, overdue_at) else None
             except Exception as error:  # noqa: BLE001 - KV is only a cache, so no fault of a store's may escape
                 problem = first_line(error)
-            self._overdue_at = math.inf
-            self._breaker.record(problem is None, time.monotonic())
+            thread.overdue_at = math.inf
+            with self._lock:
+                self._breaker.record(problem is None, time.monotonic())
             self._report(problem)
-        self._jobs_ended += 1
-        self._seconds_ended += job.seconds
-        job.call = None
+        with self._lock:
+            thread.backlog -= 1
+            self._queued_seconds -= job.seconds
+        job.ended_at, job.call = time.monotonic(), None
         self._wakeup.set()
 
     def _report(self, problem: str | None) -> None:
         """One line for each change of state, not one for each request."""
         was_failing, self._failing = self._failing, problem is not None
         if self._failing and not was_failing:
-            log.warning("KV %ss are failing, so prompts are recomputed: %s", self._action, problem)
+            log.warning("KV %s are failing, so prompts may be recomputed: %s", self._action, problem)
         elif was_failing and not self._failing:
-            log.info("KV %ss work again", self._action)
+            log.info("KV %s work again", self._action)

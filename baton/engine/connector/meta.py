@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from baton.core.request import Source
 from baton.stores.interface import Chain
 
 
@@ -11,9 +12,8 @@ class Transfer:
     group: int
     chain: Chain
     indices: list[int]
-    block_ids: list[int]
-    """The block in the pool for each index in the chain."""
-    hand_off: bool
+    block_ids: list[int] = field(default_factory=list)
+    """Where a load puts each index of the chain. A save finds its blocks by their hashes, when its turn comes."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,10 @@ class Load:
     num_tokens: int
     transfers: list[Transfer]
     """One for each cache group."""
+    source: Source | None
+    """None is the store."""
+    waits: bool
+    """Its KV was computed for this very request, so it is worth any wait on a link that moves."""
 
     def tokens_from(self, arrived: list[int], block_size: int) -> int:
         """How far it got, if this many blocks of each transfer arrived."""

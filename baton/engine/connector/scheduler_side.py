@@ -1,38 +1,41 @@
-"""Learns what the store holds, and decides what each step loads and saves. It moves no bytes, and reads no clock."""
+"""Learns what a peer or the store holds, and decides what to load and save. It moves no bytes, and reads no clock."""
 
 import itertools
 from collections.abc import Callable
 from collections.abc import Sequence as Items
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 from baton.core.cache_spec import AttentionSpec
+from baton.core.request import Source
 from baton.engine.connector.io_thread import Job
 from baton.engine.connector.meta import ConnectorMeta, Load, Transfer
 from baton.engine.kv_cache.manager import KVCacheManager, longest_hit
 from baton.engine.sequence import Chunk, Sequence
-from baton.stores.interface import NO_STORE, Chain, Store
+from baton.stores.interface import Chain
 from baton.stores.value import MAX_HEADER_BYTES
 
 _MAX_REMEMBERED_SAVES = 2**16
 _FAR = 2**40
 
+Holds = Callable[[int, Chain], Items[bool]]
+"""Which blocks of a cache group's chain are there."""
 
-class Io(Protocol):
-    """Where lookups run, as `IoThread` describes."""
+
+class Places(Protocol):
+    """Where blocks can come from."""
 
     @property
-    def is_open(self) -> bool: ...
+    def has_store(self) -> bool: ...
 
-    def submit(self, call: Callable[[], Any]) -> Job[Any]: ...
-
-    def is_settled(self, job: Job[Any]) -> bool: ...
+    def look_up(self, source: Source | None, ask: Callable[[Holds], list[bytes]]) -> Job[list[bytes]]:
+        """Have `ask` called, beside the steps, about that peer or else the store."""
 
 
 @dataclass(frozen=True)
 class _Lookup:
     job: Job[list[bytes]]
-    """For each group, a 1 for each block that the store has."""
+    """For each group, a 1 for each block that is there."""
     tick: int
 
 
@@ -49,96 +52,106 @@ class _Progress:
 
 
 class SchedulerConnector:
-    def __init__(self, store: Store, namespace: str, kv_cache: KVCacheManager, block_bytes: Items[int], io: Io) -> None:
+    def __init__(self, places: Places, namespace: str, kv_cache: KVCacheManager, block_bytes: Items[int]) -> None:
         """`block_bytes` has each group's."""
-        self._store, self._namespace, self._kv_cache, self._io = store, namespace, kv_cache, io
+        self._places, self._namespace, self._kv_cache = places, namespace, kv_cache
         self._size, self._block_bytes = kv_cache.block_size, block_bytes
-        self._lookups: dict[Sequence, _Lookup] = {}
+        self._peer_lookups: dict[Sequence, _Lookup] = {}
+        self._store_lookups: dict[Sequence, _Lookup] = {}
         self._progress: dict[Sequence, _Progress] = {}
         # When blocks were last sent to be saved, which a lookup from before then cannot know.
         self._saved_at: list[dict[bytes, int]] = [{} for _ in block_bytes]
         self._ticks = itertools.count()
         self._meta = ConnectorMeta()
-        if store is not NO_STORE:  # so that the log says at start if the store is out of reach
-            self._look_up([bytes(32)], 0)
-
-    @property
-    def is_failing(self) -> bool:
-        return not self._io.is_open
+        if places.has_store:  # so that the log says at start if the store is out of reach
+            self._look_up(None, [bytes(32)], 0)
 
     def get_num_new_matched_tokens(self, sequence: Sequence, num_local: int) -> int | None:
-        first, end = num_local // self._size, (len(sequence.token_ids) - 1) // self._size
-        must_save = sequence.request.hand_off and sequence.block_hashes
-        if self._store is NO_STORE or not (first < end or must_save):
-            return 0
-        if sequence not in self._lookups:
-            self._lookups[sequence] = self._look_up(sequence.block_hashes, first)
-        job = self._lookups[sequence].job
-        if not self._io.is_settled(job):
+        """The source is asked first, and the store only if that lacks some. The source is dropped if it is not used."""
+        request, first, end = sequence.request, num_local // self._size, (len(sequence.token_ids) - 1) // self._size
+        pulled = self._reach(sequence, sequence.source, first, end) if sequence.source and first < end else first
+        if pulled is None:
             return None
-        stored = [flags.ljust(end, b"\0") for flags in job.result or [b""] * len(self._block_bytes)]
-        return self._size * (longest_hit(self._kv_cache.specs, stored, first, end, self._size) - first)
+        must_save = request.hand_off and not request.lease and sequence.block_hashes
+        asks_store = self._places.has_store and (pulled < end or must_save) and not request.load_only
+        if (stored := self._reach(sequence, None, first, end) if asks_store else first) is None:
+            return None
+        if stored > pulled or pulled == first:
+            sequence.source = None
+        return self._size * (max(pulled, stored) - first)
 
     def update_state_after_alloc(self, sequence: Sequence, num_external: int) -> None:
-        if self._store is NO_STORE:
-            return
-        groups, start = self._kv_cache.groups, sequence.num_computed + num_external
-        first, end = sequence.num_computed // self._size, start // self._size
-        if lookup := self._lookups.pop(sequence, None):
+        request, groups, start = sequence.request, self._kv_cache.groups, sequence.num_computed + num_external
+        end = start // self._size
+        self._peer_lookups.pop(sequence, None)
+        if lookup := self._store_lookups.pop(sequence, None):
             self._progress[sequence] = _Progress(lookup.job.result or [b""] * len(groups), lookup.tick, start)
-        else:  # its blocks are all in the pool, and were offered to the store when they came there
-            self._progress[sequence] = _Progress([b"\1" * first] * len(groups), next(self._ticks), start)
+        elif self._places.has_store:  # a pool has all its blocks, and offered them to the store when they came there
+            self._progress[sequence] = _Progress([b"\1" * end] * len(groups), next(self._ticks), start)
         if num_external:
-            blocks = [group.to_load(table, end) for group, table in zip(groups, sequence.tables, strict=True)]
-            transfers = [self._transfer(sequence, group, own, end) for group, own in enumerate(blocks)]
-            self._meta.loads.append(Load(sequence.request.id, num_external, transfers))
+            transfers = []
+            for index, (group, table) in enumerate(zip(groups, sequence.tables, strict=True)):
+                blocks, chain = group.to_load(table, end), self._chain(index, sequence.block_hashes[:end])
+                transfers.append(Transfer(request.id, index, chain, list(blocks), list(blocks.values())))
+            waits = bool(sequence.num_generated or request.load_only)
+            self._meta.loads.append(Load(request.id, num_external, transfers, sequence.source, waits))
 
     def request_finished(self, sequence: Sequence) -> None:
-        self._lookups.pop(sequence, None)
-        self._progress.pop(sequence, None)
+        self._peer_lookups.pop(sequence, None)
+        self._store_lookups.pop(sequence, None)
+        progress = self._progress.pop(sequence, None)
         if sequence.loading:
             self._meta.cancelled_loads.append(sequence.request.id)
+        elif progress and self._kv_cache.has_states:
+            self._plan_saves(sequence, progress, is_leaving=True)
 
     def build_connector_meta(self, chunks: list[Chunk]) -> ConnectorMeta:
-        meta, self._meta, size = self._meta, ConnectorMeta(), self._size
-        if self._progress:
-            for chunk in chunks:
-                if (progress := self._progress.get(chunk.sequence)) and chunk.end // size > progress.considered:
-                    self._plan_saves(chunk, progress, meta)
+        size, has_states = self._size, self._kv_cache.has_states
+        for chunk in chunks if self._progress else ():
+            if progress := self._progress.get(chunk.sequence):
+                if chunk.start < progress.expected_start:  # the load fell short, so the lookup is wrong from there on
+                    progress.stored = [flags[: chunk.start // size] for flags in progress.stored]
+                # A state is cached in the step after its own.
+                if chunk.end // size > progress.considered or (has_states and not chunk.start % size):
+                    self._plan_saves(chunk.sequence, progress, is_leaving=False)
+        meta, self._meta = self._meta, ConnectorMeta()
         return meta
 
-    def _plan_saves(self, chunk: Chunk, progress: _Progress, meta: ConnectorMeta) -> None:
+    def _plan_saves(self, sequence: Sequence, progress: _Progress, *, is_leaving: bool) -> None:
         """All that the store lacks and a later request could go on from, whether it is computed or cached."""
-        sequence, hashes, first = chunk.sequence, chunk.sequence.block_hashes, progress.considered
-        if chunk.start < progress.expected_start:  # the load fell short, so the lookup is wrong from there on
-            progress.stored = [flags[: chunk.start // self._size] for flags in progress.stored]
+        hashes, first = sequence.block_hashes, progress.considered
         # A block whose last token has not been read yet has no hash, and waits for a later step.
-        end = progress.considered = min(chunk.end // self._size, len(hashes))
+        end = progress.considered = min(sequence.num_computed // self._size, len(hashes))
         for group, (manager, table) in enumerate(zip(self._kv_cache.groups, sequence.tables, strict=True)):
             stored, saved_at = progress.stored[group], self._saved_at[group]
-            ready = manager.to_save(sequence, table, first, end)
-            if lacking := [index for index in ready if index >= len(stored) or not stored[index]]:
-                new = {index: ready[index] for index in lacking if saved_at.get(hashes[index], -1) < progress.tick}
+            ready = manager.to_save(sequence, table, first, end, is_leaving=is_leaving)
+            lacking = [index for index in ready if index >= len(stored) or not stored[index]]
+            if new := [index for index in lacking if saved_at.get(hashes[index], -1) < progress.tick]:
                 if len(saved_at) > _MAX_REMEMBERED_SAVES:
                     saved_at.clear()
                 saved_at.update(dict.fromkeys((hashes[index] for index in new), next(self._ticks)))
-                # Even with no blocks of its own, a handoff has to wait for those that its twin is saving.
-                meta.saves.append(self._transfer(sequence, group, new, end))
+                self._meta.saves.append(Transfer(sequence.request.id, group, self._chain(group, hashes[:end]), new))
 
-    def _look_up(self, hashes: list[bytes], num_local: int) -> _Lookup:
+    def _reach(self, sequence: Sequence, source: Source | None, first: int, end: int) -> int | None:
+        """After how many blocks the sequence could go on with what is there; None while that is not yet known."""
+        lookups = self._peer_lookups if source else self._store_lookups
+        if sequence not in lookups:
+            lookups[sequence] = self._look_up(source, sequence.block_hashes, first)
+        if not (job := lookups[sequence].job).is_settled:
+            return None
+        present = [flags.ljust(end, b"\0") for flags in job.result or [b""] * len(self._block_bytes)]
+        return longest_hit(self._kv_cache.specs, present, first, end, self._size)
+
+    def _look_up(self, source: Source | None, hashes: list[bytes], num_local: int) -> _Lookup:
         hashes, specs = hashes[:], self._kv_cache.specs
 
-        def ask() -> list[bytes]:
-            first = bytes(self._store.lookup(self._chain(0, hashes)))
+        def ask(holds: Holds) -> list[bytes]:
+            first = bytes(holds(0, self._chain(0, hashes)))
             reach = hashes[: longest_hit(specs[:1], [first], num_local, len(hashes), self._size)]
-            others = (self._store.lookup(self._chain(group, reach)) if reach else [] for group in range(1, len(specs)))
+            others = (holds(group, self._chain(group, reach)) if reach else [] for group in range(1, len(specs)))
             return [first, *map(bytes, others)]
 
-        return _Lookup(self._io.submit(ask), next(self._ticks))
-
-    def _transfer(self, sequence: Sequence, group: int, blocks: dict[int, int], end: int) -> Transfer:
-        request, chain = sequence.request, self._chain(group, sequence.block_hashes[:end])
-        return Transfer(request.id, group, chain, list(blocks), list(blocks.values()), request.hand_off)
+        return _Lookup(self._places.look_up(source, ask), next(self._ticks))
 
     def _chain(self, group: int, hashes: list[bytes]) -> Chain:
         """Each group after the first has a namespace of its own."""

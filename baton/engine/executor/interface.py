@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 
-from baton.engine.kv_cache.tensors import Blocks
 from baton.engine.runner import Runner, Step
 from baton.engine.sequence import Chunk, Samples
 from baton.kernels.device import Device
@@ -11,10 +10,8 @@ from baton.kernels.device import Device
 class Executor:
     """By itself, it runs them in this process."""
 
-    def __init__(self, runner: Runner, blocks: Sequence[Blocks], device: Device) -> None:
+    def __init__(self, runner: Runner, device: Device) -> None:
         self.runner, self._device = runner, device
-        self.blocks = blocks
-        """Each cache group's, whole however the model is split."""
 
     def forward(self, chunks: list[Chunk]) -> Step:
         return self.runner.forward(chunks)

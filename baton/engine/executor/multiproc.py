@@ -8,7 +8,6 @@ from baton.core.errors import BatonError
 from baton.engine.executor.interface import Executor
 from baton.engine.executor.processes import RankProcesses
 from baton.engine.executor.rank_runner import RankRunner
-from baton.engine.kv_cache.tensors import Blocks
 from baton.engine.runner import Step
 from baton.engine.sequence import Chunk, Samples
 from baton.kernels.device import Device
@@ -17,8 +16,8 @@ from baton.kernels.device import Device
 class MultiprocExecutor(Executor):
     """It announces each step to the other ranks, under the eye of their watchdog. They end when it is collected."""
 
-    def __init__(self, runner: RankRunner, blocks: Sequence[Blocks], device: Device, processes: RankProcesses) -> None:
-        super().__init__(runner, blocks, device)
+    def __init__(self, runner: RankRunner, device: Device, processes: RankProcesses) -> None:
+        super().__init__(runner, device)
         self._processes = processes
         runner.start_announcing()
         weakref.finalize(self, processes.close)

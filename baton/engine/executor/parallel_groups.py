@@ -1,7 +1,6 @@
 """One rank's connections to the others: NCCL between GPUs, and gloo for all else."""
 
 import os
-import threading
 from collections import deque
 from collections.abc import Iterable
 from datetime import timedelta
@@ -22,8 +21,6 @@ _UNCONFIRMED_SENDS = 64
 class Command(IntEnum):
     FORWARD = 0
     FINISH = 1
-    GATHER = 2
-    SCATTER = 3
 
 
 class ParallelGroups(Collectives):
@@ -34,10 +31,10 @@ class ParallelGroups(Collectives):
         self.progress = 0
         """Counts layers, for the watchdog."""
         self._groups: list[Any] = []
-        self.heartbeat, self._commands, self._blocks = (
-            self._group(name, split.rank, split.ranks) for name in ("heartbeat", "commands", "blocks")
+        self.heartbeat, self._commands, self._start = (
+            self._group(name, split.rank, split.ranks) for name in ("heartbeat", "commands", "start")
         )
-        self._on_gpu, self._sending = on_gpu, threading.Lock()
+        self._on_gpu = on_gpu
         self._sent_commands: deque[tuple[Any, Tensor]] = deque()
         self._sent_streams: deque[tuple[Any, Tensor]] = deque()
         self._stage: Any = (
@@ -76,20 +73,17 @@ class ParallelGroups(Collectives):
         """Of all the ranks' numbers."""
         value, options = torch.tensor([number]), distributed.AllreduceOptions()
         options.reduceOp = distributed.ReduceOp.MIN  # type: ignore[assignment]
-        self._blocks.allreduce([value], options).wait()
+        self._start.allreduce([value], options).wait()
         return int(value)
 
     def order(
         self, ranks: Iterable[int], command: Command, numbers: tuple[int, ...], payload: Tensor | None = None
     ) -> None:
-        """From any thread of rank 0. A rank carries out its commands in the order in which they were sent."""
+        """From rank 0. A rank carries out its commands in the order in which they were sent."""
         header = torch.tensor([command, 0 if payload is None else len(payload), *numbers, 0, 0, 0][:5])
         messages, sent = [header] if payload is None else [header, payload], self._sent_commands
-        with self._sending:
-            sent.extend((self._commands.send([each], rank, 0), each) for rank in ranks for each in messages)
-            old = _beyond(sent, _UNCONFIRMED_SENDS * self.split.ranks)
-        # Not under the lock: the rank that is waited for may itself wait for a step that another thread is announcing.
-        for work, _ in old:
+        sent.extend((self._commands.send([each], rank, 0), each) for rank in ranks for each in messages)
+        for work, _ in _beyond(sent, _UNCONFIRMED_SENDS * self.split.ranks):
             work.wait()
 
     def next_order(self) -> tuple[Command, list[int], Tensor]:
@@ -101,12 +95,14 @@ class ParallelGroups(Collectives):
             self._commands.recv([payload], 0, 0).wait()
         return Command(command), numbers, payload
 
-    def send_blocks(self, content: Tensor) -> None:
-        self._blocks.send([content], 0, 0).wait()
+    def send_bytes(self, rank: int, data: bytes) -> None:
+        for message in (torch.tensor([len(data)]), torch.frombuffer(bytearray(data), dtype=torch.uint8)):
+            self._start.send([message], rank, 0).wait()
 
-    def receive_blocks(self, rank: int, content: Tensor) -> Tensor:
-        self._blocks.recv([content], rank, 0).wait()
-        return content
+    def receive_bytes(self, rank: int) -> bytes:
+        self._start.recv([size := torch.tensor([0])], rank, 0).wait()
+        self._start.recv([data := torch.empty(int(size), dtype=torch.uint8)], rank, 0).wait()
+        return data.numpy().tobytes()
 
     def abort(self) -> None:
         """A GPU's collective would otherwise wait for a dead rank until its timeout."""

@@ -2,6 +2,15 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+
+@dataclass(slots=True)
+class Ticks:
+    """An engine's rounds of scheduling. A block is cached when its step is scheduled, and is filled when that lands."""
+
+    now: int = 0
+    landed: int = 0
 
 
 class BlockPool:
@@ -10,7 +19,8 @@ class BlockPool:
     Those that hold nothing are taken first, then those released as unlikely to be hit, then the least recently used.
     """
 
-    def __init__(self, num_blocks: int) -> None:
+    def __init__(self, num_blocks: int, ticks: Ticks) -> None:
+        self._ticks, self.cached_at = ticks, [0] * num_blocks
         self.num_blocks = self.num_free = num_blocks
         self.block_by_hash: dict[bytes, int] = {}
         self._references = [0] * num_blocks
@@ -27,6 +37,12 @@ class BlockPool:
     def holds(self, hashes: Iterable[bytes]) -> bytes:
         """1 for each that is cached, and 0 for each that is not."""
         return bytes(map(self.block_by_hash.__contains__, hashes))
+
+    def locate(self, hashes: Iterable[bytes]) -> list[list[int] | None]:
+        """For other threads: the block and the tick of each that is filled. A pair that comes twice has not changed."""
+        cached_at, landed = self.cached_at, self._ticks.landed
+        blocks = map(self.block_by_hash.get, hashes)
+        return [None if block is None or (at := cached_at[block]) > landed else [block, at] for block in blocks]
 
     def has_room(self, count: int, shared: Sequence[int] = ()) -> bool:
         return count + sum(not self._references[block] for block in shared) <= self.num_free
@@ -45,6 +61,7 @@ class BlockPool:
 
     def cache(self, block: int, block_hash: bytes) -> None:
         if block_hash not in self.block_by_hash:
+            self.cached_at[block] = self._ticks.now  # first, for `locate`
             self.block_by_hash[block_hash] = block
             self._hash_by_block[block] = block_hash
             self._note(block_hash, True)

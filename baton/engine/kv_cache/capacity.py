@@ -17,8 +17,9 @@ DEFAULT_POOL_BYTES = 512 * MIB
 RUNTIME_BYTES = 400 * MIB
 # What a profiling pass does not see: the CUDA context, compiled kernels and graphs.
 GPU_RUNTIME_BYTES = 1024 * MIB
-# Blocks that would pass this while they wait for the store are not saved, and whoever needs them computes them.
-MAX_QUEUED_SAVE_BYTES = 2**30
+# Blocks move in pieces that are large enough to hide a round trip, and small enough to stay in a processor's cache.
+PIECE_BYTES = 4 * MIB
+_MOST_SLOTS, _FEWEST_SLOTS, _ROOMY_STAGING_BYTES = 8, 2, 128 * MIB
 # A request's own, the checkpoint that it starts from, and two that it leaves.
 _FEWEST_STATES = 4
 _SHORTEST_INTERVAL = 128
@@ -131,6 +132,17 @@ def plan_gpu_capacity(
         )
     num_blocks = config.num_gpu_blocks_override or blocks_that_fit
     return pools.capacity(num_blocks)
+
+
+def staging_slots(block_bytes: int) -> tuple[int, int]:
+    """The size of a piece, and how many a rank can move at once in each direction, for its largest whole block."""
+    size = max(PIECE_BYTES, -(-block_bytes // MIB) * MIB)
+    return size, min(_MOST_SLOTS, max(_FEWEST_SLOTS, _ROOMY_STAGING_BYTES // size))
+
+
+def transfer_bytes(model: ModelConfig, kv_dtype: str) -> int:
+    """What a GPU holds of the pieces that are on their way."""
+    return 2 * math.prod(staging_slots(max(group.block_bytes(kv_dtype) for group in model.cache_groups)))
 
 
 def longest_request(config: EngineConfig, model: ModelConfig) -> int:

@@ -3,12 +3,12 @@
 from abc import ABC, abstractmethod
 from array import array
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import takewhile
 
 from baton.core.cache_spec import CacheSpec, RecurrentSpec, SlidingWindowSpec
-from baton.engine.kv_cache.block_pool import BlockPool
+from baton.engine.kv_cache.block_pool import BlockPool, Ticks
 from baton.engine.sequence import BlockTable, Sequence
 
 NO_LIMIT = 2**62
@@ -23,9 +23,9 @@ class PoolConfig:
 
 
 class GroupManager(ABC):
-    def __init__(self, config: PoolConfig, block_size: int, *, caching: bool) -> None:
-        self.spec, self.pool = config.spec, BlockPool(config.num_blocks)
-        self._size, self._caching = block_size, caching
+    def __init__(self, config: PoolConfig, block_size: int, ticks: Ticks, *, caching: bool) -> None:
+        self.spec, self.pool = config.spec, BlockPool(config.num_blocks, ticks)
+        self._size = block_size
         self._interval = max(1, config.checkpoint_interval // block_size) * block_size if caching else NO_LIMIT
 
     @abstractmethod
@@ -60,8 +60,10 @@ class GroupManager(ABC):
         """The pool's block for each index of the chain that must come from the store."""
 
     @abstractmethod
-    def to_save(self, sequence: Sequence, table: BlockTable, first: int, end: int) -> dict[int, int]:
-        """The same for those from `first` up to `end` that are worth storing, after the step just scheduled."""
+    def to_save(
+        self, sequence: Sequence, table: BlockTable, first: int, end: int, *, is_leaving: bool
+    ) -> Iterable[int]:
+        """The indices below `end` that are cached and worth storing. Those below `first` may be left out."""
 
     def _next_checkpoint(self, sequence: Sequence, position: int) -> int:
         planned = sequence.checkpoints[bisect_right(sequence.checkpoints, position) :][:1]
@@ -71,8 +73,8 @@ class GroupManager(ABC):
 class AttentionManager(GroupManager):
     """A table has an entry for each block of the sequence. Those before `table.first` have left the window."""
 
-    def __init__(self, config: PoolConfig, block_size: int, *, caching: bool) -> None:
-        super().__init__(config, block_size, caching=caching)
+    def __init__(self, config: PoolConfig, block_size: int, ticks: Ticks, *, caching: bool) -> None:
+        super().__init__(config, block_size, ticks, caching=caching)
         self._window = config.spec.window if isinstance(config.spec, SlidingWindowSpec) else NO_LIMIT
 
     def needs(self, sequence: Sequence, first_new: int) -> tuple[int, list[int]]:
@@ -104,7 +106,7 @@ class AttentionManager(GroupManager):
     def commit(self, sequence: Sequence, table: BlockTable) -> None:
         """A block counts as computed once its step is scheduled, so a twin that starts in the same step shares it."""
         end = min(sequence.num_computed // self._size, len(sequence.block_hashes))
-        for index in range(max(table.first, table.num_cached), end) if self._caching else ():
+        for index in range(max(table.first, table.num_cached), end):
             self.pool.cache(table.ids[index], sequence.block_hashes[index])
             table.num_cached = index + 1
 
@@ -117,11 +119,13 @@ class AttentionManager(GroupManager):
     def to_load(self, table: BlockTable, first_new: int) -> dict[int, int]:
         return {index: table.ids[index] for index in range(table.num_cached, first_new)}
 
-    def to_save(self, sequence: Sequence, table: BlockTable, first: int, end: int) -> dict[int, int]:
+    def to_save(
+        self, sequence: Sequence, table: BlockTable, first: int, end: int, *, is_leaving: bool
+    ) -> Iterable[int]:
         """None that will have left the window by the end of the tokens that the request came with."""
         last_hit = (len(sequence.request.token_ids) - 1) // self._size * self._size
         oldest = max(first, table.first, self.spec.first_needed(last_hit, self._size))
-        return {index: table.ids[index] for index in range(oldest, end)}
+        return range(oldest, end)
 
 
 class StateManager(GroupManager):
@@ -144,7 +148,10 @@ class StateManager(GroupManager):
         if start > table.position:
             source, target = table.ids
             self.pool.release([source] if source != target else [])
-            table.ids[0], table.position = target, start
+            table.ids[0], request = target, sequence.request
+            if not self.pool.num_free and request.hand_off and start == request.prompt_len // self._size * self._size:
+                return start  # going on would overwrite the state that its next leg starts from
+            table.position = start
             if self.pool.num_free and self._publish(sequence, target, start):
                 [table.ids[1]] = self.pool.allocate(1)
         return min(end, self._next_checkpoint(sequence, start))
@@ -167,21 +174,23 @@ class StateManager(GroupManager):
     def to_load(self, table: BlockTable, first_new: int) -> dict[int, int]:
         return {} if table.num_cached else {first_new - 1: table.ids[0]}
 
-    def to_save(self, sequence: Sequence, table: BlockTable, first: int, end: int) -> dict[int, int]:
-        states = {position // self._size - 1: block for position, block in self._checkpoints(sequence, table)}
-        return {index: block for index, block in states.items() if first <= index < end}
-
-    def _checkpoints(self, sequence: Sequence, table: BlockTable) -> Iterator[tuple[int, int]]:
-        if table.ids[0] != table.ids[1]:
-            yield table.position, table.ids[0]
-        if self._is_checkpoint(sequence, sequence.num_computed):
-            yield sequence.num_computed, table.ids[1]
+    def to_save(
+        self, sequence: Sequence, table: BlockTable, first: int, end: int, *, is_leaving: bool
+    ) -> Iterable[int]:
+        positions = [table.position] if table.ids[0] != table.ids[1] else []
+        if (
+            is_leaving
+            and sequence.num_computed > table.position
+            and self._is_checkpoint(sequence, sequence.num_computed)
+        ):
+            positions.append(sequence.num_computed)  # `free` is about to cache it
+        return [index for position in positions if (index := position // self._size - 1) < end]
 
     def _is_checkpoint(self, sequence: Sequence, position: int) -> bool:
         return self._next_checkpoint(sequence, position - 1) == position
 
     def _publish(self, sequence: Sequence, block: int, position: int) -> bool:
-        if not (self._caching and self._is_checkpoint(sequence, position)):
+        if not self._is_checkpoint(sequence, position):
             return False
         for block_hash in sequence.block_hashes[position // self._size - 1 :][:1]:  # its last token may be unread
             self.pool.cache(block, block_hash)
@@ -189,9 +198,9 @@ class StateManager(GroupManager):
         return False
 
 
-def make_manager(config: PoolConfig, block_size: int, *, caching: bool) -> GroupManager:
+def make_manager(config: PoolConfig, block_size: int, ticks: Ticks, *, caching: bool) -> GroupManager:
     kind = StateManager if isinstance(config.spec, RecurrentSpec) else AttentionManager
-    return kind(config, block_size, caching=caching)
+    return kind(config, block_size, ticks, caching=caching)
 
 
 def window_blocks(window: int, block_size: int) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Sequence as Items
 
 from baton.core.cache_spec import AttentionSpec, CacheSpec
 from baton.core.hashing import extend_block_hashes
+from baton.engine.kv_cache.block_pool import Ticks
 from baton.engine.kv_cache.groups import PoolConfig, StateManager, make_manager
 from baton.engine.sequence import Sequence
 
@@ -31,12 +32,14 @@ class KVCacheManager:
     def __init__(
         self, pools: Items[PoolConfig], block_size: int, *, caching: bool = True, turn_ends: Collection[int] = ()
     ) -> None:
-        """`turn_ends` are the tokens that end a chat's message."""
-        self.groups = [make_manager(pool, block_size, caching=caching) for pool in pools]
+        """`turn_ends` end a chat's message. Without `caching` nothing is a hit here, but peers can still pull."""
+        self.ticks = Ticks()
+        self.groups = [make_manager(pool, block_size, self.ticks, caching=caching) for pool in pools]
         self.specs, self.block_size = [pool.spec for pool in pools], block_size
         self._caching, self._turn_ends = caching, turn_ends
         self._has_checkpoints = any(type(spec) is not AttentionSpec for spec in self.specs)
         self._states = [index for index, group in enumerate(self.groups) if isinstance(group, StateManager)]
+        self.has_states = bool(self._states)
 
     @property
     def num_blocks(self) -> int:
@@ -49,13 +52,28 @@ class KVCacheManager:
 
     def take_changes(self) -> dict[bytes, bool]:
         """The first group's hashes that have come (True) and gone (False) since the last call."""
-        return self.groups[0].pool.take_changes()
+        changes = self.groups[0].pool.take_changes()
+        return changes if self._caching else {}
 
     def find_hit(self, sequence: Sequence, most: int) -> int:
         """How many of its first `most` tokens it need not compute."""
-        hashes = sequence.block_hashes[: most // self.block_size]
-        present = [group.pool.holds(hashes) for group in self.groups]
-        return self.block_size * longest_hit(self.specs, present, 0, len(hashes), self.block_size)
+        return self.block_size * self._cached_blocks(sequence, most) if self._caching else 0
+
+    def pin(self, sequence: Sequence) -> list[list[int]]:
+        """Keep, in each group, the cached blocks from which another engine could go on with it."""
+        end, pinned = self._cached_blocks(sequence, len(sequence.token_ids) - 1), []
+        for group in self.groups:
+            hashes = sequence.block_hashes[group.spec.first_needed(end * self.block_size, self.block_size) : end]
+            pinned.append(group.pool.allocate(0, [group.pool.block_by_hash[each] for each in hashes]))
+        return pinned
+
+    def unpin(self, pinned: list[list[int]]) -> None:
+        for group, blocks in zip(self.groups, pinned, strict=True):
+            group.pool.release(blocks)
+
+    def has_landed(self, pinned: list[list[int]]) -> bool:
+        pairs = zip(self.groups, pinned, strict=True)
+        return all(group.pool.cached_at[block] <= self.ticks.landed for group, blocks in pairs for block in blocks)
 
     def is_worth_waiting(self, sequence: Sequence, hit: int, most: int, running: Iterable[Sequence]) -> bool:
         """Whether a running sequence is about to make the hit longer, by a load or by a checkpoint."""
@@ -111,6 +129,11 @@ class KVCacheManager:
     def can_resume(self, sequence: Sequence, position: int) -> bool:
         """Whether a load that got only this far is of use."""
         return all(group.can_resume(table, position) for group, table in zip(self.groups, sequence.tables, strict=True))
+
+    def _cached_blocks(self, sequence: Sequence, most: int) -> int:
+        hashes = sequence.block_hashes[: most // self.block_size]
+        present = [group.pool.holds(hashes) for group in self.groups]
+        return longest_hit(self.specs, present, 0, len(hashes), self.block_size)
 
     def _first_groups_hit(self, sequence: Sequence, most: int) -> int:
         held = self.groups[0].pool.holds(sequence.block_hashes[: most // self.block_size])

@@ -5,6 +5,8 @@ import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from baton.checkpoint.files import Checkpoint
@@ -64,6 +66,11 @@ def kv_namespace(checkpoint: Checkpoint, config: EngineConfig, head: Checkpoint 
     return hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32]
 
 
+def weights_identity(checkpoint: Checkpoint, config: EngineConfig) -> str:
+    """The same for engines that are the same model, whatever type they compute in and whatever drafts for them."""
+    return kv_namespace(checkpoint, replace(config, dtype="float32"))
+
+
 def _rope(rope: RopeConfig) -> list[object]:
     blend = [rope.beta_slow, rope.beta_fast, rope.original_max_len]
     own = {"llama3": blend, "yarn": [*blend, rope.attention_factor, rope.truncate]}
@@ -83,7 +90,11 @@ def _sha256(path: Path) -> str:
             return each.name
     # Any write changes ctime, which unlike mtime cannot be set back.
     status = path.stat()
-    version = repr((str(path), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    return _hash_file(path, repr((str(path), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)))
+
+
+@cache
+def _hash_file(path: Path, version: str) -> str:
     memo = cache_folder("digests") / hashlib.sha256(version.encode()).hexdigest()
     with suppress(OSError, ValueError):
         if _SHA256.fullmatch(digest := memo.read_text()):

@@ -31,10 +31,11 @@ class StructuredOutputManager:
         self.waiting[request.id] = job = _Job(request, self._threads.submit(self._make, request, cancelled), cancelled)
         job.guide.add_done_callback(lambda _: self._wakeup.set())
 
-    def cancel(self, request_id: int) -> None:
+    def cancel(self, request_id: int) -> Request | None:
         if job := self.waiting.pop(request_id, None):
             job.cancelled.set()
             job.guide.cancel()
+        return job.request if job else None
 
     def collect(self) -> list[tuple[Request, Guide | Finish]]:
         """The requests that wait no longer, each with its guide or with why it has none."""

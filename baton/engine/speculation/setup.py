@@ -53,7 +53,7 @@ class Drafter:
         if isinstance(model, Medusa):
             return MedusaProposer(model, ops, device, vocab_size)
         if isinstance(model, Eagle):
-            cache = KVCache(ops, device, model.config.cache_groups, [blocks], dtype, "eagle")
+            cache = KVCache(ops, device, model.config.cache_groups, [blocks], dtype)
             eagle = EagleProposer(model, cache, ops, device, limits, vocab_size, drafts)
             if graphs and isinstance(device, Gpu):
                 eagle.capture_graphs(device)

@@ -14,6 +14,7 @@ from torch import Tensor
 from baton.core.cache_spec import BLOCK_SIZE, AttentionSpec
 from baton.kernels.cpu.arrays import STORAGE, aligned_zeros, as_array, round_up
 from baton.kernels.cpu.attention import Options, Tokens, attend
+from baton.kernels.cpu.block_copy import copy_blocks
 from baton.kernels.cpu.target import BFLOAT16_TERMS, WIDTH, Array
 from baton.kernels.interface import AttentionOptions, Batch, LayerCache
 
@@ -44,31 +45,24 @@ class CpuAttention:
 class CpuKV:
     def __init__(self, spec: AttentionSpec, layers: int, blocks: int, dtype: torch.dtype, dots: bool) -> None:
         self.head_dim, self._dtype = spec.head_dim, dtype
-        self._terms = terms = 2 if dots and dtype == torch.bfloat16 else 1
+        terms = 2 if dots and dtype == torch.bfloat16 else 1
         outer, storage = (layers, blocks, spec.kv_heads), BFLOAT16_TERMS if terms == 2 else STORAGE[dtype]
         self.keys = aligned_zeros((*outer, spec.head_dim // terms, BLOCK_SIZE), storage)
         self.values = aligned_zeros((*outer, BLOCK_SIZE // terms, round_up(spec.head_dim, WIDTH)), storage)
         self._content = spec.parts("")[0].shape(layers)
 
-    def gather(self, blocks: Tensor) -> list[Tensor]:
-        content = torch.empty(len(blocks), *self._content, dtype=self._dtype)
-        for block, target in zip(blocks.tolist(), as_array(content), strict=True):
-            for own, plain in self._pair_up(block, target):
-                plain[:] = own
-        return [content]
+    def gather(self, blocks: Tensor, into: list[Tensor] | None = None) -> list[Tensor]:
+        into = into or [torch.empty(len(blocks), *self._content, dtype=self._dtype)]
+        self._copy(blocks, into[0], to_pool=False)
+        return into
 
     def scatter(self, blocks: Tensor, parts: Sequence[Tensor]) -> None:
-        # By numpy: a torch copy from the loader's thread would start a second thread pool against the kernels'.
-        for block, source in zip(blocks.tolist(), as_array(parts[0]), strict=True):
-            for own, plain in self._pair_up(block, source):
-                own[:] = plain
+        self._copy(blocks, parts[0], to_pool=True)
 
-    def _pair_up(self, block: int, content: Array) -> list[tuple[Array, Array]]:
-        """Views of a block in the pool, each with the like-shaped view of its content."""
-        keys, values = self.keys[:, block], self.values[:, block, :, :, : self.head_dim].view(content.dtype)
-        terms = self._terms
-        value_terms = [(values[..., term::terms], content[1, :, :, term::terms]) for term in range(terms)]
-        return [(keys.swapaxes(2, 3), content[0].view(keys.dtype)), *value_terms]
+    def _copy(self, blocks: Tensor, content: Tensor, *, to_pool: bool) -> None:
+        plain = as_array(content)
+        keys, values, as_values = (each.view(f"i{each.itemsize}") for each in (self.keys, self.values, plain))
+        copy_blocks(keys, values, blocks.long().numpy(), plain.view(keys.dtype), as_values, to_pool)
 
 
 def plain_options(options: AttentionOptions) -> Options:

@@ -69,7 +69,7 @@ class TritonKV:
         )
         self.layers = [(self._pool[0, layer], self._pool[1, layer]) for layer in range(layers)]
 
-    def gather(self, blocks: Tensor) -> list[Tensor]:
+    def gather(self, blocks: Tensor, into: list[Tensor] | None = None) -> list[Tensor]:
         content = self._pool.new_empty(len(blocks), *self._pool.shape[:2], *self._pool.shape[3:])
         self._copy(blocks, content, to_pool=False)
         return [content]

@@ -19,7 +19,7 @@ class ReferenceKV:
             2, layers, spec.kv_heads, blocks, BLOCK_SIZE, spec.head_dim, dtype=dtype, device=device
         )
 
-    def gather(self, blocks: Tensor) -> list[Tensor]:
+    def gather(self, blocks: Tensor, into: list[Tensor] | None = None) -> list[Tensor]:
         return [self.blocks[:, :, :, blocks].movedim(3, 0).contiguous()]
 
     def scatter(self, blocks: Tensor, parts: Sequence[Tensor]) -> None:

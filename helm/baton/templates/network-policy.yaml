@@ -12,6 +12,14 @@ spec:
       from:
         - podSelector:
             matchLabels: {{- include "baton.component" (list . "router") | nindent 14 }}
+    # Each rank of a worker serves its KV blocks on a port of its own.
+    - ports:
+        {{- range $rank := until (int (max (include "baton.gpus" .Values.prefill) (include "baton.gpus" .Values.decode))) }}
+        - port: {{ add 9500 $rank }}
+        {{- end }}
+      from:
+        - podSelector:
+            matchLabels: {{- include "baton.workers" . | nindent 14 }}
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy

@@ -52,6 +52,7 @@ spec:
             - name: BATON_WORKER_ID
               valueFrom:
                 fieldRef: {fieldPath: metadata.name}
+            - {name: BATON_KV_PORT, value: "9500"}
             {{- if eq $store.type "kvstore" }}
             {{- include "baton.fromSecret" (list "KVSTORE_SECRET" (include "baton.secret" $) "kvstore-secret") | nindent 12 }}
             - {name: BATON_KV, value: "baton://:$(KVSTORE_SECRET)@{{ $name }}-kvstore:9400"}
@@ -68,6 +69,7 @@ spec:
           ports:
             - {name: grpc, containerPort: 50051}
             - {name: http, containerPort: 9090}
+            - {name: kv, containerPort: 9500}
           # The answer does not come from the step loop, so a saturated worker passes. A stuck one fails.
           startupProbe: {grpc: {port: 50051}, periodSeconds: 2, timeoutSeconds: 2, failureThreshold: {{ div $workers.startupSeconds 2 }}}
           readinessProbe: {grpc: {port: 50051}, periodSeconds: 5, timeoutSeconds: 5}

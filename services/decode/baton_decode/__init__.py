@@ -1,13 +1,10 @@
-"""The decode role: it loads a prompt's KV and streams the answer, in steps short enough that tokens come steadily."""
+"""A worker that starts in the decode role: it takes over a prompt's KV, and streams the answer."""
 
-from baton.config.engine import EngineConfig, ModelChoice, TokenBudget
-from baton.worker.config import Role, WorkerConfig
-
-# A prompt that has to be recomputed here goes in small chunks, so the streams beside it pause only briefly.
-ROLE = Role("decode", TokenBudget(cpu=128, cuda=2048))
+from baton.config.engine import EngineConfig, ModelChoice
+from baton.worker.config import WorkerConfig
 
 
 def run(model: ModelChoice, engine: EngineConfig, worker: WorkerConfig) -> None:
     from baton.worker.server import run_worker
 
-    run_worker(ROLE, model, engine, worker)
+    run_worker("decode", model, engine, worker)

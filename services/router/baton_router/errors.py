@@ -11,6 +11,7 @@ class Cause(StrEnum):
     DRAIN = "drain"
     FAILURE = "failure"
     ISOLATION = "isolation"
+    REBALANCE = "rebalance"
     SLOW_CLIENT = "slow_client"
 
 

@@ -95,8 +95,14 @@ async def _serve(
     tls: ssl.SSLContext | None,
     forks: ForkServer,
 ) -> None:
-    fleet = Fleet(model, access)
-    dispatcher = Dispatcher(fleet, Policy(name=config.routing_policy, min_handoff_tokens=config.min_handoff_tokens))
+    policy = Policy(
+        name=config.routing_policy,
+        min_handoff_tokens=config.min_handoff_tokens,
+        target_ttft=control.scaling.target_ttft,
+        target_tpot=control.scaling.target_tpot,
+    )
+    fleet = Fleet(model, access, policy.target_tpot)
+    dispatcher = Dispatcher(fleet, policy)
     processes = ProcessPool(forks, at_once=min(max(usable_cores(), 2), 16))
     server = create_server(create_app(model, dispatcher, processes, config), config, tls)
     # Uvicorn raises a signal again once it has drained, and by then there is nothing left for it to stop.
@@ -111,7 +117,7 @@ async def _serve(
 
     async with asyncio.TaskGroup() as group:
         discovery = group.create_task(follow(control.sources, fleet, kube))
-        dispatch = group.create_task(dispatcher.run())
+        dispatch, rebalancing = group.create_task(dispatcher.run()), group.create_task(dispatcher.rebalance())
         if autoscaler := control.autoscaler(fleet, kube) if control.scaling.autoscale else None:
             group.create_task(autoscaler.run())
         serving = group.create_task(server.serve([listener]))
@@ -123,6 +129,7 @@ async def _serve(
             autoscaler.stop()
         await asyncio.wait([serving], timeout=config.drain_seconds)
         discovery.cancel()
+        rebalancing.cancel()
         processes.close()
         await fleet.close()
         dispatcher.close()

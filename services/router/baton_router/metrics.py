@@ -31,6 +31,7 @@ GENERATION_TOKENS = _counter("generation_tokens", "Tokens in answers.")
 FINISHED = _counter("request_success", "Choices that ended well.", "finished_reason")
 FAILED = _counter("request_failure", "Requests that ended in an error, or 499 for a hang-up.", "status")
 LEGS = _counter("legs", "Legs that were placed.", "role", "kind")
+KEPT = _counter("prompts_not_handed_off", "Prompts that went to the worker that streams the answer.", "reason")
 RESUMES = _counter("resumes", "Choices that went on from their tokens after a leg was cut short.", "cause")
 
 CHOICES = _gauge("choices_in_progress", "Choices that were admitted and have not ended.")

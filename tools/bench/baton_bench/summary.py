@@ -10,7 +10,7 @@ from baton.config.engine import flag
 from baton.core.errors import BatonError
 from baton_router.scaling.config import ScalingConfig
 
-TARGETED = ("ttft", "tpot", "e2el")
+TARGETED = ("ttft", "tpot", "e2el", "max_itl")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +21,8 @@ class Targets:
     """The most seconds between a request's tokens, on average."""
     target_e2el: float | None = None
     """The most seconds to a request's last token. By default, any."""
+    target_max_itl: float | None = None
+    """The most seconds between any two of a request's tokens. By default, any."""
     target_share: float = 0.9
     """The share of requests that must meet all of those."""
 
@@ -45,7 +47,10 @@ class Targets:
         return replace(self, **seconds)
 
     def met_by(self, outcome: "Outcome") -> bool:
-        return outcome.ok and all((getattr(outcome, name) or 0) <= limit for name, limit in self.limits.items())
+        return outcome.ok and not self.missed_by(outcome)
+
+    def missed_by(self, outcome: "Outcome") -> list[str]:
+        return [name for name, limit in self.limits.items() if (getattr(outcome, name) or 0) > limit]
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -60,6 +65,8 @@ class Outcome:
     cached_tokens: int = 0
     gaps: Sequence[float] = ()
     """The times between its tokens, where they are known."""
+    longest_gap: float = 0
+    """Where only that one is known."""
     error: str | None = None
 
     @property
@@ -73,6 +80,10 @@ class Outcome:
     @property
     def e2el(self) -> float | None:
         return None if self.last_token is None else self.last_token - self.sent
+
+    @property
+    def max_itl(self) -> float | None:
+        return max(self.gaps, default=self.longest_gap) if self.output_tokens > 1 else None
 
     @property
     def tpot(self) -> float | None:
@@ -115,6 +126,8 @@ class Summary:
     itl: Spread | None
     tpot: Spread | None
     e2el: Spread | None
+    max_itl: Spread | None = None
+    """Of each request's longest gap."""
 
     def excess_over(self, targets: Targets) -> float:
         """By what factor the targets must loosen to be met."""
@@ -157,11 +170,12 @@ def summarize(outcomes: Sequence[Outcome], targets: Targets, duration: float | N
         itl=_spread(latencies(done, "itl")),
         tpot=_spread(latencies(done, "tpot")),
         e2el=_spread(latencies(done, "e2el")),
+        max_itl=_spread(latencies(done, "max_itl")),
     )
 
 
 def latencies(outcomes: Sequence[Outcome], name: str) -> list[float]:
-    """The completed requests' ttft, itl, tpot or e2el."""
+    """The completed requests' ttft, itl, tpot, e2el or max_itl."""
     if name == "itl":
         return [gap for outcome in outcomes if outcome.ok for gap in outcome.gaps]
     return [value for outcome in outcomes if outcome.ok and (value := getattr(outcome, name)) is not None]

@@ -5,7 +5,7 @@ from dataclasses import replace
 from baton.core.errors import BatonError
 from baton_bench.summary import Targets
 from baton_planner.config import FleetChoice
-from baton_planner.fleet import LOCAL_STORE_GIB, STORE_GIB_PER_GPU, Fleet
+from baton_planner.fleet import FIXED_CHUNKS, LOCAL_STORE_GIB, STORE_GIB_PER_GPU, Fleet
 from baton_planner.search import Space
 from baton_planner.setup import Setup
 from baton_router.scaling.config import ScalingConfig
@@ -26,12 +26,15 @@ def choose_fleets(choice: FleetChoice, setup: Setup, targets: Targets) -> Fleet 
             raise BatonError("give --gpu-budget to search for a fleet, or --prefill and --decode to replay one.")
         if budget < decode_sizes[0]:
             raise BatonError(f"--gpu-budget is {budget}, but one worker takes {decode_sizes[0]} of {setup.hardware}.")
-        store_gib = LOCAL_STORE_GIB if store_gib is None and setup.is_local else store_gib
+        if store_gib is None and setup.is_local:
+            store_gib = LOCAL_STORE_GIB * (setup.tuning.kv_transfer == "store")
         return Space(
             budget=budget,
             prefill_sizes=prefill_sizes,
             decode_sizes=decode_sizes,
             store_gib=store_gib,
+            chunks=[setup.token_budget] if setup.tuning.max_num_batched_tokens else FIXED_CHUNKS[setup.device],
+            needs_store=setup.tuning.kv_transfer == "store",
             is_local=setup.is_local,
         )
 
@@ -47,16 +50,21 @@ def choose_fleets(choice: FleetChoice, setup: Setup, targets: Targets) -> Fleet 
             target_ttft=targets.target_ttft,
             target_tpot=targets.target_tpot,
             gpu_budget=budget,
-            min_prefill=min(1, fleet.prefill),
-            max_prefill=None if fleet.prefill else 0,
+            min_prefill=min(1, fleet.prefill) if choice.min_prefill is None else choice.min_prefill,
+            max_prefill=None if fleet.prefill or choice.min_prefill is not None else 0,
             autoscale_period=choice.autoscale_period,
             scale_down_delay=choice.scale_down_delay,
         )
         scaling.check_budget(fleet.sizes)
         fleet = replace(fleet, scaling=scaling, start_seconds=choice.start_seconds)
+    needs_store = fleet.prefill and setup.tuning.kv_transfer == "store"
     if store_gib is None:
         most_gpus = budget if budget and fleet.scaling else fleet.gpus
-        store_gib = 0 if not fleet.prefill else LOCAL_STORE_GIB if setup.is_local else STORE_GIB_PER_GPU * most_gpus
-    if fleet.prefill and not store_gib:
-        raise BatonError("prefill workers hand their KV on through a store, so --store-gib must be above 0.")
+        store_gib = (
+            (LOCAL_STORE_GIB * bool(needs_store))
+            if setup.is_local
+            else STORE_GIB_PER_GPU * most_gpus * bool(fleet.prefill)
+        )
+    if needs_store and not store_gib:
+        raise BatonError("with --kv-transfer store, prefill workers need one, so --store-gib must be above 0.")
     return replace(fleet, store_gib=store_gib)

@@ -31,12 +31,17 @@ class HardwareConfig:
     local: bool = False
     """The workers share the cores of the profile's one machine, as under `baton serve`."""
     network_gbps: float = 25
-    """Gbit/s that a worker really moves to the store, and from it."""
+    """Gbit/s that each rank really moves in each direction, to other workers and the store together."""
+    host_gbps: float | None = None
+    """The same for all the ranks on a host. By default, their sum."""
+    gpus_per_host: int = 8
+    """How many GPUs share --host-gbps."""
     network_latency: float = 0.001
     """The seconds that each transfer takes besides."""
 
     def __post_init__(self) -> None:
-        _require_between(self, "gpu_memory_gib gpu_tflops gpu_bandwidth gpu_link network_gbps", 0.001, 1e6)
+        _require_between(self, "gpu_memory_gib gpu_tflops gpu_bandwidth gpu_link network_gbps host_gbps", 0.001, 1e6)
+        require_range(self, "gpus_per_host", 1, MAX_GPUS)
         _require_between(self, "network_latency", 0, 60)
         figures = self.gpu_memory_gib, self.gpu_tflops, self.gpu_bandwidth
         if self.profile and (self.gpu or self.gpu_link or any(figures)):
@@ -62,6 +67,8 @@ class FleetChoice:
     colocated."""
     autoscale: bool = False
     """Replay with the autoscaler, starting from --prefill and --decode, or else from 1:1."""
+    min_prefill: int | None = None
+    """The fewest prefill workers that the autoscaler leaves. By default 1, and a colocated fleet stays so."""
     autoscale_period: int = ScalingConfig.autoscale_period
     """The seconds between the autoscaler's decisions."""
     scale_down_delay: int = ScalingConfig.scale_down_delay
@@ -71,7 +78,7 @@ class FleetChoice:
 
     def __post_init__(self) -> None:
         require_range(self, "gpu_budget decode tensor_parallel_size prefill_gpus decode_gpus", 1, MAX_GPUS)
-        require_range(self, "prefill", 0, MAX_GPUS)
+        require_range(self, "prefill min_prefill", 0, MAX_GPUS)
         require_range(self, "autoscale_period", 1)
         require_range(self, "scale_down_delay", 0)
         _require_between(self, "store_gib start_seconds", 0, 1e9)
@@ -86,13 +93,15 @@ class Tuning:
     max_model_len: int | None = None
     """The most tokens in a request. Longer ones count as failed. By default, the model's own limit."""
     max_num_batched_tokens: int | None = None
-    """The most tokens in one step. By default, each role's own, or fewer if the store's queue would overflow."""
+    """The most tokens in one step. By default, a search tunes it for the colocated fleet."""
     max_num_seqs: int = EngineConfig.max_num_seqs
     """The most requests that one worker runs at a time."""
     num_gpu_blocks_override: int | None = None
     """Each worker's KV pool in 16-token blocks. By default, what the GPU or the profile has room for."""
     gpu_memory_utilization: float = EngineConfig.gpu_memory_utilization
     """The share of a GPU's memory that a worker may use."""
+    kv_transfer: Literal["auto", "store"] = "auto"
+    """Whether workers pull KV from each other, or hand it off only through the store."""
     routing_policy: Literal["prefix-aware", "least-loaded", "round-robin"] = RouterConfig.routing_policy
     """How a worker is chosen within a pool."""
     min_handoff_tokens: int = RouterConfig.min_handoff_tokens

@@ -42,11 +42,12 @@ def helm_values(model: ModelChoice, setup: Setup, result: Result, targets: Targe
         pool = values[role] = {"replicas": fleet.counts[role]}
         if fleet.counts[role]:
             pool["tensorParallelSize"] = fleet.sizes[role]
-            budget = setup.token_budget(fleet.tuned_as(role))
-            if budget != (setup.tuning.max_num_batched_tokens or setup.default_budget(role)):
-                pool["flags"] = {"max-num-batched-tokens": budget}
+            if flags := _tuned(fleet, targets, role):
+                pool["flags"] = {flag(name)[2:]: value for name, value in flags.items()}
             if setup.device == "cpu":  # a worker runs as many threads as its limit
                 pool["resources"] = {kind: {"cpu": str(setup.threads)} for kind in ("requests", "limits")}
+    if scaling := fleet.scaling:
+        values["prefill"] |= {"minReplicas": scaling.min_prefill} if scaling.min_prefill != 1 else {}
     for part in ("workers", "router"):
         own = {flag(name)[2:]: value for name, value in changed.items() if _is_routers(name) == (part == "router")}
         values |= {part: {"flags": own}} if own else {}
@@ -67,15 +68,23 @@ def as_yaml(values: dict[str, Any], *, is_local: bool) -> str:
     return note + str(yaml.safe_dump(values, sort_keys=False, default_flow_style=None, width=120))
 
 
-def serve_command(model: ModelChoice, setup: Setup, fleet: Fleet) -> str:
+def serve_command(model: ModelChoice, setup: Setup, fleet: Fleet, targets: Targets) -> str:
     settings = {name: getattr(model, name) for name in ("revision", "tokenizer", "tokenizer_revision", "download_dir")}
     settings |= {"hf_overrides": json.dumps(model.hf_overrides) if model.hf_overrides else None}
     settings |= fleet.counts | _changed(setup)
+    aims = {"target_ttft": targets.target_ttft, "target_tpot": targets.target_tpot}
+    settings |= {name: value for name, value in aims.items() if value != getattr(Targets, name)}
+    settings |= _tuned(fleet, targets, "decode")
     settings |= {"tensor_parallel_size": fleet.decode_gpus} if fleet.decode_gpus > 1 else {}
-    if fleet.store_gib != (LOCAL_STORE_GIB if fleet.prefill else 0):
+    if fleet.store_gib != LOCAL_STORE_GIB * bool(fleet.prefill and setup.tuning.kv_transfer == "store"):
         settings["kv"] = f"file:///var/tmp/kv?max_size={math.ceil(1024 * fleet.store_gib)}MiB"
     words = [word for name, value in settings.items() if value is not None for word in (flag(name), str(value))]
     return shlex.join(["baton", "serve", model.model, *words])
+
+
+def _tuned(fleet: Fleet, targets: Targets, role: str) -> dict[str, float]:
+    flags: dict[str, float] = {"max_num_batched_tokens": fleet.chunk} if fleet.chunk and role == "decode" else {}
+    return flags | ({"target_tpot": own} if (own := fleet.target_tpot(targets)) != targets.target_tpot else {})
 
 
 def _changed(setup: Setup) -> dict[str, Any]:

@@ -36,7 +36,9 @@ def draw_plan(
                 )
         axes.axvline(1000 * limit, color="gray", linestyle="--", label="target")
         low, high = axes.dataLim.intervalx
-        axes.set(xlabel=f"{LATENCIES[name]} (ms)", ylabel="% of requests", ylim=(0, 102))
+        axes.set(
+            xlabel=f"{LATENCIES.get(name, 'longest time between tokens')} (ms)", ylabel="% of requests", ylim=(0, 102)
+        )
         if high > 100 * low:
             axes.set_xscale("log")
             axes.xaxis.set_major_formatter("{x:,.10g}")
@@ -71,7 +73,7 @@ def _draw_workers(axes: "Axes", result: Result) -> None:
     times = [*(time for time, _ in result.history), result.summary.duration]
     for role, style in zip(ROLES, ("C2-", "C4--"), strict=True):
         if any(counts := [each[role] for _, each in result.history]):
-            axes.step(times, [*counts, counts[-1]], style, where="post", label=result.fleet.tuned_as(role))
+            axes.step(times, [*counts, counts[-1]], style, where="post", label=result.fleet.name_of(role))
     axes.set(xlabel="seconds", ylabel="workers", ylim=(0, 1.3 * max(max(each.values()) for _, each in result.history)))
     axes.legend(loc="upper right", ncols=2, fontsize="small")
 

@@ -1,5 +1,6 @@
 """A plan as text."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 
 from rich.console import Console
@@ -15,15 +16,26 @@ from baton_planner.fleet import Fleet
 from baton_planner.search import Plan
 from baton_planner.setup import Setup
 from baton_planner.sim.replay import Result
+from baton_router.placement.snapshot import Kept
 
 _NOTABLE_SHARE = 0.05
 _SETTLING_LIFETIMES = 10
+_KEPT: dict[str, str] = {
+    Kept.NO_PREFILL_POOL: "there was no prefill worker at the time",
+    Kept.NO_PATH: "they fit only one pool's workers, or the store was too slow to use",
+    Kept.FEW_TOKENS: "fewer than --min-handoff-tokens were uncached",
+    Kept.DECODE_FULL: "every decode worker was full, so a prefill worker streamed the answer",
+    Kept.SLOW_LINK: "the KV's trip at --network-gbps would have cost more than it saved",
+    Kept.PREFILL_BUSY: "the prefill pool's queue was too long",
+    Kept.DECODE_QUICKER: "a decode worker had more of the prompt, or more GPUs",
+}
 
 
 def describe_hardware(setup: Setup) -> str:
     source = "an ESTIMATE from its data sheet" if setup.is_estimate else "fitted by `baton bench latency`"
     cores = f", {setup.threads} cores {'shared by all workers' if setup.is_local else 'a worker'}"
-    network = f"{setup.network_bytes_per_second * 8 / 1e9:g} Gbit/s to the store"
+    network = f"{setup.network_bytes_per_second * 8 / 1e9:g} Gbit/s a rank"
+    network += f" and {setup.host_bytes_per_second * 8 / 1e9:g} a host" * (setup.host_bytes_per_second < math.inf)
     return f"{setup.hardware}{cores * (setup.device == 'cpu')} ({source}), {network}"
 
 
@@ -36,13 +48,19 @@ def describe_pools(setup: Setup, fleets: Iterable[Fleet]) -> list[str]:
         return f"{pool.num_blocks * BLOCK_SIZE:,} tokens of full attention"
 
     return [
-        f"A worker{f' (TP {size})' * (size > 1)} holds {' and '.join(map(holding, setup.kinds[size].pools))}."
+        f"A worker{f' (TP {size})' * (size > 1)} holds {' and '.join(map(holding, setup.kinds[size].pools))}. "
+        f"Its longest request is {setup.longest_request(size):,} tokens."
         for size in sorted({size for fleet in fleets for size in fleet.splits})
     ]
 
 
 def describe_trial(result: Result) -> str:
-    return f"{percent(result.summary.share_met)} met the targets" if result.is_whole else "too many missed the targets"
+    verdict = f"{percent(result.summary.share_met)} met the targets" if result.is_whole else "given up"
+    causes = (
+        f"{count:,} " + (name if name == "failed" else f"missed {name.upper()}")
+        for name, count in result.missed.items()
+    )
+    return verdict + (f": {', '.join(causes)}" if result.missed else "")
 
 
 def print_fleets(setup: Setup, results: Mapping[str, Result]) -> None:
@@ -99,7 +117,7 @@ def conclusion(plan: Plan, setup: Setup, targets: Targets, rate: float) -> list[
             lines.append(f"It meets yours at {percent(share)} of the load, {figure(share * rate)} requests a second.")
         return lines
     if not other:
-        against = "Two pools need a store, and room for a worker each"
+        against = "Two pools need room for a worker each, and with --kv-transfer store a store"
     elif not other.meets_targets:
         against = f"No {kinds[1]} fleet that was tried within the budget does"
     elif other.fleet.gpus > best.fleet.gpus:
@@ -127,9 +145,6 @@ def _warnings(result: Result) -> list[str]:
     lines, summary = [], result.summary
     if (share := result.recomputed_tokens / max(1, summary.prompt_tokens)) >= _NOTABLE_SHARE:
         lines.append(f"{percent(share)} of prompt tokens were computed twice: the network or the store lost their KV.")
-    if result.fleet.prefill and result.handoffs < summary.completed / 2:
-        lines.append(
-            "Most requests were not handed off. The router skips a handoff when few tokens are uncached, when the "
-            "prefill pool is swamped, or when computing KV is quicker than loading it at --network-gbps."
-        )
+    for reason, count in result.not_handed_off.items() if any(each["prefill"] for _, each in result.history) else ():
+        lines.append(f"{count:,} prompts were not handed off: {_KEPT[reason]}.")
     return lines

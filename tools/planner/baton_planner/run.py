@@ -84,7 +84,7 @@ def run_plan(question: Question, output: OutputConfig, values_path: str | None) 
             caveat = "" if best.meets_targets else ", for a fleet that misses the targets"
             say("", f"Helm values{caveat}:", *(f"  {line}" for line in as_text.splitlines()))
         elif setup.is_local:
-            say("", f"  {deploy.serve_command(model, setup, best.fleet)}")
+            say("", f"  {deploy.serve_command(model, setup, best.fleet, targets)}")
     finally:  # whoever read the output may have gone
         if values and values_path is not None:
             write_text(values_path, as_text)

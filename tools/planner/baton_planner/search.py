@@ -1,5 +1,6 @@
 """Finds the fleets with the fewest GPUs that meet the targets, on the assumption that more workers do no worse."""
 
+import itertools
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
@@ -8,7 +9,7 @@ from functools import cache, partial
 from typing import Protocol
 
 from baton_bench.summary import Targets
-from baton_planner.fleet import STORE_GIB_PER_GPU, Fleet
+from baton_planner.fleet import NO_STEP_TARGET, STORE_GIB_PER_GPU, Fleet
 from baton_planner.sim.replay import Result
 from baton_router.scaling.config import ROLES
 
@@ -28,6 +29,10 @@ class Space:
     prefill_sizes: Sequence[int]
     decode_sizes: Sequence[int]
     store_gib: float | None
+    chunks: Sequence[int] = ()
+    """The values of --max-num-batched-tokens to try on a colocated fleet, in place of steps that are cut by time."""
+    needs_store: bool = False
+    """Whether two pools do."""
     is_local: bool = False
     """Then more workers bring no more cores, and a colocated fleet has no store."""
 
@@ -38,7 +43,7 @@ class Plan:
 
     colocated: Result
     disaggregated: Result | None
-    """None if there is no room for two pools, or no store."""
+    """None if there is no room for two pools, or they lack the store that they need."""
     best: Result
     trials: Sequence[Result]
     load_share: float | None = None
@@ -48,7 +53,8 @@ class Plan:
 def search(simulate: Simulate, space: Space, targets: Targets) -> Plan:
     searcher = _Searcher(simulate, space, targets)
     colocated = searcher.colocated()
-    disaggregated = searcher.disaggregated(colocated.fleet.decode_gpus) if space.store_gib != 0 else None
+    can_split = not (space.needs_store and space.store_gib == 0)
+    disaggregated = searcher.disaggregated(colocated.fleet.decode_gpus) if can_split else None
     # Two pools are more to run, so they must be clearly better.
     splits = disaggregated and _rank(targets, disaggregated, handicap=_SAME_SHARE) < _rank(targets, colocated)
     trials = [*searcher.trials.values()]
@@ -95,8 +101,13 @@ class _Searcher:
         self._simulate, self._space, self._targets, self._rank = simulate, space, targets, partial(_rank, targets)
 
     def colocated(self) -> Result:
+        """With default flags, and then with each fixed chunk, for as long as one does with fewer GPUs."""
         budget, sizes = self._space.budget, self._space.decode_sizes
         found = self._cheapest(lambda count, size: self._try(Fleet(0, count, decode_gpus=size)), sizes, budget)
+        for size, chunk in itertools.product(sizes, self._space.chunks):
+            tuned = Fleet(0, 1, decode_gpus=size, chunk=chunk, step_target=NO_STEP_TARGET)
+            most = (found.fleet.gpus - 1 if found else budget) // size
+            found = _fewest(partial(self._try_resized, tuned, "decode"), most, is_near=True) or found
         fleets = [Fleet(0, budget // size, decode_gpus=size) for size in sizes if size <= budget]
         return found or self._nearest([replace(fleets[0], decode=1)] * self._space.is_local + fleets)
 

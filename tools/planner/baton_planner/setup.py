@@ -1,16 +1,16 @@
 """What every fleet in a plan has in common: the model on its hardware, the network and the flags."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from baton.checkpoint.model_config import ModelConfig
-from baton.config.engine import PREFILL_BUDGET
+from baton.config.engine import TOKEN_BUDGET
 from baton.core.cache_spec import BLOCK_SIZE, AttentionSpec, CacheGroup, SlidingWindowSpec
 from baton.core.errors import BatonError
-from baton.engine.kv_cache.capacity import MAX_QUEUED_SAVE_BYTES, longest_request
+from baton.engine.kv_cache.capacity import longest_request
 from baton_bench.config import user_path
 from baton_bench.latency.profile import read_profile
-from baton_decode import ROLE as DECODE
 from baton_planner.config import HardwareConfig, Tuning
 from baton_planner.gpus import choose_gpu
 from baton_planner.worker_kinds import WorkerKind, estimated_kinds, measured_kinds
@@ -30,13 +30,17 @@ class Setup:
     kv_dtype: str
     groups: tuple[CacheGroup, ...]
     network_bytes_per_second: float
+    """Of a rank."""
+    host_bytes_per_second: float
+    gpus_per_host: int
     network_latency: float
     tuning: Tuning
     is_local: bool = False
     notes: tuple[str, ...] = ()
 
-    def default_budget(self, role: str) -> int:
-        return int(getattr(DECODE.token_budget if role == "decode" else PREFILL_BUDGET, self.device))
+    @property
+    def token_budget(self) -> int:
+        return self.tuning.max_num_batched_tokens or TOKEN_BUDGET[self.device]
 
     @property
     def kv_bytes(self) -> int:
@@ -53,6 +57,9 @@ class Setup:
         windows = [group.spec.window for group in self.groups if isinstance(group.spec, SlidingWindowSpec)]
         return min(windows, default=self.max_len)
 
+    def longest_request(self, gpus: int) -> int:
+        return min(self.max_len, self.kinds[gpus].pools[0].num_blocks * BLOCK_SIZE)
+
     def block_bytes(self, block_size: int = BLOCK_SIZE) -> list[int]:
         """Of each cache group in the store. A state is as large whatever the size of a block."""
         return [
@@ -60,12 +67,6 @@ class Setup:
             * (block_size // BLOCK_SIZE if isinstance(group.spec, AttentionSpec) else 1)
             for group in self.groups
         ]
-
-    def token_budget(self, role: str) -> int:
-        """`role` may also be "colocated". A prefill worker's queue for the store must hold two steps' KV."""
-        room = MAX_QUEUED_SAVE_BYTES // (2 * self.kv_bytes * BLOCK_SIZE) * BLOCK_SIZE
-        default = self.default_budget(role)
-        return self.tuning.max_num_batched_tokens or (min(default, max(1, room)) if role == "prefill" else default)
 
 
 def make_setup(model: ModelConfig, hardware: HardwareConfig, tuning: Tuning, sizes: set[int] | None = None) -> Setup:
@@ -92,6 +93,8 @@ def make_setup(model: ModelConfig, hardware: HardwareConfig, tuning: Tuning, siz
         kv_dtype=kv_dtype,
         groups=model.cache_groups,
         network_bytes_per_second=hardware.network_gbps * 1e9 / 8,
+        host_bytes_per_second=(hardware.host_gbps or math.inf) * 1e9 / 8,
+        gpus_per_host=hardware.gpus_per_host,
         network_latency=hardware.network_latency,
         tuning=tuning,
         is_local=hardware.local,

@@ -7,7 +7,7 @@ from baton.core.cache_spec import BLOCK_SIZE
 from baton.core.errors import BatonError
 from baton.core.host.machine import GpuMemory
 from baton.core.step_cost import StepCost, Window
-from baton.engine.kv_cache.capacity import MAX_QUEUED_SAVE_BYTES, plan_gpu_capacity, pool_configs
+from baton.engine.kv_cache.capacity import plan_gpu_capacity, pool_configs, transfer_bytes
 from baton.engine.kv_cache.groups import PoolConfig
 from baton_bench.latency.arithmetic import Arithmetic
 from baton_bench.latency.pools import pools_with
@@ -53,7 +53,7 @@ def estimated_kinds(
                 raise
             continue
         try:
-            working = _WORKING_BYTES + MAX_QUEUED_SAVE_BYTES // size
+            working = _WORKING_BYTES + transfer_bytes(model, engine.kv_dtype)
             capacity = plan_gpu_capacity(engine, model, GpuMemory(memory, memory), working)
         except BatonError as error:
             faults[size] = error

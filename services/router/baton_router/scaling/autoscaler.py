@@ -12,6 +12,7 @@ from baton_router.scaling.config import ROLES, ScalingConfig
 from baton_router.scaling.memory import Memory, observe
 from baton_router.scaling.meter import Meter
 from baton_router.scaling.policy import decide
+from baton_router.scaling.roles import Member, choose_replicas, choose_roles, present_counts
 from baton_router.scaling.snapshot import Counts, Pool, Reason
 from baton_router.scaling.targets import Target
 from baton_router.workers.fleet import Fleet
@@ -65,40 +66,53 @@ class Autoscaler:
             self._meter.sample(self._fleet.links.values(), time.monotonic() - before)
 
     async def _step(self) -> None:
-        work, roles = self._meter.take(), [link.hello.role for link in self._fleet.links.values()]
-        present = {role: roles.count(role) for role in ROLES} if roles and all(roles) else None
+        work, links = self._meter.take(), self._fleet.links.values()
+        first_roles = [link.hello.first_role or link.hello.role for link in links]
+        present = {role: first_roles.count(role) for role in ROLES} if links and all(first_roles) else None
         if not (standing := await asyncio.to_thread(self._target.look, present)):
             return
-        ready, now = {role: self._emptiest_first(role) for role in ROLES}, time.monotonic()
+        ready, now = self._emptiest_first(), time.monotonic()
+        members = [
+            Member(address, link.hello.first_role or link.view.role, link.view.role) for address, link in ready.items()
+        ]
+        kinds = {(link.view.split, link.view.model) for link in ready.values()}
+        can_swap = len(set(self._gpus.values())) == len(kinds) == 1 and all(split for split, _ in kinds)
+        # Counts that were set by hand are of roles too.
+        counts = present_counts(standing.counts, members) if can_swap and not standing.hold_seconds else standing.counts
         pools = {
             role: Pool(
-                replicas=count, ready=len(ready[role]), gpus_per_worker=self._gpus[role], work=work.get(role, ())
+                replicas=count,
+                ready=sum(member.role == role for member in members),
+                gpus_per_worker=self._gpus[role],
+                can_swap=can_swap,
+                work=work.get(role, ()),
             )
-            for role, count in standing.counts.items()
+            for role, count in counts.items()
         }
         self._memory = replace(observe(self._memory, pools, self._config, now), held_until=now + standing.hold_seconds)
         _show_leadership(standing.is_leader)
         if not standing.is_leader:
             return
         decision = decide(self._memory, pools, self._config)
-        names = {role: [link.hello.id for link in links] for role, links in ready.items()}
-        await asyncio.to_thread(self._target.apply, decision, names)
+        replicas = choose_replicas(decision.counts, standing.counts) if can_swap else decision.counts
+        names = {role: [ready[each.name].hello.id for each in members if each.first_role == role] for role in ROLES}
+        await asyncio.to_thread(self._target.apply, decision, replicas, names)
+        for address, role in choose_roles(decision.counts, replicas, members).items():
+            ready[address].set_role(role)
 
         metrics.DECISIONS.labels(decision.reason).inc()
         for role in ROLES:
             metrics.WANTED_WORKERS.labels(role).set(decision.counts[role])
             metrics.NEEDED_WORKERS.labels(role).set(sum(self._memory.recent(role, 1)))
-        if decision.counts != standing.counts or decision.reason is not self._last_reason:
-            counts = decision.counts["prefill"], decision.counts["decode"]
-            log.info("The autoscaler wants %d:%d (%s): %s", *counts, decision.reason, decision.detail)
+        if decision.counts != counts or decision.reason is not self._last_reason:
+            ratio = decision.counts["prefill"], decision.counts["decode"]
+            log.info("The autoscaler wants %d:%d (%s): %s", *ratio, decision.reason, decision.detail)
         self._last_reason = decision.reason
 
-    def _emptiest_first(self, role: str) -> list[WorkerLink]:
+    def _emptiest_first(self) -> dict[str, WorkerLink]:
         links = [link for link in self._fleet.links.values() if link.ready and not link.leaving]
-        return sorted(
-            (link for link in links if link.view.role == role),
-            key=lambda link: (link.view.load, link.stats.kv_blocks_used, len(link.view.blocks)),
-        )
+        links.sort(key=lambda link: (link.view.load, link.stats.kv_blocks_used, len(link.view.blocks)))
+        return {link.view.address: link for link in links}
 
 
 def _show_leadership(is_leader: bool) -> None:

@@ -15,14 +15,15 @@ class ScalingConfig:
     autoscale: bool = False
     """Work out how many prefill and decode workers the load needs. `baton serve` then starts and stops them."""
     target_ttft: float = 2.5
-    """The seconds to the first token that nine requests in ten should meet."""
+    """The seconds to the first token that nine requests in ten should meet. Placement heeds it too."""
     target_tpot: float = 0.1
-    """The seconds between a stream's tokens, on average, that the fleet should meet."""
+    """The seconds between a stream's tokens, on average, that the fleet should meet. Workers cut their steps to it."""
     gpu_budget: int | None = None
     """The most GPUs for both pools together; a CPU worker counts as one. For `baton serve`, by default the machine's
     GPUs, or else its cores."""
     min_prefill: int = 1
-    """The fewest prefill workers that the autoscaler leaves. With 0, a pool that is empty stays so."""
+    """The fewest prefill workers that the autoscaler leaves. With 0, it does without them wherever that takes no more
+    GPUs."""
     max_prefill: int | None = None
     """The most prefill workers that it asks for. By default, what the budget allows."""
     min_decode: int = 1

@@ -46,19 +46,22 @@ class Deployments:
         self._notes |= {"counts": counts, "hold_seconds": max(0, self._held_until - now)}
         return Standing(counts=dict(counts), hold_seconds=self._notes["hold_seconds"])
 
-    def apply(self, decision: Decision, emptiest_first: Mapping[str, Sequence[str]]) -> None:
+    def apply(self, decision: Decision, replicas: Counts, emptiest_first: Mapping[str, Sequence[str]]) -> None:
         counts, last = self._notes["counts"], self._notes.get("wanted") or {}
-        before, self._notes["wanted"] = dict(counts), describe(decision)
+        before, self._notes["wanted"] = dict(counts), describe(decision, replicas)
         try:
             # A pool that gives goes first, so that the budget holds at every moment.
-            for role in sorted(ROLES, key=lambda role: decision.counts[role] - before[role]):
-                if decision.counts[role] < before[role]:
+            for role in sorted(ROLES, key=lambda role: replicas[role] - before[role]):
+                if replicas[role] < before[role]:
                     self._rank_pods(emptiest_first[role])
-                if decision.counts[role] != before[role]:
-                    if not self._scale(role, before[role], decision.counts[role]):
+                if replicas[role] != before[role]:
+                    if not self._scale(role, before[role], replicas[role]):
                         return
-                    counts[role] = decision.counts[role]
+                    counts[role] = replicas[role]
                     self._post_event(role, decision, f"From {before[role]} to {counts[role]} workers")
+            if decision.reason is Reason.MOVED and replicas == before:
+                for role in ROLES:
+                    self._post_event(role, decision, f"Roles change, to {decision.counts[role]} {role} workers")
             if decision.reason in (Reason.MANUAL, Reason.CAPPED) and decision.reason != last.get("reason"):
                 for role in ROLES:
                     self._post_event(role, decision, f"Staying at {counts[role]} workers")

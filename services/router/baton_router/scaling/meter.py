@@ -33,6 +33,9 @@ class Meter:
             work.seconds += seconds
             work.prompt_tokens += max(0, stats.prompt_tokens_computed - old.prompt_tokens_computed)
             work.generated_tokens += stats.generated_tokens - old.generated_tokens
+            work.prompts += max(0, stats.prompts - old.prompts)
+            work.prompt_seconds += max(0, stats.prompt_seconds - old.prompt_seconds)
+            work.stream_step_seconds += seconds * stats.stream_seconds
             work.queue_growth += stats.queued_tokens - old.queued_tokens
             work.busy_seconds += seconds * bool(stats.running)
             work.running_seconds += seconds * stats.running

@@ -43,6 +43,30 @@ def _without_prompts(work: Work) -> Work:
     )
 
 
+def colocated_need(pool: Sequence[Work], curve: StepCurve, target_ttft: float, target_tpot: float) -> float:
+    """Of workers that do both. Their prompts queue as a prefill pool's do, at the rate that their streams leave."""
+    tokens = sum(work.prompt_tokens for work in pool)
+    seconds = sum(max(work.prompt_seconds, work.prompt_tokens * work.seconds_per_token) for work in pool)
+    prompts = [
+        replace(work, generated_tokens=work.prompts, seconds_per_token=seconds / max(1, tokens)) for work in pool
+    ]
+    return max(prefill_need(prompts, target_ttft), decode_need(pool, curve, target_tpot))
+
+
+def take_apart(pool: Sequence[Work]) -> tuple[Sequence[Work], Sequence[Work]]:
+    """What two pools would have done in place of workers that do both."""
+
+    def streams(work: Work) -> Work:
+        if not (work.running_seconds and work.busy_seconds):
+            return work
+        # With no prompts beside them, the same streams would end that much sooner.
+        share = work.stream_step_seconds / work.busy_seconds * work.generated_tokens / work.running_seconds
+        share = min(1, share) or 1
+        return replace(work, running_seconds=share * work.running_seconds, block_seconds=share * work.block_seconds)
+
+    return [replace(work, generated_tokens=work.prompts) for work in pool], [*map(streams, pool)]
+
+
 def prefill_need(pool: Sequence[Work], target_ttft: float) -> float:
     if not (rates := [work.seconds_per_token for work in pool if work.seconds_per_token]):
         return 0.0

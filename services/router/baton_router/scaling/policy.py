@@ -1,22 +1,15 @@
-"""Chooses how many workers each pool should have."""
+"""Chooses how many workers each pool should have. Where their workers are unlike, each pool is sized by itself."""
 
 import math
 from collections.abc import Mapping
-from itertools import pairwise
 
 from baton_router.scaling.config import ROLES, ScalingConfig
-from baton_router.scaling.memory import Memory
+from baton_router.scaling.memory import COLOCATED, SUSTAINED_PERIODS, Memory
 from baton_router.scaling.snapshot import Counts, Decision, Pools, Reason
+from baton_router.scaling.together import GROW_ABOVE, MOST_SHED, SHRINK_BELOW, decide_together
 
-# A need counts once it has lasted this many periods.
-SUSTAINED_PERIODS = 3
-# Or at once, if it has risen by this factor in each of that many, as while long answers pile up.
-_CLIMB = 1.15
-# The gap between these two keeps a steady load from moving a pool up and down.
-_GROW_ABOVE, _SHRINK_BELOW = 1.05, 0.9
 # After a move, the pool that gave must be this much better off than the one that took was. So none is ever undone.
 _MOVE_MARGIN = 1.25
-_MOST_SHED = 0.25
 
 
 def decide(memory: Memory, pools: Pools, config: ScalingConfig) -> Decision:
@@ -30,11 +23,22 @@ def decide(memory: Memory, pools: Pools, config: ScalingConfig) -> Decision:
     if len(memory.needs) < SUSTAINED_PERIODS:
         return Decision(counts, Reason.WAITING, "both pools must have served for a while before they can be measured")
 
-    needs = {role: _coming_need(role, memory) for role in ROLES}
+    if all(pool.can_swap for pool in pools.values()):
+        return decide_together(memory, pools, config)
+
+    needs = memory.coming_needs()
     detail = f"the load needs {needs['prefill']:.1f} prefill and {needs['decode']:.1f} decode workers"
+    if not config.min_prefill:
+        detail += f", or {needs[COLOCATED]:.1f} decode workers alone"
+    if not counts["prefill"]:
+        if needs[COLOCATED] > GROW_ABOVE * counts["decode"] and budget.allows(first := _plus(counts, "prefill", 1)):
+            return Decision(first, Reason.GROWN, detail)
+        needs |= {"prefill": 0, "decode": needs[COLOCATED]}
+    elif not config.min_prefill and memory.lasting_need([COLOCATED], config) < SHRINK_BELOW * counts["decode"]:
+        return Decision({**counts, "prefill": 0}, Reason.SHRUNK, f"{detail}, so the prefill pool can go")
     if (grown := _grow(counts, needs, pools, budget)) != counts:
         return Decision(grown, Reason.GROWN, detail)
-    short = [role for role in ROLES if needs[role] > _GROW_ABOVE * counts[role]]
+    short = [role for role in ROLES if needs[role] > GROW_ABOVE * counts[role]]
     for role in short if _may_move(memory, config) else ():
         if moved := _move(role, needs[role], memory, budget):
             return Decision(moved, Reason.MOVED, f"{detail}, and the budget is spent, so {role} takes from the other")
@@ -45,13 +49,6 @@ def decide(memory: Memory, pools: Pools, config: ScalingConfig) -> Decision:
     if capped := [role for role in short if not budget.allows(_plus(counts, role, 1))]:
         return Decision(counts, Reason.CAPPED, f"{detail}, but the limits or the budget allow no more for {capped[0]}")
     return Decision(counts, Reason.STEADY, detail)
-
-
-def _coming_need(role: str, memory: Memory) -> float:
-    needs = memory.recent(role, SUSTAINED_PERIODS + 1)
-    climbs = sum(later > _CLIMB * earlier for earlier, later in pairwise(needs))
-    foreseen = min(needs[-SUSTAINED_PERIODS:]) + memory.growth(role)
-    return max(foreseen, needs[-1]) if climbs == SUSTAINED_PERIODS else foreseen
 
 
 class _Budget:
@@ -85,7 +82,7 @@ def _grow(counts: Counts, needs: Mapping[str, float], pools: Pools, budget: _Bud
         hungry = [
             role
             for role in ROLES
-            if needs[role] > _GROW_ABOVE * counts[role]
+            if needs[role] > GROW_ABOVE * counts[role]
             and counts[role] < 2 * pools[role].ready
             and budget.allows(_plus(counts, role, 1))
         ]
@@ -113,8 +110,7 @@ def _move(taker: str, need: float, memory: Memory, budget: _Budget) -> Counts | 
 
 
 def _shrink(role: str, memory: Memory, config: ScalingConfig) -> int:
-    count, delay = memory.counts[role], max(config.scale_down_delay, SUSTAINED_PERIODS * config.autoscale_period)
-    enough = (memory.peak(role, delay) + memory.growth(role)) / _SHRINK_BELOW
-    if memory.now - memory.changed_at[role] < delay or enough >= count:
+    count, part = memory.counts[role], COLOCATED if role == "decode" and not memory.counts["prefill"] else role
+    if not count or (enough := memory.lasting_need([part], config) / SHRINK_BELOW) >= count:
         return count
-    return max(math.ceil(enough), count - math.ceil(_MOST_SHED * count), config.fewest(role), 1)
+    return max(math.ceil(enough), count - math.ceil(MOST_SHED * count), config.fewest(role), 1)

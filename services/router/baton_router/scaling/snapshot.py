@@ -15,6 +15,11 @@ class Work:
     seconds: float = 0
     prompt_tokens: float = 0
     generated_tokens: float = 0
+    prompts: float = 0
+    prompt_seconds: float = 0
+    """The time of the steps that computed prompts, with any streams beside them."""
+    stream_step_seconds: float = 0
+    """Summed over time, like `running_seconds`: how long a step would have taken with no prompt."""
     queue_growth: int = 0
     """In prompt tokens, like the next, which is of the period's end."""
     queued_tokens: int = 0
@@ -36,6 +41,8 @@ class Pool:
     """How many workers have been asked for. Those that are not ready are taken to be starting."""
     ready: int
     gpus_per_worker: int = 1
+    can_swap: bool = False
+    """Whether its workers are like the other pool's, and can change their role."""
     work: Sequence[Work] = ()
 
 

@@ -10,6 +10,7 @@ from baton_router.scaling.snapshot import Counts, Decision
 @dataclass(frozen=True, kw_only=True)
 class Standing:
     counts: Counts
+    """By first role."""
     is_leader: bool = True
     hold_seconds: float = 0
     """What is left of the pause after a change by hand."""
@@ -25,13 +26,14 @@ class Target(Protocol):
     def look(self, present: Counts | None) -> Standing | None:
         """`present` are the workers that the router knows, unless it has yet to learn the role of one."""
 
-    def apply(self, decision: Decision, emptiest_first: Mapping[str, Sequence[str]]) -> None: ...
+    def apply(self, decision: Decision, replicas: Counts, emptiest_first: Mapping[str, Sequence[str]]) -> None:
+        """The last two are by first role."""
 
     def close(self) -> None: ...
 
 
-def describe(decision: Decision) -> dict[str, Any]:
-    return {**decision.counts, "reason": decision.reason.value, "detail": decision.detail}
+def describe(decision: Decision, replicas: Counts) -> dict[str, Any]:
+    return {**replicas, "roles": dict(decision.counts), "reason": decision.reason.value, "detail": decision.detail}
 
 
 class Advice:
@@ -45,8 +47,8 @@ class Advice:
         counts = self._counts or present
         return Standing(counts=counts) if counts else None
 
-    def apply(self, decision: Decision, emptiest_first: Mapping[str, Sequence[str]]) -> None:
-        self._counts, self.wanted = decision.counts, describe(decision) | {"leader": None}
+    def apply(self, decision: Decision, replicas: Counts, emptiest_first: Mapping[str, Sequence[str]]) -> None:
+        self._counts, self.wanted = replicas, describe(decision, replicas) | {"leader": None}
 
     def close(self) -> None:
         """It holds nothing."""

@@ -15,8 +15,9 @@ from baton.rpc.features import LARGE_GRAMMARS, features_used
 from baton.text.answer import Answer, Delta
 from baton_router import metrics
 from baton_router.errors import Cause, GenerationFailed, Overloaded
-from baton_router.placement.snapshot import Demand, Route, Worker
+from baton_router.placement.snapshot import Demand, Model, Route, Worker
 from baton_router.serving.dispatcher import Dispatcher
+from baton_router.serving.prefetch import Prefetch
 from baton_router.workers.link import WorkerLink
 
 # Both count since the choice's last token. A request that may be what kills workers gets one more, all to itself.
@@ -35,6 +36,8 @@ class Prompt:
     keys: list[int] = field(default_factory=list)
     common_blocks: int = 0
     visited: set[str] = field(default_factory=set)
+    model: Model = field(default_factory=Model)
+    prefetch: Prefetch = field(default_factory=Prefetch)
 
     def __post_init__(self, max_len: int) -> None:
         request, self.is_open_ended = self.request, self.request.params.max_tokens is None
@@ -66,6 +69,9 @@ class Choice:
         self.request, self.answer, self.accepted, self.arrived = request, answer, False, arrived
         self._index, self._prompt, self._dispatcher, self._listener = index, prompt, dispatcher, listener
         self._leg: tuple[WorkerLink, int, Route] | None = None
+        self._lease: tuple[WorkerLink, int] | None = None
+        """The last leg's, whose blocks wait for the next."""
+        self._model: Model | None = None
         self._crashes = self._failures = 0
         self.excluded: set[Worker] = set()
         self._last_token_at = 0.0
@@ -75,6 +81,11 @@ class Choice:
     @property
     def must_run_alone(self) -> bool:
         return self._crashes >= CRASHES_BEFORE_ISOLATION
+
+    @property
+    def tokens_left(self) -> int:
+        is_streaming = self._leg and self.answer.token_ids and not (self._leg[2].hand_off or self._lease)
+        return (self.request.params.max_tokens or 0) - len(self.answer.token_ids) if is_streaming else 0
 
     def demand(self) -> Demand:
         prompt, request, generated = self._prompt, self.request, self.answer.token_ids
@@ -93,28 +104,43 @@ class Choice:
             common_blocks=min(prompt.common_blocks, (length - 1) // BLOCK_SIZE),
             visited=prompt.visited,
             features=self._features,
+            model=self._model if self._model and generated else prompt.model,
+            holder=self._lease[0].view if self._lease else None,
         )
 
     def start_leg(self, link: WorkerLink, route: Route) -> None:
         request = replace(
-            self.request, token_ids=[*self.request.token_ids, *self.answer.token_ids], hand_off=route.hand_off
+            self.request,
+            token_ids=[*self.request.token_ids, *self.answer.token_ids],
+            hand_off=route.hand_off,
+            lease=route.lease,
+            source=route.holder.source if route.holder else None,
         )
-        loaded = route.stored_tokens if self.answer.token_ids else 0  # a later leg's blocks were just saved
+        if self.answer.token_ids:
+            self._prompt.prefetch.end()
+        else:
+            self._model = self._prompt.model = route.worker.model
+        loaded = route.stored_tokens if self.answer.token_ids or route.holder else 0  # or they may be gone
         self._leg = link, link.submit(request, self, route.cached_tokens, loaded, may_refuse=not self.accepted), route
         self._prompt.visited.add(route.worker.address)
         kind = "prefill" if route.hand_off else "decode" if self.answer.token_ids else "both"
+        if route.kept:
+            metrics.KEPT.labels(route.kept).inc()
         metrics.LEGS.labels(route.worker.role, kind).inc()
         log_request(request.log_id, "leg placed", choice=self._index, worker=link.hello.id, kind=kind)
 
     def stop(self) -> None:
         """End its leg, or its wait for one."""
-        self._dispatcher.withdraw(self)
-        if self._leg:
-            self._leg[0].abort(self._leg[1])
-            self._leg = None
+        self._end_leg()
+        self.end_lease()
+
+    def end_lease(self) -> None:
+        if self._lease:
+            self._lease[0].end_lease(self._lease[1])
+            self._lease = None
 
     def resume(self, cause: Cause) -> None:
-        self.stop()
+        self._end_leg()
         metrics.RESUMES.labels(cause).inc()
         log_request(self.request.log_id, "resuming", choice=self._index, cause=cause, tokens=len(self.answer.token_ids))
         self._dispatcher.dispatch_soon(self)
@@ -127,7 +153,7 @@ class Choice:
             self._on_failure(refusal)
         elif busy:
             self._exclude()
-            self.stop()
+            self._end_leg()
             if not self._dispatcher.dispatch_elsewhere(self):
                 self.fail(Overloaded())
         elif not self.accepted:
@@ -142,11 +168,17 @@ class Choice:
                 self.stop()  # after a stop string, the worker would go on
                 metrics.REQUEST_LATENCY.observe(self._last_token_at - self.arrived)
                 metrics.FINISHED.labels(self.answer.finish).inc()
+        elif output.computed_tokens:
+            self._prefetch(output.computed_tokens)
         elif output.finish is Finish.HANDED_OFF:
+            self._take_lease()
             self._leg, self._handed_off = None, True
             self._dispatcher.dispatch(self)
         elif output.finish is Finish.HANDED_BACK:
-            self.on_lost(Cause.DRAIN)
+            self._take_lease()
+            if is_moved := bool(self._leg and self._leg[0].ready):
+                self._exclude()
+            self.on_lost(Cause.REBALANCE if is_moved else Cause.DRAIN)
         elif output.finish in GRAMMAR_MESSAGES:
             self._on_grammar_failure(GRAMMAR_MESSAGES[output.finish])
         elif output.finish is Finish.RULED_OUT:
@@ -164,6 +196,30 @@ class Choice:
             self.fail(GenerationFailed(f"{self._crashes} workers died under this request, the last with no other."))
         else:
             self.resume(cause)
+
+    def _end_leg(self) -> None:
+        self._dispatcher.withdraw(self)
+        if self._leg:
+            if self._leg[2].hand_off:
+                self._prompt.prefetch.end()
+            self._leg[0].abort(self._leg[1])
+            self._leg = None
+
+    def _take_lease(self) -> None:
+        """A leg that was handed back before it had its blocks leaves the earlier lease standing."""
+        if self._leg and self._leg[2].lease:
+            if self._lease:
+                self._leg[0].end_lease(self._leg[1])
+            self._lease = self._lease or self._leg[:2]
+
+    def _prefetch(self, computed: int) -> None:
+        prompt, holder = self._prompt, self._leg and self._leg[2].worker
+        if holder and prompt.prefetch.is_due(computed):
+            demand = replace(self.demand(), is_first_leg=False, holder=holder)
+            link = prompt.prefetch.link or self._dispatcher.foresee(demand)
+            if link and link.ready and link.view.can_pull(holder):
+                prompt.prefetch.pull(link, self.request, computed, holder.source)
+                prompt.visited.add(link.view.address)
 
     def _on_grammar_failure(self, message: str) -> None:
         if self._leg and LARGE_GRAMMARS not in self._leg[2].worker.features:
@@ -197,6 +253,7 @@ class Choice:
             metrics.TIME_TO_FIRST_TOKEN.observe(now - self.arrived)
             if self._leg:
                 self._dispatcher.learn(self._leg[2], output.cached_tokens)
+        self.end_lease()
         if self._handed_off:
             metrics.HANDOFF_TIME.observe(now - self._last_token_at)
         if self._crashes or self.excluded:

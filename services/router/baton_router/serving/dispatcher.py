@@ -9,6 +9,7 @@ from typing import Protocol
 from baton.core.sampling_params import given_as
 from baton_router.errors import Cause, Unavailable
 from baton_router.placement.index import Popularity
+from baton_router.placement.moves import FEWEST_TOKENS_LEFT, MOVE_SECONDS, donors, settle_newcomers
 from baton_router.placement.policy import learn, place, unsupported
 from baton_router.placement.snapshot import Demand, Policy, Route, Worker
 from baton_router.workers.fleet import Fleet
@@ -28,6 +29,8 @@ class Dispatchable(Protocol):
     def demand(self) -> Demand: ...
 
     def start_leg(self, link: WorkerLink, route: Route) -> None: ...
+
+    def end_lease(self) -> None: ...
 
     def fail(self, error: Exception) -> None: ...
 
@@ -75,6 +78,19 @@ class Dispatcher:
     def learn(self, route: Route, cached_tokens: int) -> None:
         self._policy = learn(self._policy, route, cached_tokens)
 
+    def foresee(self, demand: Demand) -> WorkerLink | None:
+        """Where a leg would go now."""
+        route = place(self.fleet.ready, demand, self._policy, self._random)
+        return self.fleet.links[route.worker.address] if route else None
+
+    async def rebalance(self) -> None:
+        """A stream at a time, so that none waits behind another's KV."""
+        while True:
+            await asyncio.sleep(MOVE_SECONDS)
+            links, ready = self.fleet.links, self.fleet.ready
+            has_moved = any(links[each.address].hand_back(FEWEST_TOKENS_LEFT) for each in donors(ready))
+            settle_newcomers(ready, has_moved=has_moved)
+
     async def run(self) -> None:
         while True:
             with suppress(TimeoutError):
@@ -112,6 +128,7 @@ class Dispatcher:
         if route is None and excluded and insist:
             route = place(ready, demand, self._policy, self._random)
         if route is None:
+            choice.end_lease()  # a worker that is draining may have to exit before another can start
             return False
         link = self.fleet.links[route.worker.address]
         self._waiting.pop(choice, None)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from typing import Any
 
 from baton.core.errors import InvalidRequest
@@ -21,12 +22,12 @@ log = logging.getLogger(__name__)
 _SHOWN_STATS = (
     *("running", "waiting", "kv_blocks_used", "kv_blocks_total"),
     *("prompt_tokens_computed", "prompt_tokens_loaded", "generated_tokens"),
-    *("preemptions", "kv_load_failures", "kv_save_failures", "kernel_fallbacks", "store_failing"),
+    *("preemptions", "kv_load_failures", "kv_save_failures", "kernel_fallbacks", "store_failing", "unreachable"),
 )
 
 
 class Fleet:
-    def __init__(self, model: ServedModel, access: Access) -> None:
+    def __init__(self, model: ServedModel, access: Access, target_tpot: float) -> None:
         self.links: dict[str, WorkerLink] = {}
         self.ready: list[Worker] = []
         self.max_num_seqs = 0
@@ -34,7 +35,10 @@ class Fleet:
         self.on_change: Callable[[], None] = lambda: None
         self.wanted: dict[str, Any] | None = None
         """The autoscaler's latest decision."""
-        self._model, self._access = model, access
+        self._connect = partial(
+            WorkerLink, model=model, access=access, target_tpot=target_tpot, on_change=self._refresh
+        )
+        self._roles: dict[Worker, str] = {}
         self._problems: dict[tuple[str, str], str] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._probes: dict[str, asyncio.Task[None]] = {}
@@ -59,7 +63,7 @@ class Fleet:
         """By address. One that is no longer named finishes what it has, and goes in a later call."""
         for address, host_name in host_names.items():
             if address not in self.links:
-                self.links[address] = WorkerLink(address, host_name, self._model, self._access, self._refresh)
+                self.links[address] = self._connect(address, host_name)
                 self._tasks[address] = asyncio.create_task(self.links[address].run())
         for address, link in list(self.links.items()):
             if address in host_names or link.has_legs:
@@ -102,12 +106,15 @@ class Fleet:
             {
                 "id": link.hello.id or None,
                 "role": link.hello.role or None,
+                "first_role": link.hello.first_role or link.hello.role or None,
                 "address": address,
+                "kv_addresses": list(link.view.source.addresses) if link.view.source else [],
                 "pid": link.hello.pid or None,
                 "ready": link.ready,
                 "leaving": link.leaving,
                 "problem": link.problem,
-                "namespace": link.hello.namespace or None,
+                "weights": link.view.model.weights or None,
+                "namespace": link.view.model.kv_namespace or None,
                 "metrics_url": _metrics_url(address, link.hello.http_port),
                 "kv_blocks_cached": len(link.view.blocks),
                 **{name: getattr(link.stats, name) for name in _SHOWN_STATS},
@@ -122,19 +129,21 @@ class Fleet:
             probe.cancel()
 
     def _refresh(self) -> None:
-        known, ready = set(self.ready), [link for link in self.links.values() if link.ready]
+        known, ready = self._roles, [link for link in self.links.values() if link.ready]
         self.ready = [link.view for link in [link for link in ready if not link.leaving] or ready]
+        self._roles = {worker: worker.role for worker in self.ready}
         self.max_num_seqs = sum(worker.max_num_seqs for worker in streaming_pool(self.ready))
         for role in ("prefill", "decode"):
             pool = [worker for worker in self.ready if worker.role == role]
             metrics.WORKERS.labels(role).set(len(pool))
             # A newcomer starts level with its pool, or it would win every tie for a long time.
-            level = min((worker.given for worker in pool if worker in known), default=0)
+            level = min((worker.given for worker in pool if known.get(worker) == role), default=0)
             for worker in pool:
-                worker.given = max(worker.given, level)
+                if known.get(worker) != role:
+                    worker.given, worker.is_newcomer = level, role == "decode"
         before, self._stranded = self._stranded, set(stranded(self.ready))
         for worker in self._stranded - before:
-            cause = "no decode worker has a store and its weights and --dtype"
+            cause = "no decode worker has its weights and --dtype, and a way to get its KV"
             log.warning("The prefill worker at %s cannot hand off: %s", worker.address, cause)
         self.on_change()
 

@@ -9,6 +9,8 @@ from functools import partial
 from typing import Protocol
 
 from baton.core.errors import InvalidRequest
+from baton.core.host.network import split_address
+from baton.core.parallel import Split
 from baton.core.request import EngineStats, Output, Request
 from baton.rpc import PROTOCOL_VERSION, convert
 from baton.rpc import worker_pb2 as pb
@@ -16,7 +18,7 @@ from baton.rpc.features import features_offered
 from baton_router.errors import Cause
 from baton_router.model import ServedModel
 from baton_router.placement.index import BlockIndex
-from baton_router.placement.snapshot import Worker
+from baton_router.placement.snapshot import Model, Worker
 from baton_router.workers.connection import Access, Connection, WrongSecret
 
 log = logging.getLogger(__name__)
@@ -34,10 +36,20 @@ class Leg(Protocol):
 
     def on_lost(self, cause: Cause) -> None: ...
 
+    @property
+    def tokens_left(self) -> int:
+        """Of a stream that could go on elsewhere; else 0."""
+
 
 class WorkerLink:
     def __init__(
-        self, address: str, host_name: str, model: ServedModel, access: Access, on_change: Callable[[], None]
+        self,
+        address: str,
+        host_name: str,
+        model: ServedModel,
+        access: Access,
+        target_tpot: float,
+        on_change: Callable[[], None],
     ) -> None:
         self.view = Worker(address=address)
         self.hello = pb.Hello()
@@ -47,7 +59,7 @@ class WorkerLink:
         self.leaving = False
         """Its pod is being deleted, though it may serve on until another can take over."""
         self.problem: str | None = None
-        self._model, self._on_change = model, on_change
+        self._model, self._target_tpot, self._on_change = model, target_tpot, on_change
         self._connect = partial(Connection, address, host_name, access)
         self._connection = self._connect()
         self._problems: dict[str, str | None] = {}
@@ -55,8 +67,8 @@ class WorkerLink:
         # No id is used twice, so nothing that a worker says of a leg that has moved is ever taken for a newer one.
         self._leg_ids = itertools.count()
         self._legs: dict[int, Leg] = {}
-        self._queued: dict[int, int] = {}
-        """The uncached tokens of each leg that has no output yet."""
+        self._pending: dict[int, tuple[int, int]] = {}
+        """The tokens to compute and to load of each leg that has no output yet."""
         self._next_cache_number: int | None = None
 
     @property
@@ -68,17 +80,31 @@ class WorkerLink:
         return bool(self._legs)
 
     def submit(self, request: Request, leg: Leg, cached: int = 0, loaded: int = 0, *, may_refuse: bool = False) -> int:
-        """Of its tokens, `cached` are thought to be in the worker's pool and `loaded` to come from the store."""
+        """Of its tokens, `cached` are thought to be in the worker's pool and `loaded` to come from elsewhere."""
         leg_id, uncached = next(self._leg_ids), len(request.token_ids) - cached - loaded
         submit = convert.request_to_wire(replace(request, id=leg_id), may_refuse=may_refuse)
         self._connection.send(pb.ToWorker(submit=submit))
-        self._legs[leg_id], self._queued[leg_id] = leg, uncached
+        self._legs[leg_id], self._pending[leg_id] = leg, (uncached, loaded)
         self.view.count_leg(uncached, loaded)
         return leg_id
 
     def abort(self, leg_id: int) -> None:
         if self._end(leg_id):
             self._connection.send(pb.ToWorker(abort=leg_id))
+
+    def end_lease(self, leg_id: int) -> None:
+        if self.connected:
+            self._connection.send(pb.ToWorker(abort=leg_id))
+
+    def hand_back(self, fewest_tokens: int) -> bool:
+        """Ask for the stream with the most tokens still to come, if one has that many."""
+        leg_id = max(self._legs, key=lambda each: self._legs[each].tokens_left, default=None)
+        if found := leg_id is not None and self._legs[leg_id].tokens_left >= fewest_tokens:
+            self._connection.send(pb.ToWorker(hand_back=leg_id))
+        return found
+
+    def set_role(self, role: str) -> None:
+        self._connection.send(pb.ToWorker(set_role=role))
 
     def profile(self, on: bool) -> None:
         self._connection.send(pb.ToWorker(profile=on))
@@ -122,19 +148,24 @@ class WorkerLink:
         if message.HasField("cache"):
             self._take_cache_update(message.cache)
         for output in map(convert.output_from_wire, message.outputs):
-            if self._queued:
-                self._queued.pop(output.request_id, None)
+            if self._pending:  # from its first output on, the worker's own count covers it
+                self._pending.pop(output.request_id, None)
             if leg := self._end(output.request_id) if output.finish else self._legs.get(output.request_id):
                 leg.on_output(output)
         if message.HasField("status"):
             self._recount()
 
     def _end(self, leg_id: int) -> Leg | None:
-        self._queued.pop(leg_id, None)
+        self._pending.pop(leg_id, None)
         return self._legs.pop(leg_id, None)
 
     def _greet(self, hello: pb.Hello, status: pb.Status) -> None:
-        view, self.hello, self.connected = self.view, hello, True
+        view, self.hello, was_connected, self.connected = self.view, hello, self.connected, True
+        host, _ = split_address(view.address) or ("", 0)
+        view.model = Model(hello.weights, hello.kv_namespace or hello.namespace)
+        view.source = convert.source_from_wire(hello.source, host)
+        view.split = Split(hello.tensor_parallel_size, hello.pipeline_parallel_size) if hello.first_role else None
+        self._connection.send(pb.ToWorker(target_tpot=self._target_tpot))
         view.role, view.namespace, view.max_len, view.max_num_seqs = (
             hello.role,
             hello.namespace,
@@ -145,7 +176,9 @@ class WorkerLink:
         self._take_status(status)
         self._recount()
         self.set_problem("hello", _find_problem(hello, self._model))
-        if self.ready:
+        if was_connected:
+            log.info("The worker %r is now in the %s pool", hello.id, hello.role)
+        elif self.ready:
             log.info("The worker %r joined", hello.id)
         self._on_change()
 
@@ -158,7 +191,7 @@ class WorkerLink:
                 self.evict(Cause.FREEZE)
 
     def _recount(self) -> None:
-        self.view.recount(self.stats, len(self._legs), sum(self._queued.values()))
+        self.view.recount(self.stats, len(self._legs), self._pending.values())
 
     def _take_cache_update(self, update: pb.CacheUpdate) -> None:
         if update.number == 0:
@@ -174,6 +207,7 @@ class WorkerLink:
         if self.connected:
             log.warning("The worker %r is gone (%s), with %d requests", self.hello.id, cause, len(self._legs))
         self.connected, self.stats, self._state, self.view.blocks = False, EngineStats(), pb.SERVING, BlockIndex()
+        self.view.source = None
         self.set_problem("state", None)
         self._on_change()
         self.evict(cause)

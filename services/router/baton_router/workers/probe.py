@@ -28,6 +28,8 @@ async def probe_until_sound(link: WorkerLink) -> None:
 
 
 class _Probe:
+    tokens_left = 0
+
     def __init__(self, link: WorkerLink) -> None:
         self.passed: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
         link.submit(_REQUEST, self)

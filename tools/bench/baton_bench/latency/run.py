@@ -10,7 +10,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from baton.checkpoint.files import Checkpoint, open_checkpoint
-from baton.config.engine import PREFILL_BUDGET, EngineConfig, ModelChoice
+from baton.config.engine import EngineConfig, ModelChoice
 from baton.core.cache_spec import BLOCK_SIZE
 from baton.core.errors import BatonError
 from baton.core.host.machine import usable_cores
@@ -47,7 +47,7 @@ def bench_latency(model: ModelChoice, config: EngineConfig, sweep: SweepConfig, 
     checkpoint = open_checkpoint(model, weights=not config.dummy_weights)
     device = open_device(config.device)
     gpu_info = device.info if isinstance(device, Gpu) else None
-    config = settle_defaults(config, checkpoint.config.dtype, gpu_info, PREFILL_BUDGET)
+    config = settle_defaults(config, checkpoint.config.dtype, gpu_info)
     sweep = replace(sweep, batch_sizes=_batch_sizes(sweep, config))
     threads, gpus = min(config.threads or usable_cores(), usable_cores()), config.tensor_parallel_size
     hardware = gpu_info.name if gpu_info else _processor()

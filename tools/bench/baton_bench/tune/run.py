@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import uvloop
 
 from baton.checkpoint.files import open_checkpoint
-from baton.config.engine import PREFILL_BUDGET, EngineConfig, ModelChoice
+from baton.config.engine import TOKEN_BUDGET, EngineConfig, ModelChoice
 from baton.core.errors import BatonError
 from baton_bench.client.load import drive
 from baton_bench.client.probe import discover
@@ -69,7 +69,7 @@ def bench_tune(tuning: Tuning, output: OutputConfig) -> None:
     )
     say(f"Up to {tuning.budget.max_trials} trials, in at most {tuning.budget.max_minutes:g} minutes.")
     start = Limits(engine.max_num_batched_tokens, engine.max_num_seqs)
-    default_tokens = PREFILL_BUDGET.cuda if tuning.fleet.has_gpus(engine.device) else PREFILL_BUDGET.cpu
+    default_tokens = TOKEN_BUDGET["cuda" if tuning.fleet.has_gpus(engine.device) else "cpu"]
     interrupted = False
     with closing(_Bench(tuning, workload, tokenizer)) as bench:
         try:

@@ -31,6 +31,10 @@ class Result:
     peak_requests: int
     """The most that were in progress at once."""
     handoffs: int
+    not_handed_off: Mapping[str, int]
+    """How many prompts, for each reason."""
+    missed: Mapping[str, int]
+    """How many requests missed each target, or failed."""
     loaded_tokens: int
     recomputed_tokens: int
     """Those that one worker had computed, and that another could not load."""
@@ -61,8 +65,8 @@ def replay(
     """With `gives_up`, it stops once too many requests have missed the targets."""
     clock, prompts, size = Clock(), traffic.prompts, traffic.block_size
     store, router = SimStore(fleet.store_gib * GIB), SimRouter(clock, setup.tuning, targets, size)
-    machine = Machine(is_shared=setup.is_local)
-    workers = SimFleet(fleet, World(setup, clock, store, machine, size, 2 * traffic.blocks, jumps), router)
+    machine, step_target = Machine(is_shared=setup.is_local), fleet.target_tpot(targets)
+    workers = SimFleet(fleet, World(setup, clock, store, machine, size, 2 * traffic.blocks, jumps, step_target), router)
     for number, prompt in enumerate(prompts):
         clock.at(prompt.arrival + machine.arrival_seconds, partial(router.arrive, number, prompt))
         clock.at(prompt.arrival, on_arrival)
@@ -70,7 +74,7 @@ def replay(
     clock.run(until=lambda: len(router.outcomes) == len(prompts) or router.misses > most_misses)
 
     stats, held = [worker.stats for worker in workers.everyone], {role: workers.worker_seconds(role) for role in ROLES}
-    busy = {role: sum(each.busy_seconds for each in workers.everyone if each.view.role == role) for role in ROLES}
+    busy = {role: sum(each.busy_seconds[role] for each in workers.everyone) for role in ROLES}
     return Result(
         fleet=fleet,
         summary=summarize(router.outcomes, targets),
@@ -80,7 +84,9 @@ def replay(
         busy_share={role: busy[role] / held[role] for role in ROLES if held[role]},
         peak_requests=router.peak_requests,
         handoffs=router.handoffs,
-        loaded_tokens=sum(each.prompt_tokens_loaded for each in stats),
+        not_handed_off=dict(router.kept.most_common()),
+        missed=dict(router.missed.most_common()),
+        loaded_tokens=sum(each.prompt_tokens_loaded for each in stats) if store.has_served else 0,
         recomputed_tokens=sum(each.recomputed_as_missing + each.recomputed_after_failed_load for each in stats),
         preemptions=sum(each.preemptions for each in stats),
         store_used_gib=store.used_bytes / GIB,

@@ -10,10 +10,13 @@ from baton.engine.connector.meta import Transfer
 from baton.engine.scheduler import Scheduler
 from baton.engine.sequence import Chunk
 
+# A leg's id is its request's number times this, plus its own.
+LEGS_A_REQUEST = 2**20
 
-def token_of(request_id: int) -> int:
+
+def token_of(leg_id: int) -> int:
     """Prompts are zeros, and each answer repeats a token of its own, so that no two share a generated block."""
-    return request_id + 1
+    return leg_id // LEGS_A_REQUEST + 1
 
 
 def steady_steps(scheduler: Scheduler, chunks: list[Chunk], windows: Sequence[Window]) -> int:
@@ -56,6 +59,7 @@ class Run:
     """Steps of the same sequences, each longer than the last by the time that its new KV takes to read."""
 
     chunks: list[Chunk]
+    spans: list[tuple[int, int]]
     saves: list[Transfer]
     tokens: int
     start: float

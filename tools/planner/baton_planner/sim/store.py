@@ -26,6 +26,10 @@ class SimStore:
         """In the busier direction."""
         return max(self._moved.values(), default=0) / _WINDOW_SECONDS
 
+    @property
+    def has_served(self) -> bool:
+        return any(num_bytes for (direction, _), num_bytes in self._moved.items() if direction == "load")
+
     def count(self, direction: str, num_bytes: int, now: float) -> None:
         self._moved[direction, now // _WINDOW_SECONDS] += num_bytes
 

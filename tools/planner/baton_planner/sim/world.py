@@ -1,13 +1,15 @@
 """What the workers of one replay share."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 from baton.core.cache_spec import BLOCK_SIZE, AttentionSpec
 from baton.engine.kv_cache.groups import PoolConfig
 from baton_planner.setup import Setup
 from baton_planner.sim.clock import Clock
 from baton_planner.sim.machine import Machine
+from baton_planner.sim.network import Network
 from baton_planner.sim.store import SimStore
 
 
@@ -21,6 +23,13 @@ class World:
     most_blocks: int
     """A larger pool would never fill, and would only take memory here."""
     jumps: bool
+    target_tpot: float
+    peers: dict[str, Any] = field(default_factory=dict)
+    """Each worker's `SimTransfers`, by its name."""
+
+    @cached_property
+    def network(self) -> Network:
+        return Network(self.setup)
 
     @cached_property
     def block_bytes(self) -> list[int]:
