@@ -81,7 +81,7 @@ NOT_INSTALLED = { echo "pip failed on $$($(BIN)/python -V). If the package that 
 	$(install)
 	@touch .venv/.installed $@
 
-.venv/.installed-servers: EXTRAS := [dev,lmcache]
+.venv/.installed-servers: EXTRAS := [dev,lmcache,nixl]
 .venv/.installed-servers: pyproject.toml constraints.txt scripts/install_servers.py
 	$(install)
 	$(BIN)/python scripts/install_servers.py

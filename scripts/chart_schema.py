@@ -110,7 +110,7 @@ def values():
         "workerFlags": flags(WorkerConfig, EngineConfig),
         "pool": component(
             replicas=whole(0),
-            minReplicas=whole(1),
+            minReplicas=whole(0),
             maxReplicas=whole(1, optional=True),
             tensorParallelSize=whole(1),
             pipelineParallelSize=whole(1),
@@ -159,7 +159,7 @@ def values():
             standInSeconds=whole(0),
         ),
         prefill=pool,
-        decode=pool,
+        decode={"allOf": [pool, {"properties": {"minReplicas": whole(1)}}]},
         router=component(replicas=whole(1), flags=flags(RouterConfig)),
         kvstore=component(replicas=whole(1), memoryGiB=whole(1), flags=flags(KVStoreConfig)),
         extraVolumes=list_of(MAP),

@@ -242,7 +242,7 @@ class Scheduler:
     def _budget(self, ready: list[Sequence]) -> StepBudget:
         """Time counts only where a stream would feel it."""
         tokens, seconds = self.config.token_budget - len(ready), math.inf
-        if any(each.request.hand_off and each.request.lease for each in (*ready[-1:], *self.waiting[:1])):
+        if any(each.will_be_pulled for each in (*ready[-1:], *self.waiting[:1])):
             tokens = min(tokens, self.config.handoff_budget)
         if self.pace.target < math.inf:
             streams = [each.num_tokens for each in ready if each.num_tokens - each.num_computed == 1]

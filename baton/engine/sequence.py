@@ -122,6 +122,10 @@ class Sequence:
         self.prompt_logprobs = None if p.prompt_logprobs is None or self.num_generated else []
 
     @property
+    def will_be_pulled(self) -> bool:
+        return self.request.lease and self.final_reason is Finish.HANDED_OFF
+
+    @property
     def num_generated(self) -> int:
         return len(self.token_ids) - self.request.prompt_len
 

@@ -24,3 +24,6 @@ CHANNEL_OPTIONS = [
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),
 ]
+
+# Unless an autoscaler repeats a role within this time, it has been turned off, and the first role holds again.
+ROLE_SECONDS = 600

@@ -16,7 +16,7 @@ from baton.config.logs import log_request
 from baton.core.errors import InvalidRequest
 from baton.core.hashing import short_key
 from baton.core.request import Finish, Output
-from baton.rpc import SECRET_HEADER, convert
+from baton.rpc import ROLE_SECONDS, SECRET_HEADER, convert
 from baton.rpc import worker_pb2 as pb
 from baton.rpc.features import FEATURES
 from baton.worker.config import ROLES, WorkerConfig
@@ -26,8 +26,6 @@ from baton.worker.stream import RouterStream
 log = logging.getLogger(__name__)
 
 STATUS_SECONDS = 0.25
-# Unless an autoscaler repeats a role within this time, it has been turned off, and the first role holds again.
-ROLE_SECONDS = 600
 _GOES_ON = (Finish.HANDED_OFF, Finish.HANDED_BACK)
 
 

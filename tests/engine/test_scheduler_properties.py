@@ -57,9 +57,11 @@ class World:
         self.paged = [index for index, group in self.groups if not isinstance(group.spec, RecurrentSpec)]
         self.recurrent = [index for index, _ in self.groups if index not in self.paged]
         self.has_store = rng.random() < 0.6
+        self.scheduler.pace.target = rng.choice([math.inf, 0.02])
         self.lag = self.config.stages - 1 or rng.randint(0, 1)
         self.in_flight, self.speculates = deque(), not (self.lag or self.recurrent) and rng.random() < 0.6
         self.slots, self.loads, self.live, self.answers = {}, {}, {}, {}
+        self.leases = []
         self.stems = [rng.choices(range(4), [1, 9, 9, 9], k=self.config.max_len) for _ in range(2)]
 
     def get_num_new_matched_tokens(self, sequence, num_local):
@@ -103,6 +105,8 @@ class World:
         for chunk in chunks if self.speculates else ():
             self.add_drafts(chunk, self.scheduler.room_for_drafts(sum(each.size for each in chunks)))
         assert sum(chunk.size for chunk in chunks) <= self.config.token_budget
+        if spans := [(chunk.start, chunk.end) for chunk in chunks]:
+            self.scheduler.pace.record(spans, 0.01 + 0.001 * sum(chunk.size for chunk in chunks))
         assert len({chunk.sequence for chunk in chunks}) == len(chunks)
         assert len(self.scheduler.running) <= self.config.max_num_seqs
         self.check_blocks()
@@ -143,6 +147,12 @@ class World:
             assert output.request_id in self.live
             if output.finish:
                 assert (self.answers[output.request_id], output.finish) == self.alone(self.live.pop(output.request_id))
+        for request, finish in self.scheduler.ended:
+            assert (self.answers[request.id], finish) == self.alone(self.live.pop(request.id))
+            self.leases.append(request.id)
+        self.scheduler.ended.clear()
+        while self.leases and self.random.random() < 0.3:
+            self.scheduler.abort(self.leases.pop(0))
         self.check_blocks()
 
     def add_drafts(self, chunk, room):
@@ -183,6 +193,7 @@ class World:
         for group, manager in self.groups:
             tables = {sequence: sequence.tables[group] for sequence in running}
             users = Counter(block for table in tables.values() for block in set(table.ids[table.first :]))
+            users.update(block for lease in self.leases for block in self.scheduler._pinned[lease][group])
             assert manager.pool.num_used == len(users)
             for sequence, table in tables.items() if group in self.paged else ():
                 filled = table.num_cached if sequence.loading else sequence.num_computed // self.config.block_size
@@ -211,7 +222,7 @@ def play(seed):
             world.abort()
         world.step()
     for _ in range(100_000):
-        if not world.live:
+        if not (world.live or world.leases):
             break
         world.step()
     assert not world.live, "some request never ended"

@@ -77,7 +77,7 @@ def test_a_state_is_read_and_written_once_for_each_sequence():
     ids=["gemma", "qwen"],
 )
 def test_a_handoff_moves_only_the_last_window_or_state(model, moved):
-    result = run(on_h200(model), PAIR, Workload((Item(0, 4100, 2),)))
+    result = run(on_h200(model, kv_transfer="store", min_handoff_tokens=0), PAIR, Workload((Item(0, 4100, 2),)))
     assert (result.loaded_tokens, result.recomputed_tokens) == (4096, 0)
     # A state is also saved at each interval, for other prompts that begin alike.
     assert result.store_used_gib * GIB == moved + STATE * model.is_recurrent

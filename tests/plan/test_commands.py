@@ -83,7 +83,9 @@ def test_steady_traffic_is_planned_for_a_minute_and_a_blip_comes_with_a_warning(
 
 def test_the_store_that_is_shown_is_the_one_in_the_values_and_grows_only_for_kv_that_is_loaded(baton):
     load = "--num-prompts 40 --request-rate 20 --random-input-len 4000"
-    line = f"{H100.removesuffix(SMALL)} {load} --network-gbps 8 --store-gib 3 --min-handoff-tokens 0"
+    line = (
+        f"{H100.removesuffix(SMALL)} {load} --network-gbps 8 --store-gib 3 --min-handoff-tokens 0 --kv-transfer store"
+    )
     text, result = baton(f"{line} --prefill 4 --decode 2")
     store = result["helm_values"]["kvstore"]
     assert store["replicas"] > 1
@@ -91,9 +93,16 @@ def test_the_store_that_is_shown_is_the_one_in_the_values_and_grows_only_for_kv_
     assert baton(f"{line} --decode 6")[1]["helm_values"]["kvstore"] == {"replicas": 1, "memoryGiB": 3}
 
 
-def test_two_pools_that_hardly_hand_off_are_pointed_out(baton):
-    line = f"{H100} --prefill 1 --decode 1 --random-input-len 2000 --network-gbps"
-    assert ["not handed off" in baton(f"{line} {gbps}")[0] for gbps in (5, 200)] == [True, False]
+def test_each_prompt_that_is_not_handed_off_has_its_true_reason(baton):
+    line = f"{H100} --prefill 1 --decode 1 --random-input-len"
+    for flags, reason, words in [
+        ("100", "few_tokens", "--min-handoff"),
+        ("2000 --network-gbps 1", "slow_link", "trip"),
+    ]:
+        text, result = baton(f"{line} {flags}")
+        assert next(iter(result["replay"]["not_handed_off"])) == reason
+        assert re.search(f"prompts were not handed off: .*{words}", text)
+    assert "not handed off" not in baton(f"{line} 2000 --min-handoff-tokens 0")[0]
 
 
 def test_a_split_that_was_not_asked_for_is_explained(baton):
@@ -111,6 +120,7 @@ def check_documented(result, *parts):
 VALUES = {
     "colocated": f"{H100} --decode 2 --max-model-len 4096 --routing-policy least-loaded",
     "autoscaled": f"{H100} --autoscale --gpu-budget 8 --decode-gpus 2 --store-gib 300 --plot p.png",
+    "no prefill pool yet": f"{H100} --autoscale --gpu-budget 8 --decode 1 --min-prefill 0",
     "cpu": f"{CPU} --prefill 2 --decode 1 --gpu-memory-utilization 0.5 --target-tpot 1e-5",
 }
 
@@ -125,7 +135,7 @@ def test_the_chart_runs_the_fleet_that_was_simulated(baton):
     baton(f"{VALUES['autoscaled'].partition(' --plot')[0]} --helm-values v.yaml")
     objects = render({}, "--values", "v.yaml")
     prefill, decode = (find(objects, "Deployment", role)["spec"]["template"]["spec"] for role in ("prefill", "decode"))
-    assert "--max-num-batched-tokens=4096" in prefill["containers"][0]["args"]
+    assert "--tensor-parallel-size=2" not in prefill["containers"][0]["args"]
     assert "--tensor-parallel-size=2" in decode["containers"][0]["args"]
     assert find(objects, "StatefulSet")["spec"]["replicas"] == 3
 
@@ -154,7 +164,7 @@ def test_a_plan_needs_no_torch():
         (f"{H100} --gpu-budget 1 --tensor-parallel-size 2", "one worker takes 2"),
         (f"{H100} --decode 1 --decode-gpus 3", "does not divide"),
         (f"{H100} --decode 1 --decode-gpus 1 --num-gpu-blocks-override 99999", "on 1 x H100 SXM.*does not fit"),
-        (f"{H100} --prefill 1 --decode 1 --store-gib 0", "--store-gib must be above 0"),
+        (f"{H100} --prefill 1 --decode 1 --store-gib 0 --kv-transfer store", "--store-gib must be above 0"),
         (f"{H100} --decode 1 --network-gbps nan", "--network-gbps must be"),
         (f"{H100} --decode 1 --local", "--local is for"),
         (f"{H100} --decode 1 --helm-values no/such/v.yaml", "--helm-values: cannot write"),

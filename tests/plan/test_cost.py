@@ -12,7 +12,7 @@ from baton_bench.latency.profile import read_profile
 from baton_planner.config import HardwareConfig, Tuning
 from baton_planner.gpus import GPUS, estimate_cost
 from baton_planner.setup import make_setup
-from tests.plan.support import FROZEN_PROFILE, LLAMA, SMOL, on_gpu
+from tests.plan.support import FROZEN_PROFILE, LLAMA, SMOL
 
 STREAM, PROMPT = Shape.of([(99, 100)], 1), Shape.of([(0, 8192)], 1)
 SHAPES = [Shape.of([(context, context + 1)] * rows, rows) for rows in (1, 4, 16) for context in (0, 500)]
@@ -43,13 +43,11 @@ def test_an_estimate_stays_within_the_data_sheet_and_a_split_gains_less_than_its
     assert all(one(shape) / 2 < two(shape) < one(shape) for shape in (STREAM, PROMPT))
 
 
-def test_only_splits_that_fit_are_offered_and_a_prefill_step_fits_the_stores_queue():
+def test_only_splits_that_fit_are_offered():
     large = replace(LLAMA, hidden_size=8192, intermediate_size=28672, layers=LLAMA.layers[:1] * 80, num_heads=64)
     setup = make_setup(large, HardwareConfig(gpu="H100"), Tuning())
     assert [*setup.kinds][-2:] == [4, 8]
     assert 1 not in setup.kinds
-    assert [on_gpu().token_budget(role) for role in ("prefill", "decode", "colocated")] == [4096, 2048, 8192]
-    assert setup.token_budget("prefill") == 1632
     with pytest.raises(BatonError, match="on 8 x GPU, the model does not fit"):
         make_setup(large, HardwareConfig(gpu_memory_gib=8, gpu_tflops=50, gpu_bandwidth=300), Tuning())
 

@@ -7,11 +7,12 @@ from baton.core.step_cost import Shape
 from baton_bench.summary import Targets
 from baton_bench.workload import Item, Workload
 from baton_planner.choice import choose_fleets
-from baton_planner.config import FleetChoice
+from baton_planner.config import FleetChoice, HardwareConfig, Tuning
 from baton_planner.fleet import Fleet
+from baton_planner.setup import make_setup
 from baton_planner.sim.router import REFUSED, TOO_LONG
 from benchmarks.plan_placement import pooled_hit_rate
-from tests.plan.support import made_up, on_cpu, on_gpu, run
+from tests.plan.support import LLAMA, made_up, on_cpu, on_gpu, run
 
 ONE, PAIR = Fleet(0, 1), Fleet(1, 1, store_gib=64)
 
@@ -28,11 +29,26 @@ def test_a_lone_request_takes_as_long_as_its_steps():
 
 
 @pytest.mark.parametrize("block_size", [16, 512])
-def test_a_handoff_takes_a_save_a_load_and_the_last_partial_block(block_size):
-    setup = on_gpu(network_gbps=50)
-    [outcome] = run(setup, PAIR, Workload((Item(0, 2048 + 100, 2),)), block_size=block_size).outcomes
-    moved = 2148 // block_size * block_size * setup.kv_bytes / setup.network_bytes_per_second + setup.network_latency
-    assert outcome.tpot == pytest.approx(2 * moved + setup.kinds[1].cost(Shape.of([(2144, 2149)], 1)))
+@pytest.mark.parametrize(("transfer", "trips"), [("auto", 1), ("store", 2)])
+def test_a_handoff_takes_a_pull_or_a_save_and_a_load_and_then_the_last_partial_block(block_size, transfer, trips):
+    setup, fleet = on_gpu(network_gbps=50, kv_transfer=transfer, min_handoff_tokens=0), Fleet(1, 1, store_gib=trips - 1)
+    [outcome] = run(setup, fleet, Workload((Item(0, 1024 + 100, 2),)), block_size=block_size).outcomes
+    moved = 1124 // block_size * block_size * setup.kv_bytes / setup.network_bytes_per_second + setup.network_latency
+    assert outcome.tpot == pytest.approx(trips * moved + setup.kinds[1].cost(Shape.of([(1120, 1125)], 1)))
+
+
+def test_only_a_long_prompts_last_chunk_travels_after_its_first_token():
+    setup = on_gpu(network_gbps=50, min_handoff_tokens=0)
+    short, long = (run(setup, Fleet(1, 1), Workload((Item(0, n, 2),))).outcomes[0].tpot for n in (2048, 32768))
+    assert long == pytest.approx(short, rel=0.1)
+
+
+def test_links_are_priced_by_rank_and_by_host():
+    def gap(size, **hardware):
+        setup = make_setup(LLAMA, HardwareConfig(gpu="h100", network_gbps=1, **hardware), Tuning(min_handoff_tokens=0))
+        return run(setup, Fleet(1, 1, size, size), Workload((Item(0, 2000, 2),))).outcomes[0].tpot
+
+    assert [gap(4), gap(4, host_gbps=2, gpus_per_host=4)] == pytest.approx([gap(1) / 4, gap(1) / 2], rel=0.02)
 
 
 @pytest.mark.parametrize(
@@ -66,16 +82,15 @@ def test_requests_that_are_too_long_or_refused_are_counted():
     assert (summary.completed, summary.errors, summary.share_met) == (5, {REFUSED: 4, TOO_LONG: 1}, 0.5)
 
 
-def test_kv_that_the_network_or_the_store_loses_is_computed_again():
+def test_kv_that_the_store_loses_is_computed_again_and_a_slow_link_loses_none():
     workload = made_up(30, 6000, 20, 4)
     sound, small, slow = (
-        run(on_gpu(network_gbps=gbps, min_handoff_tokens=0), replace(PAIR, store_gib=gib), workload)
-        for gbps, gib in ((200, 64), (200, 0.25), (1, 64))
+        run(on_gpu(network_gbps=gbps, min_handoff_tokens=0, kv_transfer=way), replace(PAIR, store_gib=gib), workload)
+        for gbps, gib, way in ((200, 64, "store"), (200, 0.25, "store"), (2, 0, "auto"))
     )
-    assert (sound.handoffs, sound.recomputed_tokens) == (30, 0)
-    for lossy in (small, slow):
-        assert lossy.recomputed_tokens > sound.summary.prompt_tokens / 2
-        assert lossy.summary.output_tokens == sound.summary.output_tokens
+    assert (sound.handoffs, sound.recomputed_tokens) == (slow.handoffs, slow.recomputed_tokens) == (30, 0)
+    assert small.recomputed_tokens > sound.summary.prompt_tokens / 2
+    assert small.summary.output_tokens == sound.summary.output_tokens
 
 
 def test_the_router_stops_handing_off_over_a_network_that_is_slower_than_computing():
@@ -91,15 +106,15 @@ def chats(count, turns):
     return Workload(tuple(items))
 
 
-def test_prefix_aware_placement_nears_a_pooled_cache_and_a_store_does_so_for_any_policy():
+def test_prefix_aware_placement_nears_a_pooled_cache_and_a_store_or_pulls_do_so_for_any_policy():
     workload, fleet = chats(60, 5), Fleet(0, 8)
     pooled = pooled_hit_rate(workload, 8 * 64_000)
 
-    def hit_rate(policy, fleet):
-        return run(
-            on_gpu(num_gpu_blocks_override=4000, routing_policy=policy), fleet, workload, block_size=512
-        ).hit_rate
+    def hit_rate(policy, fleet, transfer="store"):
+        setup = on_gpu(num_gpu_blocks_override=4000, routing_policy=policy, kv_transfer=transfer)
+        return run(setup, fleet, workload, block_size=512).hit_rate
 
+    assert hit_rate("round-robin", fleet, "auto") > 0.9 * pooled
     assert hit_rate("round-robin", fleet) < 0.6 * pooled < 0.9 * pooled < hit_rate("prefix-aware", fleet) <= pooled
     assert hit_rate("round-robin", replace(fleet, store_gib=64)) > 0.9 * pooled
 

@@ -13,14 +13,16 @@ from tests.plan.support import made_up, on_gpu, run
 SETUP = on_gpu("a100")
 
 
-def plan_for(workload, targets, budget, sizes=(1,), store_gib=None):
+def plan_for(workload, targets, budget, sizes=(1,), store_gib=None, **more):
     traffic = make_traffic(workload)
 
-    def simulate(fleet, *, gives_up, prompts_only=False, slowdown=1):
+    def simulate(fleet, *, gives_up, prompts_only=False, slowdown=1, targets=targets):
         own = traffic.without_answers() if prompts_only else traffic
         return replay(SETUP, fleet, own.slowed(slowdown), targets, gives_up=gives_up)
 
-    return search(simulate, Space(budget=budget, prefill_sizes=sizes, decode_sizes=sizes, store_gib=store_gib), targets)
+    return search(
+        simulate, Space(budget=budget, prefill_sizes=sizes, decode_sizes=sizes, store_gib=store_gib, **more), targets
+    )
 
 
 @pytest.mark.parametrize("is_near", [False, True])
@@ -38,17 +40,28 @@ def test_the_fewest_workers_are_found_in_few_trials(is_near):
         assert tried <= {*range(1, most + 1)}
 
 
-def test_two_pools_win_under_a_tight_token_target_and_no_smaller_fleet_would_do():
-    workload, targets = made_up(100, 4000, 100, 7), Targets(target_tpot=0.02)
+def test_two_pools_win_under_a_tight_target_for_tokens_and_no_smaller_fleet_would_do():
+    workload, targets = made_up(100, 4000, 100, 7), Targets(target_tpot=0.0125)
     plan = plan_for(workload, targets, 64)
-    best, gpus = plan.best.fleet, plan.best.fleet.gpus
+    gpus = plan.best.fleet.gpus
     assert plan.best is plan.disaggregated
     assert plan.best.meets_targets
     assert gpus < plan.colocated.fleet.gpus
     smaller = [Fleet(prefill, gpus - 1 - prefill, store_gib=999) for prefill in range(gpus - 1)]
     assert not any(run(SETUP, fleet, workload, targets, gives_up=True).meets_targets for fleet in smaller)
-    assert 1 < best.store_gib < 64
-    assert plan.best.recomputed_tokens <= 0.01 * plan.best.summary.prompt_tokens
+    assert (plan.best.fleet.store_gib, plan.best.recomputed_tokens) == (1, 0)
+
+
+def test_a_colocated_fleet_is_tried_with_each_fixed_chunk():
+    plan = plan_for(made_up(40, 4000, 50, 7), Targets(target_tpot=0.03), 8, chunks=(256, 512))
+    assert {each.fleet.chunk for each in plan.trials if not each.fleet.prefill} == {None, 256, 512}
+    assert all(each.missed for each in plan.trials if not each.meets_targets)
+
+
+def test_a_target_for_the_longest_gap_shortens_the_steps():
+    workload, loose, tight = made_up(40, 4000, 50, 1), Targets(), Targets(target_max_itl=0.04)
+    free, held = (run(SETUP, Fleet(0, 1), workload, each).summary for each in (loose, tight))
+    assert held.max_itl.p90 < 0.04 < free.max_itl.p90
 
 
 def test_colocated_wins_a_light_load():
@@ -57,7 +70,9 @@ def test_colocated_wins_a_light_load():
 
 
 def test_a_target_that_one_gpu_cannot_reach_takes_a_split():
-    plan = plan_for(made_up(20, 500, 20, 1), Targets(target_tpot=0.009), 8, sizes=(1, 2, 4), store_gib=0)
+    plan = plan_for(
+        made_up(20, 500, 20, 1), Targets(target_tpot=0.009), 8, sizes=(1, 2, 4), store_gib=0, needs_store=True
+    )
     assert (plan.best.fleet, plan.disaggregated) == (Fleet(0, 1, decode_gpus=2), None)
 
 

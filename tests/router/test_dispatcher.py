@@ -13,6 +13,9 @@ class Stranded:
     def demand(self):
         return Demand(keys=[], length=1, total_len=2, is_first_leg=True)
 
+    def end_lease(self):
+        pass
+
 
 @pytest.mark.parametrize("turns", range(4))
 def test_it_can_be_cancelled_just_as_the_fleet_changes(turns):

@@ -4,9 +4,12 @@ from random import Random
 
 import pytest
 
+from baton.core.parallel import Split
+from baton.core.request import Source
 from baton_router.placement.index import BlockIndex, Popularity
+from baton_router.placement.moves import donors
 from baton_router.placement.policy import context_limit, place, stranded
-from baton_router.placement.snapshot import Demand, Policy, Worker
+from baton_router.placement.snapshot import Demand, Kept, Model, Policy, Worker
 
 KEYS = list(range(62))
 FIRST = Demand(keys=KEYS, length=1000, total_len=1200, is_first_leg=True)
@@ -38,24 +41,29 @@ def route(workers, demand=FIRST, policy=DEFAULT):
     return names.pop()
 
 
+def peer(name, cached=0, **state):
+    """It has no store, and serves its blocks."""
+    source = Source((name,), Split())
+    return worker(name, cached, **{"namespace": "", "source": source, "model": Model("weights", "ns")} | state)
+
+
 p, d = worker("p"), worker("d")
 
 
 class TestPrefill:
     def test_goes_to_the_longest_prefix_even_past_a_short_queue(self):
-        unstored = Policy(store_hit_rate=0)
+        unstored = replace(ALWAYS, store_hit_rate=0)
         assert route([p, worker("p2", cached=40, queued_tokens=900), d], policy=unstored) == "p2*"
         assert route([p, worker("p2", cached=40, queued_tokens=4000), d], policy=unstored) == "p*"
 
     def test_prices_a_load_from_the_store(self):
-        assert route([p, worker("p2", cached=40, queued_tokens=900), d]) == "p*"
-        assert (
-            route([worker("p", seconds_per_loaded_token=9e-4), worker("p2", cached=40, queued_tokens=900), d]) == "p2*"
-        )
+        holder = worker("p2", cached=40, queued_tokens=900)
+        assert route([p, holder, d], policy=ALWAYS) == "p*"
+        assert route([worker("p", seconds_per_loaded_token=9e-4), holder, d], policy=ALWAYS) == "p2*"
 
     def test_weighs_a_queue_by_the_workers_own_rate(self):
         fast = worker("p2", queued_tokens=900, seconds_per_token=1e-4)
-        assert route([worker("p", queued_tokens=600), fast, d]) == "p2*"
+        assert route([worker("p", queued_tokens=600), fast, d], policy=ALWAYS) == "p2*"
 
     def test_takes_a_common_prefix_as_cached_everywhere_and_gives_ties_to_the_least_given(self):
         workers = [worker("p", cached=40, given=5), worker("p2", given=4, seconds_per_token=2e-3), d]
@@ -98,10 +106,10 @@ class TestDecode:
         ([p, worker("d", store_failing=True)], FIRST, "d", "p*"),
         ([p, worker("d", seconds_per_loaded_token=2e-3)], FIRST, "d", "p*"),
         ([worker("p", queued_tokens=2000), d], FIRST, "d", "p*"),
-        ([worker("p", queued_tokens=2000), worker("d", load=1)], FIRST, "p*", "p*"),
+        ([worker("p", queued_tokens=2000), worker("d", load=7, stream_seconds=0.07)], FIRST, "p*", "p*"),
         ([worker("p", queued_tokens=2000), worker("d", shares_cores=True)], FIRST, "p*", "p*"),
         ([p, worker("d", load=8)], LATER, "p", "d"),
-        ([worker("p", load=1), worker("d", load=8)], LATER, "d", "d"),
+        ([worker("p", load=1, queued_tokens=9), worker("d", load=8)], LATER, "d", "d"),
         ([d], FIRST, "d", "d"),
         ([p], FIRST, "p", "p"),
         ([worker("p", namespace="other"), d], FIRST, "d", "d"),
@@ -135,6 +143,77 @@ class TestDecode:
 )
 def test_when_a_prompt_is_handed_off(workers, demand, by_default, at_zero):
     assert (route(workers, demand), route(workers, demand, ALWAYS)) == (by_default, at_zero)
+
+
+@pytest.mark.parametrize(
+    ("workers", "policy", "reason"),
+    [
+        ([peer("p"), peer("d")], DEFAULT, None),
+        ([peer("p"), peer("d", load=4, seconds_per_pulled_token=1.5e-3)], DEFAULT, None),
+        ([peer("p"), peer("d", load=4, seconds_per_pulled_token=1.5e-3, loading_tokens=9000)], DEFAULT, Kept.SLOW_LINK),
+        ([peer("p", queued_tokens=1000), peer("d", load=4)], DEFAULT, Kept.PREFILL_BUSY),
+        ([peer("p", queued_tokens=1000), peer("d", load=4)], Policy(target_ttft=5, target_tpot=0.02), None),
+        ([peer("p"), peer("d", unreachable=["p"])], DEFAULT, Kept.NO_PATH),
+        ([peer("p"), peer("d", cached=60)], DEFAULT, Kept.FEW_TOKENS),
+        ([peer("d")], DEFAULT, Kept.NO_PREFILL_POOL),
+    ],
+    ids=[
+        "no store is needed",
+        "a pull that is slower than computing still spares the streams",
+        "but not behind a backlog",
+        "a queue",
+        "which the targets make worth waiting in",
+        "a broken link",
+        "cached",
+        "colocated",
+    ],
+)
+def test_a_handoff_is_priced_and_a_prompt_that_is_kept_has_the_reason(workers, policy, reason):
+    chosen = place(workers, FIRST, policy, Random(0))
+    assert (chosen.hand_off, chosen.kept) == (reason is None, reason)
+
+
+def test_a_prefix_is_pulled_from_whoever_has_most_of_it():
+    workers = [peer("d"), peer("d2", cached=20, load=8), holder := peer("d3", cached=40, load=8)]
+    chosen = place(workers, FIRST, DEFAULT, Random(0))
+    assert (chosen.worker.address, chosen.holder, chosen.stored_tokens) == ("d", holder, 640)
+
+
+def test_a_prompt_that_was_handed_back_half_done_is_still_handed_off():
+    drained = replace(FIRST, holder=peer("p0", cached=10))
+    chosen = place([peer("p"), peer("d", load=1)], drained, DEFAULT, Random(0))
+    assert (chosen.hand_off, chosen.holder, chosen.stored_tokens) == (True, drained.holder, 160)
+
+
+def test_a_handoff_waits_for_the_store_only_while_some_worker_cannot_pull():
+    new = [peer(name, namespace="ns") for name in ("p", "d")]
+    assert [place(each, FIRST, ALWAYS, Random(0)).lease for each in (new, [*new, worker("d2")])] == [True, False]
+
+
+def test_an_answer_goes_on_only_with_the_weights_that_began_it():
+    same, other = peer("d", load=7), peer("d2", model=Model("other", "ns2"))
+    assert route([same, other], replace(LATER, model=same.model)) == "d"
+    assert route([other], replace(LATER, model=same.model)) is None
+    assert route([other], replace(FIRST, model=same.model)) == "d2"
+    assert route([peer("p"), other], policy=ALWAYS) == "d2"
+
+
+@pytest.mark.parametrize(
+    ("giver", "taker", "gives"),
+    [
+        (peer("d", load=4, streams=4), peer("d2", is_newcomer=True, load=2), True),
+        (peer("d", load=4, streams=4), peer("d2", is_newcomer=True, load=3), False),
+        (peer("d", load=4, streams=4), peer("d2"), False),
+        (peer("d", load=4, streams=4), peer("d2", is_newcomer=True, loading_tokens=1), False),
+        (peer("d", load=4, streams=4, used_blocks=2000), peer("d2", is_newcomer=True), False),
+        (peer("p", load=1, streams=1), peer("d", load=7), True),
+        (peer("p", load=1, streams=1), peer("d", load=8), False),
+        (worker("p", load=1, streams=1), worker("d"), False),
+    ],
+    ids=["a newcomer", "its share", "settled", "still pulling", "no room", "a prefill worker", "full", "no pulls"],
+)
+def test_who_gives_up_a_stream(giver, taker, gives):
+    assert donors([giver, taker]) == [giver] * gives
 
 
 def test_the_simple_policies_ignore_the_cache():

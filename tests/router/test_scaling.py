@@ -11,6 +11,7 @@ from baton_router.scaling.config import ROLES, ScalingConfig
 from baton_router.scaling.memory import Memory, observe
 from baton_router.scaling.need import decode_need, extend_curve, prefill_need, return_loans
 from baton_router.scaling.policy import decide
+from baton_router.scaling.roles import Member, choose_replicas, choose_roles, present_counts
 from baton_router.scaling.snapshot import Pool, Reason, Work
 
 PERIOD, START_SECONDS = 15, 180
@@ -30,7 +31,8 @@ def decode_work(streams, floor=0.02, **more):
 
 
 class Model:
-    def __init__(self, prefill, decode, gpus=(1, 1), **settings):
+    def __init__(self, prefill, decode, gpus=(1, 1), can_swap=False, **settings):
+        self.can_swap = can_swap
         self.config, self.gpus = ScalingConfig(**{"gpu_budget": 16} | settings), dict(zip(ROLES, gpus, strict=True))
         self.ready_at = {"prefill": [0] * prefill, "decode": [0] * decode}
         self.memory, self.now, self.backlog, self.changes, self.last = Memory(), 0, 0, [], None
@@ -61,20 +63,28 @@ class Model:
             "decode": [decode_work(decode_load * DECODE_UNIT / m) for _ in range(m)],
         }
         pools = {
-            role: Pool(replicas=len(times), ready=ready[role], gpus_per_worker=self.gpus[role], work=work[role])
+            role: Pool(
+                replicas=len(times),
+                ready=ready[role],
+                gpus_per_worker=self.gpus[role],
+                can_swap=self.can_swap,
+                work=work[role],
+            )
             for role, times in self.ready_at.items()
         }
         self.memory = observe(self.memory, pools, self.config, self.now)
         self.last, old = decide(self.memory, pools, self.config), self.counts
+        spare = [at for role, count in self.last.counts.items() for at in self.ready_at[role][count:]] * self.can_swap
         for role, count in self.last.counts.items():
-            self.ready_at[role] = (self.ready_at[role] + [self.now + START_SECONDS] * count)[:count]
+            self.ready_at[role] = (self.ready_at[role] + spare + [self.now + START_SECONDS] * count)[:count]
         if self.counts != old:
             self.changes.append((self.now, self.counts, self.last.reason))
 
 
+@pytest.mark.parametrize("can_swap", [False, True])
 @pytest.mark.parametrize("seed", range(5))
-def test_a_steady_load_changes_nothing(seed):
-    assert Model(3, 4).run(120, (2.5, 3.5), noise=0.1, seed=seed).changes == []
+def test_a_steady_load_changes_nothing(seed, can_swap):
+    assert Model(3, 4, can_swap=can_swap).run(120, (2.5, 3.5), noise=0.1, seed=seed).changes == []
 
 
 @pytest.mark.parametrize(("tokens_a_second", "workers"), [(600, 2), (1000, 3), (1400, 4), (2300, 6)])
@@ -129,6 +139,32 @@ def test_with_the_budget_spent_gpus_move_to_the_pool_that_is_worse_off_and_back(
     assert [reason for *_, reason in model.changes] == [Reason.MOVED] * 3
 
 
+def test_like_workers_change_their_role_before_any_is_started():
+    model = Model(4, 2, can_swap=True).run(10, (3.6, 1.8)).run(30, (1.8, 3.6))
+    assert [(counts, reason) for _, counts, reason in model.changes] == [((2, 4), Reason.MOVED)]
+
+
+def test_the_prefill_pool_goes_only_if_min_prefill_allows_and_the_decision_says_why():
+    assert Model(2, 2, can_swap=True).run(30, (0.3, 0.3)).counts == (1, 1)
+    model = Model(2, 2, can_swap=True, min_prefill=0).run(1, (0.3, 0.3))
+    assert model.counts == (0, 4)
+    assert "that do both" in model.last.detail
+
+
+def test_only_a_change_of_the_total_starts_or_stops_a_worker():
+    def counts(prefill, decode):
+        return {"prefill": prefill, "decode": decode}
+
+    members = [Member(f"{role[0]}{index}", role, role) for index in range(3) for role in ROLES]
+    assert choose_replicas(counts(1, 5), counts(3, 3)) == counts(3, 3)
+    assert [choose_replicas(counts(1, n), counts(3, 3)) for n in (4, 6)] == [counts(2, 3), counts(3, 4)]
+    roles = choose_roles(counts(1, 5), counts(3, 3), members)
+    assert [name for name, role in roles.items() if role == "prefill"] == ["p2"]
+    members = [replace(each, role=roles[each.name]) for each in members]
+    assert present_counts(counts(3, 4), members) == counts(1, 6)
+    assert choose_roles(counts(1, 5), counts(3, 3), members[::-1]) == roles  # whoever is emptiest now
+
+
 def test_a_large_worker_takes_the_gpus_of_several_small_ones():
     model = Model(6, 1, gpus=(1, 4), gpu_budget=10, scale_down_delay=3600).run(10, (1.5, 1.8))
     assert [(counts, reason) for _, counts, reason in model.changes] == [((2, 2), Reason.MOVED)]
@@ -138,7 +174,8 @@ def test_a_large_worker_takes_the_gpus_of_several_small_ones():
 def test_any_fleet_keeps_its_limits_and_comes_to_rest(seed):
     chance = random.Random(seed)
     gpus, budget, most = (chance.randint(1, 2), chance.randint(1, 2)), chance.randint(4, 12), chance.randint(2, 9)
-    model = Model(chance.randint(0, 8), chance.randint(0, 8), gpus, gpu_budget=budget, max_decode=most)
+    can_swap = gpus[0] == gpus[1] and seed % 4 > 0
+    model = Model(chance.randint(0, 8), chance.randint(0, 8), gpus, can_swap, gpu_budget=budget, max_decode=most)
     model.run(120, (chance.uniform(0, 6), chance.uniform(0, 6)))
     for prefill, decode in [model.counts, *(counts for _, counts, _ in model.changes)]:
         assert prefill >= 1 <= decode <= most

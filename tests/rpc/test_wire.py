@@ -4,7 +4,8 @@ from dataclasses import fields, replace
 from pathlib import Path
 
 from baton import SamplingParams
-from baton.core.request import Finish, Output, Request, TokenLogprobs
+from baton.core.parallel import Split
+from baton.core.request import Finish, Output, Request, Source, TokenLogprobs
 from baton.core.sampling_params import WORKER_FIELDS
 from baton.rpc import convert, worker_pb2
 from baton.rpc.features import FEATURES, features_offered, features_used
@@ -35,6 +36,8 @@ def test_requests_survive_the_wire():
     for each in (replace(params, logprobs=0), replace(params, max_tokens=None), listed, SamplingParams(seed=0)):
         request = Request(id=3, token_ids=[1, 2], prompt_len=1, params=each, priority=-4, cache_salt="é", hand_off=True)
         assert convert.request_from_wire(convert.request_to_wire(request)) == request
+    pulled = replace(request, lease=True, load_only=True, source=Source(("a:1", "[::1]:2") * 2, Split(2, 2), b"\xff"))
+    assert convert.request_from_wire(convert.request_to_wire(pulled)) == pulled
 
 
 def test_each_field_reaches_a_worker_and_is_a_feature_only_when_it_is_set():
@@ -53,6 +56,7 @@ def test_a_worker_that_lists_no_features_lacks_those_since_the_first_release():
         "allowed_token_ids",
         "bad_words_token_ids",
         "large_grammars",
+        *("lease", "source", "load_only"),
     }
 
 
@@ -66,4 +70,5 @@ def test_outputs_survive_the_wire():
 
 
 def test_a_router_of_the_first_release_knows_every_finish_that_it_is_sent():
-    assert {convert.output_to_wire(Output(9, finish=finish), 9).finish for finish in Finish} == set(range(1, 7))
+    finishes = set(Finish) - {Finish.LOADED}  # it never asks for a load alone
+    assert {convert.output_to_wire(Output(9, finish=finish), 9).finish for finish in finishes} == set(range(1, 7))

@@ -3,7 +3,10 @@
 import re
 import subprocess
 import tempfile
+import threading
+import time
 from contextlib import contextmanager
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -157,3 +160,42 @@ class _Watch(TorchDispatchMode):
             self._cuda.launch([tensor for tensor in inputs if tensor.is_meta], outputs)
             self._operations.append(func.__name__)
         return result
+
+
+class TimedGpu(MetaGpu):
+    """It computes nothing, but takes as long as a GPU would: over its steps, and beside them over copies by PCIe."""
+
+    PCIE_BYTES_PER_SECOND = 25e9
+
+    def __init__(self, total):
+        super().__init__(total=total)
+        self._done_at, self._thread = 0.0, threading.local()
+
+    def keep_busy(self, seconds):
+        self._done_at = max(self._done_at, time.monotonic()) + seconds
+
+    @contextmanager
+    def side_stream(self):
+        self._thread.is_beside = True
+        yield
+        del self._thread.is_beside
+
+    def record(self):
+        done_at = 0 if hasattr(self._thread, "is_beside") else self._done_at
+        return SimpleNamespace(synchronize=lambda: time.sleep(max(0, done_at - time.monotonic())))
+
+    def pinned(self, shape, dtype):
+        return torch.zeros(shape, dtype=dtype)
+
+    def download(self, tensor):
+        return torch.full(tensor.shape, 2, dtype=tensor.dtype)
+
+    def copy_to_host(self, tensor, target):
+        time.sleep(target.nbytes / self.PCIE_BYTES_PER_SECOND)
+
+    def copy_from_host(self, source):
+        time.sleep(source.nbytes / self.PCIE_BYTES_PER_SECOND)
+        return super().copy_from_host(source)
+
+    def capture(self, work):
+        return lambda: None

@@ -58,6 +58,13 @@ class ScriptedWorker:
     def abort(self, request_id):
         self.requests.pop(request_id, None)
 
+    def hand_back(self, request_id):
+        if self.requests.pop(request_id, None):
+            self.service.publish([Output(request_id, finish=Finish.HANDED_BACK)], {})
+
+    def set_target_tpot(self, seconds):
+        self.target_tpot = seconds
+
     def call(self, function, *args):
         self.loop.call_soon_threadsafe(function, *args)
 

@@ -56,5 +56,5 @@ class Handoffs:
 
 def progress(chunks: list[Chunk]) -> list[Output]:
     """Of a step that has landed, so that the next leg's worker can pull a prompt while the rest of it is computed."""
-    prompts = [(chunk.sequence.request, chunk.end) for chunk in chunks if not chunk.samples]
-    return [Output(request.id, computed_tokens=end) for request, end in prompts if request.hand_off and request.lease]
+    prompts = [chunk for chunk in chunks if not chunk.samples and chunk.sequence.will_be_pulled]
+    return [Output(chunk.sequence.request.id, computed_tokens=chunk.end) for chunk in prompts]

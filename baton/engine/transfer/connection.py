@@ -41,12 +41,14 @@ class Connection:
         self.wait_at_most(SILENCE_SECONDS)
 
     @classmethod
-    def open(cls, address: Address, key: bytes, certificate: bytes) -> Self:
+    def open(cls, address: Address, key: bytes, certificate: bytes, *, is_patient: bool = False) -> Self:
         """With the SHA-256 of a `certificate`, it speaks TLS, and only to the holder of that one."""
         with _closed_on_failure(socket.create_connection(address, SILENCE_SECONDS)) as plain:
             sock = _with_tls(plain, certificate) if certificate else plain
         with _closed_on_failure(sock):
             self, own = cls(sock), secrets.token_bytes(_NONCE_BYTES)
+            if is_patient:
+                self.wait_at_most(None)
             if self._take(len(_MAGIC)) != _MAGIC:
                 raise OSError("it is no KV port of Baton's")
             nonces = self._take(_NONCE_BYTES) + own

@@ -83,13 +83,11 @@ class Links:
     def _connect(self, address: str, certificate: bytes) -> Link:
         if not (parts := split_address(address)):
             raise OSError("that is no address")
-        opened = Connection.open(parts, self._key, certificate)
+        opened = Connection.open(parts, self._key, certificate, is_patient=self._is_patient)
         try:
             if (greeting := opened.expect(Greeting)).namespace != self._namespace:
                 raise OSError("it has other weights or another --dtype")
         except OSError:
             opened.close()
             raise
-        if self._is_patient:
-            opened.wait_at_most(None)
         return Link(opened, greeting, self._transfer, self._nixl)

@@ -12,6 +12,7 @@ from itertools import takewhile
 
 import numpy as np
 
+from baton.core.errors import BatonError, first_line
 from baton.core.request import Source
 from baton.engine.kv_cache.tensors import Bytes
 from baton.engine.transfer.connection import Connection
@@ -75,8 +76,10 @@ class Mover:
         return self._on_rank(next(self._turns), message)
 
     def stop(self, message: Stop) -> None:
-        with suppress(OSError):  # the worker ends with any of its ranks
+        try:
             self._on_every_rank(message)
+        except OSError as error:  # that rank might still write to blocks that have a new owner
+            raise BatonError(f"the engine cannot go on: a rank does not answer ({first_line(error)}).") from error
 
     def answer_sibling(self, caller: Connection, message: object) -> None:
         if not isinstance(message, Pull | Fetch | Save | Write | Stop):

@@ -14,6 +14,7 @@ groups:
           max by (job, role) (baton_workers_ready{job="baton"}) == 0
           and max by (job, role) (max_over_time(baton_workers_ready{job="baton"}[1d])) > 0
           and on (job) max by (job) (baton_workers_ready{job="baton"}) > 0
+          unless max by (job, role) (baton_autoscaler_wanted_workers{job="baton"}) == 0
         for: 15m
         labels: {severity: warning}
         annotations:

@@ -40,7 +40,7 @@ def helm_values(model: ModelChoice, setup: Setup, result: Result, targets: Targe
     values |= {"device": setup.device, "targets": {"ttft": targets.target_ttft, "tpot": targets.target_tpot}}
     for role in ROLES:
         pool = values[role] = {"replicas": fleet.counts[role]}
-        if fleet.counts[role]:
+        if fleet.counts[role] or fleet.scaling:
             pool["tensorParallelSize"] = fleet.sizes[role]
             if flags := _tuned(fleet, targets, role):
                 pool["flags"] = {flag(name)[2:]: value for name, value in flags.items()}

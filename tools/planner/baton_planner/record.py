@@ -9,7 +9,7 @@ from baton_planner.fleet import Fleet
 from baton_planner.setup import Setup
 from baton_planner.sim.replay import Result
 
-_FLEET_KEYS = "prefill", "decode", "prefill_gpus", "decode_gpus", "gpus", "store_gib", "chunk"
+_FLEET_KEYS = "prefill", "decode", "prefill_gpus", "decode_gpus", "gpus", "store_gib", "chunk", "step_target"
 _RESULT_KEYS = "gpu_hours", "busy_share", "hit_rate", "handoffs", "recomputed_tokens", "preemptions", "missed"
 _KINDS = {AttentionSpec: "full_attention", SlidingWindowSpec: "sliding_window", RecurrentSpec: "recurrent"}
 

@@ -51,7 +51,9 @@ def run_plan(question: Question, output: OutputConfig, values_path: str | None) 
     checkpoint = _open(model)
     setup = make_setup(checkpoint.config, question.hardware, question.tuning, asked_sizes(question.fleet))
     wanted = choose_fleets(question.fleet, setup, targets)
-    has_values = not (setup.is_local or (isinstance(wanted, Fleet) and wanted.scaling and not wanted.prefill))
+    has_values = not (
+        setup.is_local or (isinstance(wanted, Fleet) and wanted.scaling and wanted.scaling.max_prefill == 0)
+    )
     if values_path is not None and not has_values:
         raise BatonError("--helm-values: the chart runs neither --local nor an autoscaled colocated fleet.")
     workload = load_workload(question.workload, _token_counter(checkpoint), _usual_count(question.workload))
@@ -122,19 +124,21 @@ def _token_counter(checkpoint: Checkpoint) -> Callable[[str], int]:
 def _trial(
     setup: Setup,
     traffic: Traffic,
-    targets: Targets,
+    asked: Targets,
     fleet: Fleet,
     *,
     gives_up: bool,
     prompts_only: bool = False,
     slowdown: float = 1,
+    targets: Targets | None = None,
 ) -> Result:
     label = str(fleet) + f", {fleet.store_gib:,g} GiB store" * bool(fleet.store_gib)
     if prompts_only:
         traffic, label = traffic.without_answers(), f"{fleet}, prompts alone".replace("colocated", "prefill")
     if slowdown != 1:
         traffic, label = traffic.slowed(slowdown), f"{fleet}, at {percent(1 / slowdown)} of the load"
-    result = _replay(setup, fleet, traffic, targets, gives_up=gives_up)
+    label = f"{fleet}, with looser targets" if targets else label
+    result = _replay(setup, fleet, traffic, targets or asked, gives_up=gives_up)
     say(f"  {label:<58} {report.describe_trial(result)}")
     return result
 

@@ -16,11 +16,14 @@ from baton_router.scaling.config import ROLES
 # Shares of requests, or of prompt tokens, that are too small to decide anything.
 _SAME_SHARE, _FEW_TOKENS = 0.005, 0.01
 _SAME_LATENCY = 1.02
+_MOST_LOOSENINGS = 10
 _SLOWDOWNS = [2 ** (quarter / 4) for quarter in range(1, 32)]
 
 
 class Simulate(Protocol):
-    def __call__(self, fleet: Fleet, *, gives_up: bool, prompts_only: bool = False, slowdown: float = 1) -> Result: ...
+    def __call__(
+        self, fleet: Fleet, *, gives_up: bool, prompts_only: bool = False, slowdown: float = 1, targets: Targets = ...
+    ) -> Result: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +61,8 @@ def search(simulate: Simulate, space: Space, targets: Targets) -> Plan:
     # Two pools are more to run, so they must be clearly better.
     splits = disaggregated and _rank(targets, disaggregated, handicap=_SAME_SHARE) < _rank(targets, colocated)
     trials = [*searcher.trials.values()]
-    colocated, disaggregated = searcher.shrink_store(colocated), disaggregated and searcher.shrink_store(disaggregated)
+    colocated = _confirm_nearest(simulate, searcher.shrink_store(colocated))
+    disaggregated = disaggregated and _confirm_nearest(simulate, searcher.shrink_store(disaggregated))
     best = disaggregated if disaggregated and splits else colocated
     load_share = None if best.meets_targets else _load_share(simulate, best)
     return Plan(colocated=colocated, disaggregated=disaggregated, best=best, trials=trials, load_share=load_share)
@@ -69,6 +73,16 @@ def _rank(targets: Targets, result: Result, handicap: float = 0) -> tuple[float,
     if result.meets_targets:
         return 0, result.fleet.gpus, handicap - summary.share_met, summary.p90_share_of(targets)
     return 1, summary.excess_over(targets), handicap - summary.share_met, summary.failed
+
+
+def _confirm_nearest(simulate: Simulate, result: Result) -> Result:
+    """A fleet heeds its targets, so under looser ones it behaves differently, and may miss those too."""
+    nearest = result.summary.nearest_targets
+    for _ in range(0 if result.meets_targets else _MOST_LOOSENINGS):
+        if not nearest or (trial := simulate(result.fleet, gives_up=False, targets=nearest)).meets_targets:
+            break
+        nearest = trial.summary.nearest_targets
+    return replace(result, summary=replace(result.summary, nearest_targets=nearest))
 
 
 def _load_share(simulate: Simulate, result: Result) -> float | None:

@@ -35,6 +35,8 @@ class Chooser:
 
         # A common prefix counts as cached everywhere. Otherwise the first worker to hold it would get every request.
         keys, common, visited = demand.keys, demand.common_blocks, demand.visited
+        # A prompt that was handed back has only what was computed by then.
+        self._leased = demand.holder.blocks.match(keys) if demand.holder and demand.is_first_leg else len(keys)
         self._cached: dict[Worker, int] = {}
         # By namespace. Workers save all that they compute, so the store may have whatever any of them has.
         self._stored: dict[str, int] = {}
@@ -84,7 +86,7 @@ class Chooser:
     def _route(self, worker: Worker, hand_off: bool) -> Route:
         demand, size, keys = self._demand, self._policy.block_size, self._demand.keys
         cached = len(keys) if worker.address in demand.visited else worker.blocks.match(keys)
-        holder, reach = demand.holder, len(keys)
+        holder, reach = demand.holder, max(cached, self._leased)
         if not (holder and worker.can_pull(holder)):
             holder, reach = self._best_holder(worker, cached)
         if not holder:
@@ -116,7 +118,7 @@ class Chooser:
         for worker in pool:
             cached, rate = self._cached[worker], self._rates.get(worker.split, self._mean_rate)
             if holder:
-                pullable = len(demand.keys) * worker.can_pull(holder)
+                pullable = self._leased * worker.can_pull(holder)
             else:
                 pullable = self._pullable.get(worker.model.kv_namespace, 0) if worker.source else 0
             stored = 0 if worker.store_failing else self._stored.get(worker.namespace, 0)

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from baton.core.errors import BatonError
+from baton.rpc import ROLE_SECONDS
 from baton_router import metrics
 from baton_router.scaling.config import ROLES, ScalingConfig
 from baton_router.scaling.memory import Memory, observe
@@ -77,6 +78,7 @@ class Autoscaler:
         ]
         kinds = {(link.view.split, link.view.model) for link in ready.values()}
         can_swap = len(set(self._gpus.values())) == len(kinds) == 1 and all(split for split, _ in kinds)
+        can_swap &= 2 * self._config.autoscale_period <= ROLE_SECONDS
         # Counts that were set by hand are of roles too.
         counts = present_counts(standing.counts, members) if can_swap and not standing.hold_seconds else standing.counts
         pools = {

@@ -75,7 +75,7 @@ class Choice:
         self._crashes = self._failures = 0
         self.excluded: set[Worker] = set()
         self._last_token_at = 0.0
-        self._handed_off = False
+        self._handed_off, self._may_move = False, True
         self._features = features_used(request)
 
     @property
@@ -85,7 +85,8 @@ class Choice:
     @property
     def tokens_left(self) -> int:
         is_streaming = self._leg and self.answer.token_ids and not (self._leg[2].hand_off or self._lease)
-        return (self.request.params.max_tokens or 0) - len(self.answer.token_ids) if is_streaming else 0
+        left = (self.request.params.max_tokens or 0) - len(self.answer.token_ids)
+        return left if is_streaming and self._may_move else 0
 
     def demand(self) -> Demand:
         prompt, request, generated = self._prompt, self.request, self.answer.token_ids
@@ -120,6 +121,8 @@ class Choice:
             self._prompt.prefetch.end()
         else:
             self._model = self._prompt.model = route.worker.model
+        # No decode worker would have it, as when it is too long for them, so another move would end the same way.
+        self._may_move = not self.excluded or (route.worker.role == "decode" and route.worker not in self.excluded)
         loaded = route.stored_tokens if self.answer.token_ids or route.holder else 0  # or they may be gone
         self._leg = link, link.submit(request, self, route.cached_tokens, loaded, may_refuse=not self.accepted), route
         self._prompt.visited.add(route.worker.address)
@@ -208,9 +211,9 @@ class Choice:
     def _take_lease(self) -> None:
         """A leg that was handed back before it had its blocks leaves the earlier lease standing."""
         if self._leg and self._leg[2].lease:
-            if self._lease:
-                self._leg[0].end_lease(self._leg[1])
-            self._lease = self._lease or self._leg[:2]
+            link, leg_id, _ = self._leg
+            (link.end_lease if self._lease else link.keep_lease)(leg_id)
+            self._lease = self._lease or (link, leg_id)
 
     def _prefetch(self, computed: int) -> None:
         prompt, holder = self._prompt, self._leg and self._leg[2].worker

@@ -66,7 +66,7 @@ class Fleet:
                 self.links[address] = self._connect(address, host_name)
                 self._tasks[address] = asyncio.create_task(self.links[address].run())
         for address, link in list(self.links.items()):
-            if address in host_names or link.has_legs:
+            if address in host_names or link.is_in_use:
                 link.leaving = address in leaving
                 link.set_problem("discovery", None if address in host_names else "its address is no longer listed")
             else:

@@ -69,6 +69,7 @@ class WorkerLink:
         self._legs: dict[int, Leg] = {}
         self._pending: dict[int, tuple[int, int]] = {}
         """The tokens to compute and to load of each leg that has no output yet."""
+        self._leases: set[int] = set()
         self._next_cache_number: int | None = None
 
     @property
@@ -76,8 +77,8 @@ class WorkerLink:
         return self.connected and not self.problem
 
     @property
-    def has_legs(self) -> bool:
-        return bool(self._legs)
+    def is_in_use(self) -> bool:
+        return bool(self._legs or self._leases)
 
     def submit(self, request: Request, leg: Leg, cached: int = 0, loaded: int = 0, *, may_refuse: bool = False) -> int:
         """Of its tokens, `cached` are thought to be in the worker's pool and `loaded` to come from elsewhere."""
@@ -92,7 +93,12 @@ class WorkerLink:
         if self._end(leg_id):
             self._connection.send(pb.ToWorker(abort=leg_id))
 
+    def keep_lease(self, leg_id: int) -> None:
+        """Closing the connection would end it."""
+        self._leases.add(leg_id)
+
     def end_lease(self, leg_id: int) -> None:
+        self._leases.discard(leg_id)
         if self.connected:
             self._connection.send(pb.ToWorker(abort=leg_id))
 

@@ -149,6 +149,7 @@ class _Bench:
         if self._running is None or self._running[0] != limits:
             self._running, tuning = None, self._tuning
             settings = asdict(tuning.model) | asdict(tuning.engine) | asdict(limits)
+            settings |= {"target_ttft": tuning.targets.target_ttft, "target_tpot": tuning.targets.target_tpot}
             config = replace(self._fleet.restart(settings, self._require_time), tokenizer=self._tokenizer)
             server = uvloop.run(discover(config, has_text=any(item.text for item in self._workload.items)))
             warm_up(server, self._workload, _WARM_UPS)
