@@ -1,4 +1,4 @@
-"""What a store does for a 2,000-token prompt in the default fleet: the handoff's cost, and a hit after a restart.
+"""What a store does for a 2,000-token prompt with --kv-transfer store: the handoff's cost, and a hit after a restart.
 
 python -m benchmarks.stores_fleet [BACKEND...]
 """
@@ -28,11 +28,11 @@ def token_times(fleet: Router, prompt: list[int]) -> list[float]:
 def measure(name: str) -> str:
     prompts = [random.Random(seed).choices(range(1000, 40000), k=PROMPT_TOKENS) for seed in range(PROMPTS)]
     with BACKENDS[name](max_bytes=1024 * MIB) as backend:
-        with serve("--kv", backend.url) as fleet:
+        with serve("--kv", backend.url, "--kv-transfer", "store") as fleet:
             token_times(fleet, list(range(100)))
             cold = [token_times(fleet, prompt) for prompt in prompts]
             assert fleet.total("prompt_tokens_loaded", "decode") == 96 + PROMPTS * PROMPT_TOKENS
-        with serve("--kv", backend.url) as fleet:
+        with serve("--kv", backend.url, "--kv-transfer", "store") as fleet:
             warm = [token_times(fleet, prompt)[0] for prompt in prompts]
 
     first = median(times[0] for times in cold)

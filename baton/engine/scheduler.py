@@ -17,8 +17,9 @@ from baton.engine.pace import Pace, StepBudget
 from baton.engine.sampling.guide import Guide
 from baton.engine.sequence import MAX_EXTRA_ROWS, Chunk, Samples, Sequence, SortKey
 
-# A peer pulls one step's KV while the next is computed. So a handoff waits for the trip of its last step's alone.
-HANDOFF_TOKENS = 2048
+# A peer pulls one step's KV while the next is computed, so a handoff waits for the trip of its last step's alone.
+# Its steps halve down to this size.
+_HANDOFF_TOKENS = 1024
 _SORT_KEY = attrgetter("sort_key")
 
 
@@ -28,8 +29,6 @@ class SchedulerConfig:
     max_len: int
     token_budget: int
     max_num_seqs: int
-    handoff_budget: int = HANDOFF_TOKENS
-    """The most for prompts in a step whose KV a peer will pull."""
     long_prefill_token_threshold: int = 0
     """The most tokens of one sequence in a step, or 0 for no limit."""
     eos_token_ids: frozenset[int] = frozenset()
@@ -220,7 +219,8 @@ class Scheduler:
         queued = loading = streams = context = 0
         for each in self.running + self.waiting:
             if (left := each.num_tokens - each.num_computed) == 1:
-                streams, context = streams + 1, context + each.num_tokens
+                goes_on = each.num_tokens < each.final_length  # unlike a handoff whose last chunk is in flight
+                streams, context = streams + goes_on, context + goes_on * each.num_tokens
             elif each.loading or (each.source and (each.num_generated or each.request.load_only)):
                 loading += each.tokens_promised if each.loading else left
             else:
@@ -242,8 +242,9 @@ class Scheduler:
     def _budget(self, ready: list[Sequence]) -> StepBudget:
         """Time counts only where a stream would feel it."""
         tokens, seconds = self.config.token_budget - len(ready), math.inf
-        if any(each.will_be_pulled for each in (*ready[-1:], *self.waiting[:1])):
-            tokens = min(tokens, self.config.handoff_budget)
+        if pulled := [each for each in (*ready[-1:], *self.waiting[:1]) if each.will_be_pulled]:
+            half = (pulled[0].num_tokens - pulled[0].num_computed) // 2
+            tokens = min(tokens, max(half, _HANDOFF_TOKENS))
         if self.pace.target < math.inf:
             streams = [each.num_tokens for each in ready if each.num_tokens - each.num_computed == 1]
             if streams and (self.waiting or len(streams) < len(ready)):

@@ -40,7 +40,7 @@ from baton.engine.kv_cache.namespace import kv_namespace
 from baton.engine.kv_cache.tensors import GroupTensors, KVCache
 from baton.engine.profiler import Profiler
 from baton.engine.runner import Runner
-from baton.engine.scheduler import HANDOFF_TOKENS, SchedulerConfig
+from baton.engine.scheduler import SchedulerConfig
 from baton.engine.speculation.proposer import Proposer
 from baton.engine.speculation.setup import load_drafter, make_speculator
 from baton.engine.transfer.messages import PeerConfig, Plan
@@ -87,7 +87,6 @@ def start_engine(
         raise BatonError("only the host with --node-rank 0 takes requests; give the others --headless.")
     model, device = checkpoint.config, device or open_device(config.device)
     moves_kv = store is not NO_STORE or peers is not None
-    handoff_budget = config.max_num_batched_tokens or HANDOFF_TOKENS
     config = settle_defaults(config, model.dtype, device.info if isinstance(device, Gpu) else None)
     if config.device == "cuda" and config.dtype == "float16" and not FAMILIES[model.architecture].fits_float16:
         raise BatonError(f"{model.architecture} overflows in float16; pass --dtype bfloat16 or float32.")
@@ -132,7 +131,6 @@ def start_engine(
         max_len=own.capacity.max_len,
         token_budget=own.runner.limits.tokens,
         max_num_seqs=config.max_num_seqs,
-        handoff_budget=handoff_budget,
         long_prefill_token_threshold=config.long_prefill_token_threshold,
         eos_token_ids=checkpoint.eos_token_ids,
         prefix_caching=config.enable_prefix_caching,

@@ -181,7 +181,7 @@ def test_a_lease_keeps_its_blocks_from_other_requests_until_it_lapses(tiny_check
     prefill.add(make_request(random_tokens(100, seed=1)))
     assert [prefill.step() for _ in range(3)] == [[]] * 3
     monkeypatch.setitem(prefill._handoffs.leases, leg.id, prefill._handoffs.leases[leg.id] - handoffs.LEASE_SECONDS)
-    run(prefill)
+    eventually(lambda: prefill.step() and not prefill.has_requests)
     assert (prefill.stats().generated_tokens, prefill.stats().kv_blocks_used) == (9, 0)
 
 
@@ -226,7 +226,7 @@ def test_a_stream_that_is_handed_back_goes_on_elsewhere_with_its_answers_kv(tmp_
     assert [output.finish for output in eventually(giver.step)] == [Finish.HANDED_BACK]
     [rest] = run(taker, make_request(PROMPT, tokens, source=source_of(giver), max_tokens=80))
     assert [tokens + rest] == run(make_engine(checkpoint), make_request(PROMPT, max_tokens=80))
-    assert (taker.stats().prompt_tokens_computed, taker.stats().recomputed_after_resume) == (0, 0)
+    assert (taker.stats().prompt_tokens_computed, taker.stats().recomputed_as_missing) == (0, 0)
 
 
 def test_each_rank_pulls_its_own_slice_between_unlike_splits(tmp_path, monkeypatch):

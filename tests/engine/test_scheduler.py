@@ -46,6 +46,12 @@ def test_a_long_prompt_goes_in_chunks_beside_running_streams_even_if_it_outranks
     assert step(scheduler) == [(long, 126, 150), (stream, 6, 7)]
 
 
+def test_a_handoffs_last_chunk_is_not_reported_as_a_stream():
+    scheduler = make_scheduler(make_request([5] * 9, hand_off=True), make_request([6] * 9))
+    scheduler.schedule()
+    assert (scheduler.stats().running, scheduler.stats().streams) == (2, 1)
+
+
 def test_an_urgent_request_does_not_wait_for_a_long_prompt_that_has_begun():
     long, urgent, later = make_request(random_tokens(500, 0)), make_request([7] * 8, priority=-1), make_request([8] * 8)
     scheduler = make_scheduler(long)

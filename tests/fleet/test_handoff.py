@@ -1,15 +1,14 @@
 """A request's way from prefill to decode, in a real fleet on the tiny model."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from baton.core.hashing import extend_block_hashes
 from tests.support.fleet import eventually, serve
 from tests.support.tiny import EOS, MAX_LEN, byte_tokens, forcing, random_tokens
 
 GREEDY = {"temperature": 0, "max_tokens": 20, "ignore_eos": True}
+BLOCK_BYTES = 12288
 ENDLESS = {"max_tokens": 30000, "ignore_eos": True}
 
 
@@ -35,14 +34,13 @@ def test_a_wholly_cached_prompt_still_computes_its_last_token(fleet):
     assert fleet.complete(prompt, cache_salt="mine", **GREEDY).usage.prompt_tokens_details.cached_tokens == 0
 
 
-def test_a_cached_prompt_that_the_store_lost_is_saved_again(fleet, kv_folder):
-    prompt = random_tokens(70, seed=1002)
-    fleet.complete(prompt, max_tokens=1)
-    fleet.complete(random_tokens(20, seed=1003), **GREEDY)  # saves are in order, so the first prompt's are done
-    (kv_folder / "baton-blocks").rename(kv_folder / ".lost")
+@pytest.mark.parametrize(("max_tokens", "pulled"), [(1, 0), (2, 3000 // 16 * 16)])
+def test_a_long_prompt_is_pulled_once_and_only_if_its_answer_goes_on(fleet, max_tokens, pulled):
+    before = fleet.worker_metrics("decode-0")["baton_kv_bytes_pulled_total"]
     with fleet.counting() as work:
-        fleet.complete(prompt, **GREEDY)
-    assert (work["prefill-0"]["prompt_tokens_computed"], work["decode-0"]["prompt_tokens_loaded"]) == (6, 64)
+        fleet.complete(random_tokens(3000, seed=f"long{max_tokens}"), **GREEDY | {"max_tokens": max_tokens})
+    assert work["decode-0"]["prompt_tokens_loaded"] == pulled
+    assert fleet.worker_metrics("decode-0")["baton_kv_bytes_pulled_total"] - before == pulled * BLOCK_BYTES / 16
 
 
 @pytest.mark.parametrize("ending", ["eos", "stop id", "stop string", "max_tokens"])
@@ -132,23 +130,6 @@ class TestHangingUp:
             for connection in connections:
                 connection.close()
         assert work["prefill-0"]["prompt_tokens_computed"] < 4 * (MAX_LEN - 20)
-
-    def test_during_the_load(self, fleet, kv_folder, stream):
-        prompt = random_tokens(20, seed=f"load{stream}")
-        extend_block_hashes(hashes := [], prompt, "")
-        fleet.complete(prompt, max_tokens=1)
-        [block] = eventually(lambda: list(kv_folder.glob(f"*/*-{hashes[0].hex()}")))
-        block.unlink()
-        os.mkfifo(block)  # opening it blocks, as a read from a hung disk would
-        try:
-            with fleet.counting() as work:
-                connection = fleet.send("/v1/completions", ENDLESS | {"prompt": prompt, "stream": stream})
-                eventually(lambda: fleet.total("running", "decode"))
-                connection.close()
-        finally:
-            os.close(os.open(block, os.O_RDWR))
-        eventually(lambda: not block.is_fifo())  # the loader wakes, finds it empty, and deletes it
-        assert work["decode-0"]["generated_tokens"] < 29999
 
 
 @pytest.mark.full

@@ -36,7 +36,7 @@ def backend(request):
 
 @pytest.fixture(scope="module")
 def shared_fleet(tiny_model, backend):
-    with serve(tiny_model, "--dtype", "float32", env={"BATON_KV": backend.url}) as fleet:
+    with serve(tiny_model, "--dtype", "float32", "--kv-transfer", "store", env={"BATON_KV": backend.url}) as fleet:
         yield fleet
         commands = [child.cmdline() for child in fleet.children()]
         assert SECRET not in f"{fleet.log} {json.dumps(fleet.call('/fleet'))} {commands}"
@@ -142,7 +142,7 @@ def test_corrupt_blocks_in_the_middle_of_traffic_change_no_answer(fleet, backend
 @pytest.mark.parametrize("kind", [KVStoreServer, RedisServer])
 def test_a_store_may_start_after_the_fleet_and_outlives_its_workers(tiny_model, colocated, kind):
     late, prompt = kind(), random_tokens(100, seed=3)
-    with serve(tiny_model, "--dtype", "float32", "--kv", late.url) as fleet:
+    with serve(tiny_model, "--dtype", "float32", "--kv-transfer", "store", "--kv", late.url) as fleet:
         fleet.wait_for_log("KV lookups are failing")
         assert fleet.complete(prompt[:50], **GREEDY).choices[0].text == colocated(prompt[:50], **GREEDY)[0].text
         with late:

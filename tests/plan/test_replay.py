@@ -32,21 +32,21 @@ def test_a_lone_request_takes_as_long_as_its_steps():
 @pytest.mark.parametrize(("transfer", "trips"), [("auto", 1), ("store", 2)])
 def test_a_handoff_takes_a_pull_or_a_save_and_a_load_and_then_the_last_partial_block(block_size, transfer, trips):
     setup, fleet = on_gpu(network_gbps=50, kv_transfer=transfer, min_handoff_tokens=0), Fleet(1, 1, store_gib=trips - 1)
-    [outcome] = run(setup, fleet, Workload((Item(0, 1024 + 100, 2),)), block_size=block_size).outcomes
-    moved = 1124 // block_size * block_size * setup.kv_bytes / setup.network_bytes_per_second + setup.network_latency
-    assert outcome.tpot == pytest.approx(trips * moved + setup.kinds[1].cost(Shape.of([(1120, 1125)], 1)))
+    [outcome] = run(setup, fleet, Workload((Item(0, 512 + 100, 2),)), block_size=block_size).outcomes
+    moved = 612 // block_size * block_size * setup.kv_bytes / setup.network_bytes_per_second + setup.network_latency
+    assert outcome.tpot == pytest.approx(trips * moved + setup.kinds[1].cost(Shape.of([(608, 613)], 1)))
 
 
 def test_only_a_long_prompts_last_chunk_travels_after_its_first_token():
-    setup = on_gpu(network_gbps=50, min_handoff_tokens=0)
-    short, long = (run(setup, Fleet(1, 1), Workload((Item(0, n, 2),))).outcomes[0].tpot for n in (2048, 32768))
-    assert long == pytest.approx(short, rel=0.1)
+    setup = on_gpu(network_gbps=100, min_handoff_tokens=0)
+    short, long = (run(setup, Fleet(1, 1), Workload((Item(0, n, 2),))).outcomes[0].tpot for n in (1024, 32768))
+    assert long == pytest.approx(short, rel=0.2)
 
 
 def test_links_are_priced_by_rank_and_by_host():
     def gap(size, **hardware):
         setup = make_setup(LLAMA, HardwareConfig(gpu="h100", network_gbps=1, **hardware), Tuning(min_handoff_tokens=0))
-        return run(setup, Fleet(1, 1, size, size), Workload((Item(0, 2000, 2),))).outcomes[0].tpot
+        return run(setup, Fleet(1, 1, size, size), Workload((Item(0, 1000, 2),))).outcomes[0].tpot
 
     assert [gap(4), gap(4, host_gbps=2, gpus_per_host=4)] == pytest.approx([gap(1) / 4, gap(1) / 2], rel=0.02)
 

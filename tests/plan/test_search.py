@@ -40,16 +40,15 @@ def test_the_fewest_workers_are_found_in_few_trials(is_near):
         assert tried <= {*range(1, most + 1)}
 
 
-def test_two_pools_win_under_a_tight_target_for_tokens_and_no_smaller_fleet_would_do():
-    workload, targets = made_up(100, 4000, 100, 7), Targets(target_tpot=0.0125)
-    plan = plan_for(workload, targets, 64)
+def test_two_pools_win_under_tight_targets_and_no_smaller_fleet_would_do():
+    workload, targets = made_up(60, 4000, 100, 7), Targets(target_ttft=1, target_tpot=0.0125)
+    plan = plan_for(workload, targets, 16, store_gib=0)
     gpus = plan.best.fleet.gpus
     assert plan.best is plan.disaggregated
     assert plan.best.meets_targets
     assert gpus < plan.colocated.fleet.gpus
-    smaller = [Fleet(prefill, gpus - 1 - prefill, store_gib=999) for prefill in range(gpus - 1)]
+    smaller = [Fleet(prefill, gpus - 1 - prefill) for prefill in range(gpus - 1)]
     assert not any(run(SETUP, fleet, workload, targets, gives_up=True).meets_targets for fleet in smaller)
-    assert (plan.best.fleet.store_gib, plan.best.recomputed_tokens) == (1, 0)
 
 
 def test_a_colocated_fleet_is_tried_with_each_fixed_chunk():

@@ -169,7 +169,7 @@ class TimedGpu(MetaGpu):
 
     def __init__(self, total):
         super().__init__(total=total)
-        self._done_at, self._thread = 0.0, threading.local()
+        self._done_at, self._thread, self._has_captured = 0.0, threading.local(), False
 
     def keep_busy(self, seconds):
         self._done_at = max(self._done_at, time.monotonic()) + seconds
@@ -198,4 +198,7 @@ class TimedGpu(MetaGpu):
         return super().copy_from_host(source)
 
     def capture(self, work):
+        if not self._has_captured:  # the first and largest makes the results' tensors
+            work()
+        self._has_captured = True
         return lambda: None

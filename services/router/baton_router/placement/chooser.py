@@ -9,7 +9,7 @@ from baton_router.placement.snapshot import Demand, Policy, Route, Worker
 # Computing what another worker has cached also delays those behind it and evicts their blocks.
 UNCACHED_WEIGHT = 4
 TYPICAL_ANSWER = 256
-_NEAR_EQUAL = 1.05
+_NEAR_EQUAL = 1.01
 # Until workers have measured them.
 _SECONDS_PER_TOKEN, _LOAD_COST = 1e-3, 0.1
 # However full of streams its steps are, a worker computes some of a prompt in each.

@@ -3,7 +3,7 @@
 from baton_router.placement.snapshot import Worker
 
 # A prompt's finished chunks are pulled each time that there are this many more tokens.
-PREFETCH_TOKENS = 1024
+PREFETCH_TOKENS = 512
 MOVE_SECONDS = 0.1
 # A stream that will end sooner is not worth its KV's trip.
 FEWEST_TOKENS_LEFT = 32

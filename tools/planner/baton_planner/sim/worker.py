@@ -16,7 +16,7 @@ from baton.engine.compute_rate import ComputeRate
 from baton.engine.connector.handoffs import LEASE_SECONDS, Handoffs, progress
 from baton.engine.connector.scheduler_side import SchedulerConnector
 from baton.engine.pace import CatchUp
-from baton.engine.scheduler import HANDOFF_TOKENS, Scheduler, SchedulerConfig
+from baton.engine.scheduler import Scheduler, SchedulerConfig
 from baton.engine.sequence import Chunk, Samples
 from baton_planner.sim.stepping import Run, steady_steps, token_of
 from baton_planner.sim.transfers import SimTransfers
@@ -72,7 +72,6 @@ class SimWorker:
             max_len=max_len,
             token_budget=budget,
             max_num_seqs=max_num_seqs,
-            handoff_budget=setup.tuning.max_num_batched_tokens or HANDOFF_TOKENS,
             block_size=self._size,
         )
         kv_cache = config.make_cache_manager()
