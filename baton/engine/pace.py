@@ -11,7 +11,7 @@ AIM = 0.985
 # A step's first tokens ride free on its reading of the weights, so even chunks get more done than ones that fill each
 # step exactly. A step may be off the aim by this share for that, and the chunk drifts until their mean is not.
 _LEEWAY, _GAIN = 0.1, 0.015
-# Once streams are this many tokens behind, no step is over the aim.
+# No step is over the aim once streams are this many tokens behind, or further than their tokens so far make up for.
 _MOST_DEBT = 4
 # Every step with a prompt in it takes this many, so no target can starve one.
 FEWEST_TOKENS = 16
@@ -110,14 +110,17 @@ class Pace:
 class StepBudget:
     """What is left of one step for prompts: tokens, and time if it has streams."""
 
-    def __init__(self, tokens: int, pace: Pace, seconds: float = math.inf) -> None:
+    def __init__(self, tokens: int, pace: Pace, seconds: float = math.inf, generated: float = 0) -> None:
+        """`generated` is the mean of its streams' tokens so far."""
         self.tokens, self._pace, self._seconds, self._spent = tokens, pace, seconds, 0
+        self._most_debt = min(_MOST_DEBT, (1 - AIM) * max(1, generated))
 
     def most(self, start: int) -> int:
         if self._seconds == math.inf:
             return self.tokens
         pace = self._pace
-        changes = -_LEEWAY * pace.target, _LEEWAY * min(pace.target, 2 * (pace.target - pace.debt / _MOST_DEBT))
+        over = min(1, max(-1, 2 * (1 - pace.debt / pace.target / self._most_debt)))
+        changes = -_LEEWAY * pace.target, over * _LEEWAY * pace.target
         least, most = (pace.tokens_within(self._seconds + change, start) for change in changes)
         steady = min(most, max(least, round(pace.usual_tokens) - self._spent))
         return min(self.tokens, max(steady, FEWEST_TOKENS - self._spent))

@@ -241,15 +241,17 @@ class Scheduler:
 
     def _budget(self, ready: list[Sequence]) -> StepBudget:
         """Time counts only where a stream would feel it."""
-        tokens, seconds = self.config.token_budget - len(ready), math.inf
+        tokens = self.config.token_budget - len(ready)
         if pulled := [each for each in (*ready[-1:], *self.waiting[:1]) if each.will_be_pulled]:
             half = (pulled[0].num_tokens - pulled[0].num_computed) // 2
             tokens = min(tokens, max(half, _HANDOFF_TOKENS))
         if self.pace.target < math.inf:
-            streams = [each.num_tokens for each in ready if each.num_tokens - each.num_computed == 1]
+            streams = [each for each in ready if each.num_tokens - each.num_computed == 1]
             if streams and (self.waiting or len(streams) < len(ready)):
-                seconds = self.pace.spare_seconds(len(streams), sum(streams))
-        return StepBudget(tokens, self.pace, seconds)
+                context = sum([each.num_tokens for each in streams])
+                generated = (context - sum([each.request.prompt_len for each in streams])) / len(streams)
+                return StepBudget(tokens, self.pace, self.pace.spare_seconds(len(streams), context), generated)
+        return StepBudget(tokens, self.pace)
 
     def _next_in_pipeline(self) -> Iterator[Sequence]:
         """Those whose tokens are all known, but of the streams only a stage's share, so that every stage has work."""

@@ -13,7 +13,7 @@ from tests.support.tiny import random_tokens
 STEP, TOKEN, PAIR = 0.01, 1e-4, 2e-8
 
 
-def run_prompts(target, streams=4, **config):
+def run_prompts(target, streams=4, skipped=1 / 3, **config):
     """The prompt tokens and the seconds of each step, while long prompts are computed, once the first have taught it."""
     config = {"token_budget": 2048, "max_len": 10**5, "num_blocks": 4000} | config
     scheduler, steps = make_scheduler(*(make_request([5], max_tokens=10**4) for _ in range(streams)), **config), []
@@ -29,7 +29,7 @@ def run_prompts(target, streams=4, **config):
         sampled = [chunk.sequence for chunk in chunks if chunk.samples]
         scheduler.apply(Samples(sampled, [5] * len(sampled)))
         steps.append((sum(end - start for start, end in spans) - streams, seconds))
-    return steps[len(steps) // 3 : -1]
+    return steps[round(skipped * len(steps)) : -1]
 
 
 @pytest.mark.parametrize("target", [0.02, 0.05, 0.1])
@@ -37,6 +37,11 @@ def test_steps_fill_the_target_and_do_not_pass_it_although_later_tokens_cost_mor
     seconds = [each for _, each in run_prompts(target)]
     assert 0.9 * target < fmean(seconds) <= target
     assert max(seconds) < 1.15 * target
+
+
+def test_short_answers_meet_the_target_too():
+    seconds = [each for _, each in run_prompts(0.1, skipped=0)]
+    assert max(fmean(seconds[start : start + 20]) for start in range(2, 20)) <= 0.1
 
 
 def test_a_prompt_gets_on_however_little_time_the_streams_leave():

@@ -226,7 +226,8 @@ def test_a_stream_that_is_handed_back_goes_on_elsewhere_with_its_answers_kv(tmp_
     assert [output.finish for output in eventually(giver.step)] == [Finish.HANDED_BACK]
     [rest] = run(taker, make_request(PROMPT, tokens, source=source_of(giver), max_tokens=80))
     assert [tokens + rest] == run(make_engine(checkpoint), make_request(PROMPT, max_tokens=80))
-    assert (taker.stats().prompt_tokens_computed, taker.stats().recomputed_as_missing) == (0, 0)
+    since_checkpoint = 16 * checkpoint.config.is_recurrent
+    assert (taker.stats().prompt_tokens_computed, taker.stats().recomputed_as_missing) == (0, since_checkpoint)
 
 
 def test_each_rank_pulls_its_own_slice_between_unlike_splits(tmp_path, monkeypatch):

@@ -20,12 +20,14 @@ def has_just(fleet, *names):
     return ready == set(names) == set(fleet.workers()) and len(fleet.children()) == len(names) + 1
 
 
-def test_workers_are_stopped_and_started_to_match_what_the_router_wants(tiny_model):
-    with serve(tiny_model, *QUICK, "--gpu-budget", 2, "--min-prefill", 0, "--min-decode", 2) as fleet:
-        eventually(lambda: has_just(fleet, "decode-0", "decode-1"))
+def test_workers_change_their_role_and_are_started_to_match_what_the_router_wants(tiny_model):
+    with serve(tiny_model, *QUICK, "--gpu-budget", 3, "--min-prefill", 0, "--min-decode", 3) as fleet:
+        eventually(lambda: has_just(fleet, "prefill-0", "decode-0", "decode-1"))
+        shown = eventually(lambda: (worker := fleet.workers()["prefill-0"])["role"] == "decode" and worker)
+        assert shown["first_role"] == "prefill"
         assert fleet.complete([5, 6], max_tokens=3, ignore_eos=True).usage.completion_tokens == 3
         status = subprocess.check_output([*BATON, "status", "--url", fleet.url], text=True)
-        assert "The autoscaler wants 0 prefill and 2 decode workers" in status
+        assert "The autoscaler wants 0 prefill and 3 decode workers" in status
         assert "Restarting" not in fleet.log
 
 

@@ -18,7 +18,19 @@ GREEDY = {"temperature": 0, "max_tokens": 20, "ignore_eos": True}
 
 def test_a_drained_worker_hands_its_stream_back_with_its_kv(tiny_model, colocated, tmp_path):
     prompt, params = random_tokens(40, seed=0), {"seed": 2, "max_tokens": 2000, "ignore_eos": True}
-    with serve(tiny_model, "--dtype", "float32", "--prefill", 0, "--decode", 2, "--kv", tmp_path.as_uri()) as fleet:
+    with serve(
+        tiny_model,
+        "--dtype",
+        "float32",
+        "--prefill",
+        0,
+        "--decode",
+        2,
+        "--kv",
+        tmp_path.as_uri(),
+        "--kv-transfer",
+        "store",
+    ) as fleet:
         stream = fleet.complete(prompt, stream=True, **params)
         chunks = [next(stream) for _ in range(200)]
         eventually(lambda: fleet.total("running"))
@@ -86,7 +98,7 @@ def test_metrics_follow_a_request(fleet):
     }
     assert router.items() >= expected.items()
     assert (prefill["prefix_cache_queries_total"], prefill["prefix_cache_hits_total"]) == (200, 96)
-    assert prefill["kv_bytes_saved_total"] == decode["kv_bytes_loaded_total"] == 6 * 12288
+    assert prefill["kv_bytes_saved_total"] == decode["kv_bytes_pulled_total"] == 6 * 12288
     assert decode["request_queue_time_seconds_count"] == 2
 
 
@@ -140,6 +152,18 @@ def guarded_worker(tiny_model, tmp_path_factory):
     with Process("decode", tiny_model, *flags, env={"BATON_WORKER_SECRET": "right"}) as worker:
         worker.wait_for_log("Ready")
         yield f"dns:localhost:{worker.port}", folder
+
+
+@pytest.mark.full
+def test_kv_is_pulled_over_tls(tiny_model, guarded_worker):
+    (address, folder), secret = guarded_worker, {"BATON_WORKER_SECRET": "right"}
+    flags = ["--tls-cert", folder / "own.pem", "--tls-key", folder / "own.key", "--kv-transfer", "tcp"]
+    with Process("prefill", tiny_model, *flags, env=secret) as prefill:
+        addresses, trust = [address, f"dns:localhost:{prefill.port}"], ["--worker-tls-ca", folder / "own.pem"]
+        with start_router(tiny_model, *addresses, flags=trust, env=secret) as router:
+            eventually(lambda: router.log.count("joined") == 2)
+            router.complete(random_tokens(100, seed=0), **GREEDY)
+            assert router.total("prompt_tokens_loaded", "decode") == 96
 
 
 @pytest.mark.parametrize(

@@ -13,12 +13,12 @@ from tests.plan.support import made_up, on_gpu, run
 SETUP = on_gpu("a100")
 
 
-def plan_for(workload, targets, budget, sizes=(1,), store_gib=None, **more):
+def plan_for(workload, targets, budget, sizes=(1,), store_gib=None, setup=SETUP, **more):
     traffic = make_traffic(workload)
 
     def simulate(fleet, *, gives_up, prompts_only=False, slowdown=1, targets=targets):
         own = traffic.without_answers() if prompts_only else traffic
-        return replay(SETUP, fleet, own.slowed(slowdown), targets, gives_up=gives_up)
+        return replay(setup, fleet, own.slowed(slowdown), targets, gives_up=gives_up)
 
     return search(
         simulate, Space(budget=budget, prefill_sizes=sizes, decode_sizes=sizes, store_gib=store_gib, **more), targets

@@ -113,7 +113,7 @@ class Router(Process):
         return scrape(self.workers()[name]["metrics_url"])
 
     def total(self, field, role=""):
-        return sum(worker[field] for name, worker in self.workers().items() if name.startswith(role))
+        return sum(worker[field] for name, worker in self.workers().items() if (name or "").startswith(role))
 
     def wait_until_idle(self):
         busy = ("running", "waiting", "kv_blocks_used")
