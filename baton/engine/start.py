@@ -108,8 +108,10 @@ def start_engine(
                 f"--gpu-memory-utilization ({config.gpu_memory_utilization:g})."
             ) from error
         head = speculation.checkpoint if speculation and own.proposer and own.proposer.cache else None
-        namespace, transfers = kv_namespace(checkpoint, config, head) if moves_kv else "", None
+        namespace, transfers = "", None
         if moves_kv:
+            with phase("Identified the weights"):
+                namespace = kv_namespace(checkpoint, config, head)
             heads = [(pool.layers, part) for pool in own.pools[0][1:] for part in pool.parts]
             extra = [Part(f"eagle.{layers[0]}", part.dtype, part.shape(len(layers))) for layers, part in heads]
             plan = Plan(namespace, extra, secrets.token_bytes(), peers, store_url)

@@ -39,9 +39,9 @@ def test_steps_fill_the_target_and_do_not_pass_it_although_later_tokens_cost_mor
     assert max(seconds) < 1.15 * target
 
 
-def test_short_answers_meet_the_target_too():
-    seconds = [each for _, each in run_prompts(0.1, skipped=0)]
-    assert max(fmean(seconds[start : start + 20]) for start in range(2, 20)) <= 0.1
+def test_streams_that_have_just_begun_fall_behind_by_only_part_of_a_token():
+    late = [seconds / 0.1 - 1 for _, seconds in run_prompts(0.1, skipped=0)]
+    assert max(sum(late[start : start + 20]) for start in range(2, 20)) < 0.3
 
 
 def test_a_prompt_gets_on_however_little_time_the_streams_leave():

@@ -8,7 +8,7 @@ from baton_planner.fleet import Fleet
 from baton_planner.search import Space, _fewest, search
 from baton_planner.sim.replay import replay
 from baton_planner.sim.traffic import make_traffic
-from tests.plan.support import made_up, on_gpu, run
+from tests.plan.support import made_up, on_cpu, on_gpu, run
 
 SETUP = on_gpu("a100")
 
@@ -40,15 +40,15 @@ def test_the_fewest_workers_are_found_in_few_trials(is_near):
         assert tried <= {*range(1, most + 1)}
 
 
-def test_two_pools_win_under_tight_targets_and_no_smaller_fleet_would_do():
-    workload, targets = made_up(60, 4000, 100, 7), Targets(target_ttft=1, target_tpot=0.0125)
-    plan = plan_for(workload, targets, 16, store_gib=0)
+def test_two_pools_win_under_a_tight_token_target_and_no_smaller_fleet_would_do():
+    setup, workload, targets = on_cpu(), made_up(30, 512, 30, 1.5), Targets(target_tpot=0.025)
+    plan = plan_for(workload, targets, 16, store_gib=0, setup=setup)
     gpus = plan.best.fleet.gpus
     assert plan.best is plan.disaggregated
     assert plan.best.meets_targets
     assert gpus < plan.colocated.fleet.gpus
     smaller = [Fleet(prefill, gpus - 1 - prefill) for prefill in range(gpus - 1)]
-    assert not any(run(SETUP, fleet, workload, targets, gives_up=True).meets_targets for fleet in smaller)
+    assert not any(run(setup, fleet, workload, targets, gives_up=True).meets_targets for fleet in smaller)
 
 
 def test_a_colocated_fleet_is_tried_with_each_fixed_chunk():

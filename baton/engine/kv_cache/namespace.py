@@ -15,7 +15,6 @@ from baton.checkpoint.rope_config import RopeConfig
 from baton.config.engine import EngineConfig
 from baton.core.cache_spec import BLOCK_SIZE
 from baton.core.host.machine import cache_folder
-from baton.core.host.phases import phase
 from baton.stores.value import FORMAT_VERSION
 
 _SHA256 = re.compile("[0-9a-f]{64}")
@@ -78,7 +77,7 @@ def _rope(rope: RopeConfig) -> list[object]:
 
 
 def _digests(files: list[Path]) -> list[str]:
-    with phase("Identified the weights"), ThreadPoolExecutor(8, "hash") as pool:
+    with ThreadPoolExecutor(8, "hash") as pool:
         return sorted(pool.map(_sha256, files))
 
 
