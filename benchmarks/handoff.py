@@ -5,7 +5,6 @@ python -m benchmarks.handoff [auto] [tcp] [nixl]
 
 import multiprocessing
 import os
-import socket
 import sys
 import tempfile
 import time
@@ -21,11 +20,12 @@ import psutil
 from baton.engine.engine import Engine
 from baton.engine.kv_cache.capacity import PIECE_BYTES
 from baton.engine.transfer.links import checksum
+from benchmarks.stores import BLOCK_BYTES, BLOCKS, raw_socket
 from tests.support.engines import make_engine, make_request, run, shape_only_checkpoint, source_of
 from tests.support.fleet import serve
 from tests.support.tiny import random_tokens
 
-BLOCKS, BLOCK_BYTES, ROUNDS, IDLE_SECONDS = 250, 2 * 2**20, 9, 20
+ROUNDS, IDLE_SECONDS = 15, 20
 TOTAL = BLOCKS * BLOCK_BYTES
 PROMPT = random_tokens(16 * BLOCKS + 1, seed=0)
 # 8B's KV, with next to no weights.
@@ -40,14 +40,9 @@ def start(transfer: str) -> Engine:
 
 
 def be_the_source(transfer: str, pipe: Connection) -> None:
-    """It also sends as many bytes over a raw socket, whenever it is asked."""
-    engine, content = start(transfer), np.ones(TOTAL, np.uint8)
-    run(engine, make_request(PROMPT, max_tokens=1))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        pipe.send((source_of(engine), listener.getsockname()))
-        caller, _ = listener.accept()
-        while caller.recv(1):
-            caller.sendall(content.data)
+    run(engine := start(transfer), make_request(PROMPT, max_tokens=1))
+    pipe.send(source_of(engine))
+    pipe.poll(None)
 
 
 def rate(work: Callable[[], object]) -> float:
@@ -56,11 +51,11 @@ def rate(work: Callable[[], object]) -> float:
     return TOTAL / (time.perf_counter() - started) / 1e9
 
 
-def measure(transfer: str) -> str:
+def measure(transfer: str, receive: Callable[[], None]) -> str:
     ours, theirs = multiprocessing.Pipe()
     multiprocessing.get_context("spawn").Process(target=be_the_source, args=(transfer, theirs), daemon=True).start()
     engine, (origin, target) = start(transfer), np.ones((2, TOTAL), np.uint8)
-    source, address = ours.recv()
+    source = ours.recv()
 
     def pull() -> None:
         run(engine, replace(make_request(PROMPT, source=source), load_only=True))
@@ -71,15 +66,11 @@ def measure(transfer: str) -> str:
             target[at : at + PIECE_BYTES] = origin[at : at + PIECE_BYTES]
             checksum(target[at : at + PIECE_BYTES])
 
-    def receive() -> None:
-        raw.sendall(b"?")
-        assert raw.recv_into(target.data, TOTAL, socket.MSG_WAITALL) == TOTAL
-
     rounds = []
-    with socket.create_connection(address) as raw:
-        for _ in range(1 + ROUNDS):
-            engine.reset()
-            rounds.append((rate(pull), rate(receive), rate(copy)))
+    for _ in range(1 + ROUNDS):
+        engine.reset()
+        rounds.append((rate(pull), rate(receive), rate(copy)))
+    ours.close()
     rates = [f"{median(each):.2f}" for each in zip(*rounds[1:], strict=True)]
     shares = [f"{median(each[0] / each[other] for each in rounds[1:]):.0%}" for other in (1, 2)]
     return f"| `{transfer}` | {' | '.join([*rates, *shares])} | {idle_share(transfer):.1%} |"
@@ -102,5 +93,6 @@ if __name__ == "__main__":
     os.environ.setdefault("UCX_NET_DEVICES", "lo")
     print("| `--kv-transfer` | Pull | Raw socket | Copy and checksum | Of the socket | Of the copy | Idle worker |")
     print("|---" * 7 + "|")
-    for name in sys.argv[1:] or ("tcp", "auto", "nixl"):
-        print(measure(name), flush=True)
+    with raw_socket() as raw:  # first, since its fork would break up the pools' huge pages
+        for name in sys.argv[1:] or ("tcp", "auto", "nixl"):
+            print(measure(name, raw), flush=True)

@@ -15,7 +15,7 @@ from baton_router.workers.link import WorkerLink
 
 class Directory(Fleet):
     def __init__(self):
-        super().__init__(SimpleNamespace(), Access())
+        super().__init__(SimpleNamespace(), Access(), 0.1)
         self.seen = asyncio.Queue()
 
     def set_workers(self, host_names, leaving=()):
@@ -89,7 +89,7 @@ def test_a_pod_counts_once_whatever_its_slices_say():
 
 def test_a_worker_that_is_leaving_is_used_only_while_no_other_is_ready(monkeypatch):
     async def scenario():
-        fleet, names = Fleet(SimpleNamespace(), Access()), {"a:1": "a", "b:1": "b"}
+        fleet, names = Fleet(SimpleNamespace(), Access(), 0.1), {"a:1": "a", "b:1": "b"}
         fleet.set_workers(names)
         for other_is_ready, used in [(True, "b:1"), (False, "a:1")]:
             fleet.links["a:1"].connected, fleet.links["b:1"].connected = True, other_is_ready
@@ -102,7 +102,7 @@ def test_a_worker_that_is_leaving_is_used_only_while_no_other_is_ready(monkeypat
 
 def test_a_worker_that_is_no_longer_listed_finishes_what_it_has(monkeypatch):
     async def scenario():
-        fleet = Fleet(SimpleNamespace(), Access())
+        fleet = Fleet(SimpleNamespace(), Access(), 0.1)
         fleet.set_workers({"a:1": "a", "b:1": "b"})
         busy = fleet.links["a:1"]
         busy.connected, busy._legs[0] = True, object()

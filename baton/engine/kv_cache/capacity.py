@@ -17,8 +17,8 @@ DEFAULT_POOL_BYTES = 512 * MIB
 RUNTIME_BYTES = 400 * MIB
 # What a profiling pass does not see: the CUDA context, compiled kernels and graphs.
 GPU_RUNTIME_BYTES = 1024 * MIB
-# Blocks move in pieces that are large enough to hide a round trip, and small enough to stay in a processor's cache.
-PIECE_BYTES = 4 * MIB
+# Blocks move in pieces that are large enough to hide a round trip and the Python around it.
+PIECE_BYTES = 8 * MIB
 _MOST_SLOTS, _FEWEST_SLOTS, _ROOMY_STAGING_BYTES = 8, 2, 128 * MIB
 # A request's own, the checkpoint that it starts from, and two that it leaves.
 _FEWEST_STATES = 4

@@ -2,6 +2,7 @@
 
 import hashlib
 import hmac
+import os
 import secrets
 import select
 import socket
@@ -88,6 +89,16 @@ class Connection:
             self._socket.sendall(_LENGTH.pack(len(body)) + body)
             if payload is not None:
                 self._socket.sendall(payload.data)
+
+    def lend(self, descriptor: int, offset: int, content: Bytes) -> None:
+        """Send that stretch of a file in memory with no copy. It must not change until the peer says that it has it."""
+        with _naming_silence():
+            if descriptor < 0 or not self._is_plain:
+                return self._socket.sendall(content.data)
+            end = offset + len(content)
+            while offset < end:
+                offset += os.sendfile(self._socket.fileno(), descriptor, offset, end - offset)
+        return None
 
     def receive(self) -> Any:
         [length] = _LENGTH.unpack(self._take(_LENGTH.size))

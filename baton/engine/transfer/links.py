@@ -54,9 +54,8 @@ class Link:
         if checksum(content) != staged.checksum:
             raise OSError("its bytes came damaged")
         yield content
-        if self.transport != "tcp":  # the answer shows that it had not lost patience, and reused the memory
-            self.connection.send(Done())
-            self.connection.expect(Done)
+        self.connection.send(Done())
+        self.connection.expect(Done)  # so it had not lost patience, and reused the memory
 
 
 class Links:

@@ -45,7 +45,7 @@ class Read:
 
 @dataclass(frozen=True)
 class Staged:
-    """Over TCP the bytes follow. Otherwise they stay at `offset` until the caller has said `Done`."""
+    """The bytes stay at `offset` until the caller has said `Done`. Over TCP they also follow."""
 
     offset: int
     checksum: int

@@ -95,9 +95,9 @@ class RankBlocks:
         with self._staging.slot() as (offset, slot):
             content = slot[: count * sharding.bytes_of(message.shards)]
             self.read(message.group, message.blocks, message.shards, content)
-            caller.send(Staged(offset, checksum(content)), content if message.transport == "tcp" else None)
+            caller.send(Staged(offset, checksum(content)))
             if message.transport == "tcp":
-                return
+                caller.lend(self._staging.location[1], offset, content)
             deadline = time.monotonic() + connection.SILENCE_SECONDS
             while self._nixl and message.transport == "nixl" and time.monotonic() < deadline and not caller.has_input():
                 self._nixl.progress()
