@@ -97,10 +97,6 @@ class Engine:
     def is_moving_kv(self) -> bool:
         return bool(self._transfers.busy or self._handoffs.leases)
 
-    @property
-    def has_streams(self) -> bool:
-        return self._scheduler.has_streams
-
     def set_target_tpot(self, seconds: float) -> None:
         self._scheduler.pace.target = seconds
 

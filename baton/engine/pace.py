@@ -19,10 +19,6 @@ FEWEST_TOKENS = 16
 _DECAY = 0.99
 _LEVEL_STEP = 0.2
 _SWEEPS = 4
-# A turn lasts at most this many times the wait for it, so that a neighbour's prompts always get on.
-_MOST_HELD = 3
-# There a stream may also end just after a wait that it has not made up for.
-_SHARED_AIM = 0.9
 # The fit is trusted for this many times the largest step so far, and at first for this many tokens.
 _REACH, _FIRST_REACH = 2, 64
 
@@ -131,21 +127,3 @@ class StepBudget:
             self._seconds -= self._pace.chunk_seconds(start, end)
             if is_cut_short and self.tokens:
                 self._pace.usual_tokens = self._spent * (1 + _GAIN * max(-_LEEWAY, self._seconds / self._pace.target))
-
-
-class CatchUp:
-    """Where workers take turns at one machine, streams make up for a neighbour's long step with several short ones."""
-
-    def __init__(self) -> None:
-        self.target = math.inf
-        self._behind = self._allowance = 0.0
-
-    def begin_turn(self, waited: float) -> None:
-        self._behind, self._allowance = self._behind + waited, _MOST_HELD * waited
-
-    def keeps_turn(self, step_seconds: float, *, has_streams: bool) -> bool:
-        aim, self._allowance = _SHARED_AIM * self.target, self._allowance - step_seconds
-        self._behind = max(-aim, self._behind + step_seconds - aim)
-        if not has_streams or self._allowance <= 0 or aim == math.inf:
-            self._behind = 0
-        return self._behind > 0

@@ -69,10 +69,6 @@ class Scheduler:
         self._totals: Counter[str] = Counter()
         self._extra_rows = MAX_EXTRA_ROWS
 
-    @property
-    def has_streams(self) -> bool:
-        return any(each.num_generated and not each.loading for each in self.running)
-
     def add(self, request: Request, guide: Guide | None = None, block_hashes: Iterable[bytes] = ()) -> None:
         """`block_hashes` are those of its first blocks, if the caller has them."""
         params, token_ids = request.params, list(request.token_ids)

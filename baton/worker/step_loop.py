@@ -9,7 +9,6 @@ from functools import partial
 
 from baton.core.request import EngineStats, Output, Request
 from baton.engine.engine import Engine, EngineEvents
-from baton.engine.pace import CatchUp
 from baton.worker.turns import Turns
 
 
@@ -21,7 +20,7 @@ class StepLoop:
         # Totals of requests and prompt tokens: those sent to the engine, and those that its latest report covers.
         self._sent = self._taken = (0, 0)
         self._report = engine.stats(), self._taken
-        self._engine, self._turns, self._catch_up = engine, turns, CatchUp()
+        self._engine, self._turns = engine, turns
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._stopping = False
         self._step_started: float | None = None
@@ -54,7 +53,6 @@ class StepLoop:
         self._send(partial(self._engine.hand_back, request_id))
 
     def set_target_tpot(self, seconds: float) -> None:
-        self._catch_up.target = seconds
         self._send(partial(self._engine.set_target_tpot, seconds))
 
     def profile(self, on: bool) -> None:
@@ -68,25 +66,18 @@ class StepLoop:
     def run(self, publish: Callable[[list[Output], EngineEvents], object]) -> None:
         engine = self._engine
         while True:
-            has_work, asked_at = engine.has_requests or not self._commands.empty(), time.monotonic()
+            has_work = engine.has_requests or not self._commands.empty()
             with self._turns.take() if self._turns and has_work else nullcontext():
-                self._catch_up.begin_turn(time.monotonic() - asked_at)
-                while self._catch_up.keeps_turn(self._step(publish, has_work), has_streams=engine.has_streams):
-                    pass
+                while has_work and not self._commands.empty():
+                    self._commands.get()()
+                self._step_started = time.monotonic()
+                outputs = engine.step()
+            self._step_started, self._report, events = None, (engine.stats(), self._taken), engine.take_events()
+            if outputs or events.cache_changes or events.queue_seconds:
+                publish(outputs, events)
             if self._stopping and not (engine.has_requests or engine.is_moving_kv):
                 return
             engine.wait_for_work()
-
-    def _step(self, publish: Callable[[list[Output], EngineEvents], object], takes_commands: bool) -> float:
-        """Returns its seconds."""
-        while takes_commands and not self._commands.empty():
-            self._commands.get()()
-        started = self._step_started = time.monotonic()
-        outputs = self._engine.step()
-        self._step_started, self._report, events = None, (self._engine.stats(), self._taken), self._engine.take_events()
-        if outputs or events.cache_changes or events.queue_seconds:
-            publish(outputs, events)
-        return time.monotonic() - started
 
     def _take(self, request: Request, sent: tuple[int, int]) -> None:
         self._engine.add(request)

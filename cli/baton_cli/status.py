@@ -40,15 +40,15 @@ def watch_status(client: Client) -> None:
 
 def _table(client: Client) -> Group:
     counts = (Column(title, justify="right") for title in _COUNTS)
-    table = Table(Column("worker", overflow="fold"), "state", "role", *counts, box=None, pad_edge=False)
+    table = Table(Column("worker", overflow="fold"), "state", *counts, box=None, pad_edge=False)
     fleet = client.get("/fleet")
     for worker in fleet["workers"]:
         state = Text("ready", "green") if worker["ready"] else Text(printable(worker["problem"] or "down"), "red")
         state = Text("leaving", "yellow") if worker.get("leaving") else state
+        if worker["role"] != worker.get("first_role", worker["role"]):
+            state.append(printable(f" as {worker['role']}"))
         cells = (Text(printable(cell.format_map(worker))) for cell in _COUNTS.values())
-        table.add_row(
-            Text(printable(worker["id"] or worker["address"])), state, Text(printable(worker["role"] or "")), *cells
-        )
+        table.add_row(Text(printable(worker["id"] or worker["address"])), state, *cells)
     notes = [Text(printable(problem), "red") for problem in fleet.get("problems", ())]
     if wanted := fleet.get("wanted"):
         notes.append(Text(printable(_WANTED.format_map(wanted | wanted.get("roles", {})))))

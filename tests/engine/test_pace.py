@@ -4,7 +4,7 @@ from statistics import fmean, median
 
 import pytest
 
-from baton.engine.pace import FEWEST_TOKENS, CatchUp
+from baton.engine.pace import FEWEST_TOKENS
 from baton.engine.sequence import Samples
 from tests.engine.test_scheduler import make_scheduler
 from tests.support.engines import make_request
@@ -58,13 +58,3 @@ def test_the_token_budget_still_caps_a_step():
 
 def test_with_no_streams_time_does_not_count():
     assert {tokens for tokens, _ in run_prompts(0.02, streams=0)} == {2048}
-
-
-@pytest.mark.parametrize(
-    ("step", "has_streams", "steps"), [(0.04, True, 20), (0.2, True, 15), (0.04, False, 1)], ids=str
-)
-def test_on_shared_cores_streams_keep_their_turn_until_they_have_made_up_for_the_wait(step, has_streams, steps):
-    catch_up = CatchUp()
-    catch_up.target = 0.1
-    catch_up.begin_turn(waited=0.99)
-    assert [catch_up.keeps_turn(step, has_streams=has_streams) for _ in range(steps)] == [True] * (steps - 1) + [False]

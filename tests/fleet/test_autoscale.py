@@ -28,6 +28,7 @@ def test_workers_change_their_role_and_are_started_to_match_what_the_router_want
         assert fleet.complete([5, 6], max_tokens=3, ignore_eos=True).usage.completion_tokens == 3
         status = subprocess.check_output([*BATON, "status", "--url", fleet.url], text=True)
         assert "The autoscaler wants 0 prefill and 3 decode workers" in status
+        assert "prefill-0  ready as decode" in status
         assert "Restarting" not in fleet.log
 
 

@@ -155,6 +155,7 @@ def test_when_a_prompt_is_handed_off(workers, demand, by_default, at_zero):
         ([peer("p", queued_tokens=1000), peer("d", load=4)], Policy(target_ttft=5, target_tpot=0.02), None),
         ([peer("p"), peer("d", unreachable=["p"])], DEFAULT, Kept.NO_PATH),
         ([peer("p"), peer("d", cached=60)], DEFAULT, Kept.FEW_TOKENS),
+        ([peer("p"), peer("d", load=1, shares_cores=True)], DEFAULT, Kept.SHARED_CORES),
         ([peer("d")], DEFAULT, Kept.NO_PREFILL_POOL),
     ],
     ids=[
@@ -165,6 +166,7 @@ def test_when_a_prompt_is_handed_off(workers, demand, by_default, at_zero):
         "which the targets make worth waiting in",
         "a broken link",
         "cached",
+        "streams on the same cores",
         "colocated",
     ],
 )

@@ -24,6 +24,7 @@ _KEPT: dict[str, str] = {
     Kept.NO_PREFILL_POOL: "there was no prefill worker at the time",
     Kept.NO_PATH: "they fit only one pool's workers, or the store was too slow to use",
     Kept.FEW_TOKENS: "fewer than --min-handoff-tokens were uncached",
+    Kept.SHARED_CORES: "the decode worker was busy, and a prefill worker would have taken its cores",
     Kept.DECODE_FULL: "every decode worker was full, so a prefill worker streamed the answer",
     Kept.SLOW_LINK: "the KV's trip at --network-gbps would have cost more than it saved",
     Kept.PREFILL_BUSY: "the prefill pool's queue was too long",

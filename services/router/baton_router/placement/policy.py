@@ -41,6 +41,9 @@ def place(workers: list[Worker], demand: Demand, policy: Policy, random: Random)
         return keep(local, Kept.NO_PREFILL_POOL)
     if _to_compute(local, demand) < policy.min_handoff_tokens:
         return keep(local, Kept.FEW_TOKENS)
+    # A neighbour's steps would stop its streams, which its own steps carry along.
+    if local.worker.shares_cores and local.worker.load and not always:
+        return keep(local, Kept.SHARED_CORES)
 
     takers = [local.worker, *decoders]
     prefillers = {
@@ -56,7 +59,7 @@ def place(workers: list[Worker], demand: Demand, policy: Policy, random: Random)
     taker = prefillers[remote.worker]
     own, prefill, trip = (
         prices.local(local, remote.worker),
-        prices.prefill(remote, taker),
+        prices.prefill(remote),
         prices.trip(remote, taker, local),
     )
     if always or prefill + trip <= own:
@@ -119,9 +122,8 @@ class _Prices:
         first_token = self._first_token(route, neighbour.queued_tokens if worker.shares_cores else 0)
         return _price(first_token, self._policy.target_ttft) + (worker.load + 1) * seconds / self._typical_seconds
 
-    def prefill(self, route: Route, taker: Worker) -> float:
-        first_token = self._first_token(route, taker.queued_tokens if taker.shares_cores else 0)
-        return _price(first_token, self._policy.target_ttft)
+    def prefill(self, route: Route) -> float:
+        return _price(self._first_token(route), self._policy.target_ttft)
 
     def trip(self, route: Route, taker: Worker, local: Route) -> float:
         """Its KV's trip is a gap in its stream, which the steps after it must make up for."""
@@ -133,11 +135,11 @@ class _Prices:
         slack = min(answer, TYPICAL_ANSWER) * policy.target_tpot * self._chooser.spare_share(taker)
         return gap / self._typical_seconds + _risk(gap / slack)
 
-    def _first_token(self, route: Route, on_same_cores: int) -> float:
+    def _first_token(self, route: Route, on_same_cores: int = 0) -> float:
         worker, chooser = route.worker, self._chooser
         tokens = worker.queued_tokens + on_same_cores + _to_compute(route, self._demand)
         pull = chooser.link_seconds(worker, route.stored_tokens, is_direct=True) if route.holder else 0
-        return pull + tokens * chooser.rate(worker) / (1 if worker.shares_cores else self._chooser.spare_share(worker))
+        return pull + tokens * chooser.rate(worker) / chooser.spare_share(worker)
 
 
 def _price(seconds: float, target: float) -> float:

@@ -130,6 +130,7 @@ class Kept(StrEnum):
     NO_PATH = "no_path"
     """No prefill worker fits it, and has a working way to pass KV to a decode worker."""
     FEW_TOKENS = "few_tokens"
+    SHARED_CORES = "shared_cores"
     DECODE_FULL = "decode_full"
     SLOW_LINK = "slow_link"
     PREFILL_BUSY = "prefill_busy"

@@ -15,7 +15,6 @@ from baton.core.step_cost import Shape
 from baton.engine.compute_rate import ComputeRate
 from baton.engine.connector.handoffs import LEASE_SECONDS, Handoffs, progress
 from baton.engine.connector.scheduler_side import SchedulerConnector
-from baton.engine.pace import CatchUp
 from baton.engine.scheduler import Scheduler, SchedulerConfig
 from baton.engine.sequence import Chunk, Samples
 from baton_planner.sim.stepping import Run, steady_steps, token_of
@@ -66,7 +65,7 @@ class SimWorker:
         self.connected, self.gpus, self.busy_seconds = True, gpus, dict.fromkeys(("prefill", "decode"), 0.0)
         self.first_role = role
         self.legs: dict[int, Tally] = {}
-        self._awake, self._rate, self._catch_up = False, ComputeRate(), CatchUp()
+        self._awake, self._rate = False, ComputeRate()
         config = SchedulerConfig(
             pools=pools,
             max_len=max_len,
@@ -79,7 +78,7 @@ class SimWorker:
         self._connector = SchedulerConnector(self._transfers, "", kv_cache, world.block_bytes)
         self._scheduler = Scheduler(config, kv_cache, self._connector)
         self._handoffs, self._ticks = Handoffs(self._scheduler), kv_cache.ticks
-        self._scheduler.pace.target = self._catch_up.target = world.target_tpot
+        self._scheduler.pace.target = world.target_tpot
         # A GPU's next step is scheduled while this one runs, so news must wait for the one after.
         self._overlaps = setup.device == "cuda"
         self._inbox: deque[tuple[float, Callable[[], None]]] = deque()
@@ -87,7 +86,7 @@ class SimWorker:
         self._pending: dict[int, tuple[int, int]] = {}
         """The tokens to compute and to load of each leg that has no output yet."""
         self._report: EngineStats | None = None
-        self._reported_at, self._asked_at = 0.0, math.inf
+        self._reported_at = 0.0
 
     @property
     def stats(self) -> EngineStats:
@@ -153,11 +152,7 @@ class SimWorker:
     def _begin(self, scheduled_at: float) -> None:
         now = self._clock.now
         if not self._machine.take_turn(self):
-            self._asked_at = min(self._asked_at, now)
             return None
-        if self._asked_at <= now:
-            self._catch_up.begin_turn(now - self._asked_at)
-            self._asked_at = math.inf
         while self._inbox and self._inbox[0][0] <= scheduled_at:
             self._inbox.popleft()[1]()
         self._end_legs()
@@ -219,11 +214,7 @@ class SimWorker:
             self._pending.pop(output.request_id, None)
             self._listener.on_progress(output)
         self._end_legs()
-        if not (
-            self._machine.is_shared
-            and self._catch_up.keeps_turn(now - run.start, has_streams=self._scheduler.has_streams)
-        ):
-            self._machine.end_turn()
+        self._machine.end_turn()
         self._begin(run.end_of(run.steps - 1) if self._overlaps else now)
 
     def _tell(self, run: Run, outputs: list[Output]) -> None:
