@@ -4,6 +4,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from baton.core.metrics import LATENCY_BUCKETS
 from baton_router.errors import Cause
+from baton_router.placement.snapshot import Kept
 
 REGISTRY = CollectorRegistry()
 
@@ -49,4 +50,6 @@ for _cause in Cause:
     RESUMES.labels(_cause)
 for _status in (429, 500, 503):
     FAILED.labels(_status)
+for _reason in Kept:
+    KEPT.labels(_reason)
 FAILING.labels("discovery")
