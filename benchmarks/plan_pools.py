@@ -22,7 +22,9 @@ from baton_planner.sim.replay import replay
 from baton_planner.sim.traffic import make_traffic
 
 HARDWARE = HardwareConfig(gpu="h100", network_gbps=25, host_gbps=200)
-GPUS, SIZES = {"70B": 24, "8B": 8}, {"70B": (8, 4, 2), "8B": (1, 2, 4)}
+# The traces have fewer, so that a run's requests last long enough for queues to show.
+GPUS, TRACE_GPUS = {"70B": 24, "8B": 8}, {"70B": 16, "8B": 4}
+SIZES = {"70B": (8, 4, 2), "8B": (1, 2, 4)}
 TARGETS = {"70B tight": (3, 0.025), "70B loose": (5, 0.06), "8B tight": (2, 0.015), "8B loose": (5, 0.06)}
 SEEDS, SECONDS, MOST_REQUESTS = 3, 120, 3000
 # Rates are searched on a scale of these steps.
@@ -88,7 +90,7 @@ def best_of(case: Case, fleets: list[Fleet], guess: int, stride: int) -> tuple[F
 
 
 def compare(case: Case) -> str:
-    gpus, sizes = GPUS[case.model], SIZES[case.model]
+    gpus, sizes = (TRACE_GPUS if case.path else GPUS)[case.model], SIZES[case.model]
     paced, by_time = best_of(case, [Fleet(0, gpus // size, decode_gpus=size) for size in sizes], 250, 32)
     shapes = itertools.product(sorted(sizes, key=lambda size: size != paced.decode_gpus), FIXED_CHUNKS["cuda"])
     fixed = [Fleet(0, gpus // n, decode_gpus=n, chunk=chunk, step_target=NO_STEP_TARGET) for n, chunk in shapes]

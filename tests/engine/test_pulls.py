@@ -9,7 +9,7 @@ import pytest
 from baton.checkpoint.files import open_checkpoint
 from baton.core.host.network import split_address
 from baton.core.request import Finish
-from baton.engine.connector import handoffs, worker_side
+from baton.engine.connector import breaker, handoffs, worker_side
 from baton.engine.transfer import connection, links, rank_blocks
 from baton.engine.transfer.connection import Connection, fleet_key
 from baton.engine.transfer.messages import Failed, Greeting, Read, Stop
@@ -119,6 +119,16 @@ def test_the_store_gives_what_the_source_does_not(tiny_checkpoint, store, tiny_o
         prefill.reset()
     tiny_oracle.check_greedy(second.token_ids, *run(decode, second))
     assert (decode.stats().prompt_tokens_loaded, decode.stats().kv_bytes_pulled) == (96, 0)
+
+
+def test_a_source_that_answers_lookups_but_no_pull_is_left_alone(tiny_checkpoint, monkeypatch, caplog):
+    prefill, decode = (make_engine(tiny_checkpoint, transfer="tcp") for _ in range(2))
+    monkeypatch.setattr(breaker, "FIRST_REST_SECONDS", 16)
+    before_each_read(monkeypatch, prefill, lambda *_: 1 / 0)
+    for seed in range(3):
+        hand_off(prefill, decode, random_tokens(40, seed))
+    assert list(decode.stats().unreachable) == source_of(prefill).addresses
+    assert caplog.text.count("are failing") == 1
 
 
 def test_a_direct_handoff_does_not_wait_for_the_store(tiny_checkpoint, store):

@@ -7,7 +7,7 @@ import pytest
 from baton.core.parallel import Split
 from baton.core.request import Source
 from baton_router.placement.index import BlockIndex, Popularity
-from baton_router.placement.moves import donors
+from baton_router.placement.moves import donors, would_help
 from baton_router.placement.policy import context_limit, place, stranded
 from baton_router.placement.snapshot import Demand, Kept, Model, Policy, Worker
 
@@ -216,6 +216,18 @@ def test_an_answer_goes_on_only_with_the_weights_that_began_it():
 )
 def test_who_gives_up_a_stream(giver, taker, gives):
     assert donors([giver, taker]) == [giver] * gives
+
+
+def test_a_stream_moves_only_if_it_would_land_on_the_newcomer():
+    giver, others = peer("d", load=6), [peer("p"), peer("d2", load=5)]
+    newcomers = [peer("d3", is_newcomer=True, max_len=length) for length in (1200, 1199)]
+    assert [would_help([giver, *others, each], giver, LATER, DEFAULT) for each in newcomers] == [True, False]
+
+
+def test_under_any_policy_a_second_leg_goes_where_its_kv_can_follow():
+    holder, cut_off = peer("p"), peer("d", unreachable=["p"])
+    workers, demand = [holder, cut_off, peer("d2", given=9)], replace(LATER, holder=holder)
+    assert route(workers, demand, Policy(name="round-robin")) == "d2"
 
 
 def test_the_simple_policies_ignore_the_cache():

@@ -163,6 +163,8 @@ def test_only_a_change_of_the_total_starts_or_stops_a_worker():
     members = [replace(each, role=roles[each.name]) for each in members]
     assert present_counts(counts(3, 4), members) == counts(1, 6)
     assert choose_roles(counts(1, 5), counts(3, 3), members[::-1]) == roles  # whoever is emptiest now
+    while_one_starts = [Member("p0", "prefill", "prefill"), Member("d0", "decode", "decode")]
+    assert choose_roles(counts(1, 2), counts(2, 1), while_one_starts) == {"p0": "prefill", "d0": "decode"}
 
 
 def test_a_large_worker_takes_the_gpus_of_several_small_ones():

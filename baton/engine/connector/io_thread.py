@@ -32,6 +32,8 @@ class Job(Generic[Result]):
     result: Result | None = None
     """None if the call failed or has not returned."""
     ended_at: float = 0.0
+    is_proof: bool = True
+    """Whether its success shows that the other side works."""
 
     @property
     def is_settled(self) -> bool:
@@ -75,7 +77,13 @@ class IoThreads:
         return stuck
 
     def submit(
-        self, call: Callable[[], Result], seconds: float = 0.0, *, waits: bool = False, order: int | None = None
+        self,
+        call: Callable[[], Result],
+        seconds: float = 0.0,
+        *,
+        waits: bool = False,
+        order: int | None = None,
+        is_proof: bool = True,
     ) -> Job[Result]:
         """`seconds` is how long the call is worth waiting for, and the worth of those ahead of it is added.
 
@@ -89,7 +97,7 @@ class IoThreads:
             thread = emptiest if order is None else self._threads[order % len(self._threads)]
             self._queued_seconds += seconds
             deadline = math.inf if waits else time.monotonic() + self._at_least_base(self._queued_seconds)
-            thread.jobs.put(job := Job(call, self, seconds, deadline))
+            thread.jobs.put(job := Job(call, self, seconds, deadline, is_proof=is_proof))
             thread.backlog += 1
             if not thread.is_running:
                 thread.is_running = True
@@ -120,9 +128,10 @@ class IoThreads:
             except Exception as error:  # noqa: BLE001 - KV is only a cache, so no fault of a store's may escape
                 problem = first_line(error)
             thread.overdue_at = math.inf
-            with self._lock:
-                self._breaker.record(problem is None, time.monotonic())
-            self._report(problem)
+            if problem or job.is_proof:
+                with self._lock:
+                    self._breaker.record(problem is None, time.monotonic())
+                self._report(problem)
         with self._lock:
             thread.backlog -= 1
             self._queued_seconds -= job.seconds

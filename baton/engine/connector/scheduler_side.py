@@ -28,7 +28,7 @@ class Places(Protocol):
     @property
     def has_store(self) -> bool: ...
 
-    def look_up(self, source: Source | None, ask: Callable[[Holds], list[bytes]]) -> Job[list[bytes]]:
+    def look_up(self, source: Source | None, ask: Callable[[Holds], list[bytes]], waits: bool) -> Job[list[bytes]]:
         """Have `ask` called, beside the steps, about that peer or else the store."""
 
 
@@ -64,7 +64,7 @@ class SchedulerConnector:
         self._ticks = itertools.count()
         self._meta = ConnectorMeta()
         if places.has_store:  # so that the log says at start if the store is out of reach
-            self._look_up(None, [bytes(32)], 0)
+            self._look_up(None, [bytes(32)], 0, waits=False)
 
     def get_num_new_matched_tokens(self, sequence: Sequence, num_local: int) -> int | None:
         """The source is asked first, and the store only if that lacks some. The source is dropped if it is not used."""
@@ -93,8 +93,7 @@ class SchedulerConnector:
             for index, (group, table) in enumerate(zip(groups, sequence.tables, strict=True)):
                 blocks, chain = group.to_load(table, end), self._chain(index, sequence.block_hashes[:end])
                 transfers.append(Transfer(request.id, index, chain, list(blocks), list(blocks.values())))
-            waits = bool(sequence.num_generated or request.load_only)
-            self._meta.loads.append(Load(request.id, num_external, transfers, sequence.source, waits))
+            self._meta.loads.append(Load(request.id, num_external, transfers, sequence.source, _waits(sequence)))
 
     def request_finished(self, sequence: Sequence) -> None:
         self._peer_lookups.pop(sequence, None)
@@ -136,13 +135,13 @@ class SchedulerConnector:
         """After how many blocks the sequence could go on with what is there; None while that is not yet known."""
         lookups = self._peer_lookups if source else self._store_lookups
         if sequence not in lookups:
-            lookups[sequence] = self._look_up(source, sequence.block_hashes, first)
+            lookups[sequence] = self._look_up(source, sequence.block_hashes, first, waits=_waits(sequence))
         if not (job := lookups[sequence].job).is_settled:
             return None
         present = [flags.ljust(end, b"\0") for flags in job.result or [b""] * len(self._block_bytes)]
         return longest_hit(self._kv_cache.specs, present, first, end, self._size)
 
-    def _look_up(self, source: Source | None, hashes: list[bytes], num_local: int) -> _Lookup:
+    def _look_up(self, source: Source | None, hashes: list[bytes], num_local: int, *, waits: bool) -> _Lookup:
         hashes, specs = hashes[:], self._kv_cache.specs
 
         def ask(holds: Holds) -> list[bytes]:
@@ -151,10 +150,15 @@ class SchedulerConnector:
             others = (holds(group, self._chain(group, reach)) if reach else [] for group in range(1, len(specs)))
             return [first, *map(bytes, others)]
 
-        return _Lookup(self._places.look_up(source, ask), next(self._ticks))
+        return _Lookup(self._places.look_up(source, ask, waits), next(self._ticks))
 
     def _chain(self, group: int, hashes: list[bytes]) -> Chain:
         """Each group after the first has a namespace of its own."""
         spec, namespace = self._kv_cache.specs[group], f"{self._namespace}_{group}" if group else self._namespace
         needed = None if type(spec) is AttentionSpec else _FAR - spec.first_needed(_FAR * self._size, self._size)
         return Chain(namespace, hashes, self._block_bytes[group] + MAX_HEADER_BYTES, needed)
+
+
+def _waits(sequence: Sequence) -> bool:
+    """See `Load.waits`."""
+    return bool(sequence.num_generated or sequence.request.load_only)

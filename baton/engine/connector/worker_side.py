@@ -80,13 +80,14 @@ class WorkerConnector:
             "unreachable": tuple(address for address, threads in self._pullers.items() if not threads.is_open),
         }
 
-    def look_up(self, source: Source | None, ask: Callable[[Holds], list[bytes]]) -> Job[list[bytes]]:
+    def look_up(self, source: Source | None, ask: Callable[[Holds], list[bytes]], waits: bool) -> Job[list[bytes]]:
         if not source:
             return self._finder.submit(partial(ask, lambda _, chain: self._store.lookup(chain)))
         find = partial(self._mover.find, source)
         # Behind the pulls that are queued, so that a request takes no blocks long before its turn.
+        # It reaches only rank 0, and moves no block, so it may succeed while every pull fails.
         return self._puller(source).submit(
-            partial(ask, lambda group, chain: [*map(bool, find(group, chain.hashes))]), waits=True
+            partial(ask, lambda group, chain: [*map(bool, find(group, chain.hashes))]), waits=waits, is_proof=False
         )
 
     def start_load_kv(self, meta: ConnectorMeta, tick: int) -> None:

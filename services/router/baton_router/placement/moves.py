@@ -1,6 +1,10 @@
 """When KV moves ahead of a leg, and when a running stream moves to another worker."""
 
-from baton_router.placement.snapshot import Worker
+from dataclasses import replace
+from random import Random
+
+from baton_router.placement.policy import place
+from baton_router.placement.snapshot import Demand, Policy, Worker
 
 # A prompt's finished chunks are pulled each time that there are this many more tokens.
 PREFETCH_TOKENS = 512
@@ -21,6 +25,12 @@ def donors(workers: list[Worker]) -> list[Worker]:
         if any(taker.can_pull(giver) and _would_take(taker, giver) for taker in takers)
     ]
     return sorted(givers, key=lambda each: (each.role != "prefill", -each.load))
+
+
+def would_help(workers: list[Worker], giver: Worker, stream: Demand, policy: Policy) -> bool:
+    """Whether it would be placed where it is wanted. It may be too long for that worker, or be cached on another."""
+    route = place([each for each in workers if each is not giver], replace(stream, holder=giver), policy, Random(0))
+    return bool(route and route.worker.role == "decode" and (giver.role == "prefill" or route.worker.is_newcomer))
 
 
 def settle_newcomers(workers: list[Worker], *, has_moved: bool) -> None:

@@ -31,6 +31,10 @@ def place(workers: list[Worker], demand: Demand, policy: Policy, random: Random)
     if not decoders:
         return keep(chooser.choose(stand_ins, hand_off=False), Kept.NO_PATH) if stand_ins else None
 
+    if holder := demand.holder:
+        decoders = [
+            each for each in decoders if each is holder or _can_hand_off(holder, each, insists=True)
+        ] or decoders
     always, local = policy.min_handoff_tokens == 0, chooser.choose(decoders, hand_off=False)
     if not always and chooser.is_full(local.worker) and all(map(chooser.is_full, decoders)):
         # A stream cuts a worker's steps short, so it goes only where it holds up no prompt.

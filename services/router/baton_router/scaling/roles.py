@@ -41,10 +41,10 @@ def choose_roles(wanted: Counts, replicas: Counts, members: Sequence[Member]) ->
     for first_role, other in (ROLES, ROLES[::-1]):
         own = [each for each in members if each.first_role == first_role]
         own = own[max(0, len(own) - replicas[first_role]) :]
-        # Those that have changed already stay so. And the last that can stream is not taken while others start.
+        # Those that have changed already stay so. And a pool's last worker is not taken while its others start.
         lent = sorted(own, key=lambda each: each.role == first_role)[
             : max(0, replicas[first_role] - wanted[first_role])
         ]
-        lent = lent[: len(own) - 1] if first_role == "decode" and len(lent) == len(own) else lent
+        lent = lent[: len(own) - 1] if wanted[first_role] and len(lent) == len(own) else lent
         roles |= {each.name: other if each in lent else first_role for each in own}
     return roles

@@ -75,7 +75,7 @@ class Choice:
         self._crashes = self._failures = 0
         self.excluded: set[Worker] = set()
         self._last_token_at = 0.0
-        self._handed_off, self._may_move = False, True
+        self._handed_off = False
         self._features = features_used(request)
 
     @property
@@ -85,8 +85,7 @@ class Choice:
     @property
     def tokens_left(self) -> int:
         is_streaming = self._leg and self.answer.token_ids and not (self._leg[2].hand_off or self._lease)
-        left = (self.request.params.max_tokens or 0) - len(self.answer.token_ids)
-        return left if is_streaming and self._may_move else 0
+        return (self.request.params.max_tokens or 0) - len(self.answer.token_ids) if is_streaming else 0
 
     def demand(self) -> Demand:
         prompt, request, generated = self._prompt, self.request, self.answer.token_ids
@@ -121,8 +120,8 @@ class Choice:
             self._prompt.prefetch.end()
         else:
             self._model = self._prompt.model = route.worker.model
-        # No decode worker would have it, as when it is too long for them, so another move would end the same way.
-        self._may_move = not self.excluded or (route.worker.role == "decode" and route.worker not in self.excluded)
+        if self._lease and self._lease[0] is link:  # or the leg might wait for the room that its own lease holds
+            self.end_lease()
         loaded = route.stored_tokens if self.answer.token_ids or route.holder else 0  # or they may be gone
         self._leg = link, link.submit(request, self, route.cached_tokens, loaded, may_refuse=not self.accepted), route
         self._prompt.visited.add(route.worker.address)
@@ -136,6 +135,7 @@ class Choice:
         """End its leg, or its wait for one."""
         self._end_leg()
         self.end_lease()
+        self._prompt.prefetch.cancel()
 
     def end_lease(self) -> None:
         if self._lease:

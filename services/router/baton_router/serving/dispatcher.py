@@ -4,12 +4,12 @@ import asyncio
 import random
 import time
 from contextlib import suppress
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from baton.core.sampling_params import given_as
 from baton_router.errors import Cause, Unavailable
 from baton_router.placement.index import Popularity
-from baton_router.placement.moves import FEWEST_TOKENS_LEFT, MOVE_SECONDS, donors, settle_newcomers
+from baton_router.placement.moves import FEWEST_TOKENS_LEFT, MOVE_SECONDS, donors, settle_newcomers, would_help
 from baton_router.placement.policy import learn, place, unsupported
 from baton_router.placement.snapshot import Demand, Policy, Route, Worker
 from baton_router.workers.fleet import Fleet
@@ -33,6 +33,15 @@ class Dispatchable(Protocol):
     def end_lease(self) -> None: ...
 
     def fail(self, error: Exception) -> None: ...
+
+
+@runtime_checkable
+class Stream(Protocol):
+    @property
+    def tokens_left(self) -> int:
+        """0 unless it could go on elsewhere."""
+
+    def demand(self) -> Demand: ...
 
 
 class Dispatcher:
@@ -87,9 +96,8 @@ class Dispatcher:
         """A stream at a time, so that none waits behind another's KV."""
         while True:
             await asyncio.sleep(MOVE_SECONDS)
-            links, ready = self.fleet.links, self.fleet.ready
-            has_moved = any(links[each.address].hand_back(FEWEST_TOKENS_LEFT) for each in donors(ready))
-            settle_newcomers(ready, has_moved=has_moved)
+            ready = self.fleet.ready
+            settle_newcomers(ready, has_moved=any(map(self._move_a_stream, donors(ready))))
 
     async def run(self) -> None:
         while True:
@@ -110,6 +118,17 @@ class Dispatcher:
         self._closed = True
         for choice in list(self._waiting):
             choice.fail(Unavailable("The router is shutting down."))
+
+    def _move_a_stream(self, giver: Worker) -> bool:
+        """The one with the most tokens still to come."""
+        link = self.fleet.links[giver.address]
+        streams = [(leg.tokens_left, leg_id, leg) for leg_id, leg in link.legs.items() if isinstance(leg, Stream)]
+        if not streams:
+            return False
+        left, leg_id, stream = max(streams)
+        if moves := left >= FEWEST_TOKENS_LEFT and would_help(self.fleet.ready, giver, stream.demand(), self._policy):
+            link.hand_back(leg_id)
+        return moves
 
     def _no_worker(self, demand: Demand) -> Unavailable:
         if lacking := ", ".join(sorted(map(given_as, unsupported(self.fleet.ready, demand)))):

@@ -11,14 +11,13 @@ from baton_router.workers.link import WorkerLink
 class Prefetch:
     """The blocks only go into that worker's cache, so the next leg may still go elsewhere."""
 
-    tokens_left = 0
-
     def __init__(self) -> None:
         self.link: WorkerLink | None = None
-        self._asked, self._is_busy = 0, False
+        self._asked = 0
+        self._leg: tuple[WorkerLink, int] | None = None
 
     def is_due(self, computed: int) -> bool:
-        return not self._is_busy and computed >= self._asked + PREFETCH_TOKENS
+        return not self._leg and computed >= self._asked + PREFETCH_TOKENS
 
     def pull(self, link: WorkerLink, request: Request, computed: int, source: Source | None) -> None:
         link.view.expected += not self.link
@@ -34,8 +33,8 @@ class Prefetch:
             source=source,
             load_only=True,
         )
-        link.submit(prefix, self, self._asked + 1, computed - self._asked)
-        self.link, self._asked, self._is_busy = link, computed, True
+        self._leg = link, link.submit(prefix, self, self._asked + 1, computed - self._asked)
+        self.link, self._asked = link, computed
 
     def end(self) -> None:
         """The next leg has been placed, or there will be none. A pull that has begun ends by itself."""
@@ -43,12 +42,17 @@ class Prefetch:
             self.link.view.expected -= 1
             self.link = None
 
+    def cancel(self) -> None:
+        self.end()
+        if self._leg:
+            self._leg[0].abort(self._leg[1])
+        self._asked, self._leg = 0, None
+
     def on_verdict(self, refusal: InvalidRequest | None, *, busy: bool) -> None:
-        """One that is refused stays busy, and so is not tried again."""
+        """One that is refused never ends, and so is not tried again."""
 
     def on_output(self, output: Output) -> None:
-        self._is_busy = False
+        self._leg = None
 
     def on_lost(self, cause: Cause) -> None:
-        self.end()
-        self._asked, self._is_busy = 0, False
+        self.cancel()

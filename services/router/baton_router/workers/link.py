@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Protocol
@@ -35,10 +35,6 @@ class Leg(Protocol):
     def on_output(self, output: Output) -> None: ...
 
     def on_lost(self, cause: Cause) -> None: ...
-
-    @property
-    def tokens_left(self) -> int:
-        """Of a stream that could go on elsewhere; else 0."""
 
 
 class WorkerLink:
@@ -77,6 +73,10 @@ class WorkerLink:
         return self.connected and not self.problem
 
     @property
+    def legs(self) -> Mapping[int, Leg]:
+        return self._legs
+
+    @property
     def is_in_use(self) -> bool:
         return bool(self._legs or self._leases)
 
@@ -102,12 +102,8 @@ class WorkerLink:
         if self.connected:
             self._connection.send(pb.ToWorker(abort=leg_id))
 
-    def hand_back(self, fewest_tokens: int) -> bool:
-        """Ask for the stream with the most tokens still to come, if one has that many."""
-        leg_id = max(self._legs, key=lambda each: self._legs[each].tokens_left, default=None)
-        if found := leg_id is not None and self._legs[leg_id].tokens_left >= fewest_tokens:
-            self._connection.send(pb.ToWorker(hand_back=leg_id))
-        return found
+    def hand_back(self, leg_id: int) -> None:
+        self._connection.send(pb.ToWorker(hand_back=leg_id))
 
     def set_role(self, role: str) -> None:
         self._connection.send(pb.ToWorker(set_role=role))

@@ -13,7 +13,14 @@ from baton_planner.sim.stepping import LEGS_A_REQUEST, token_of
 from baton_planner.sim.traffic import Prompt
 from baton_planner.sim.worker import SimWorker, Tally
 from baton_router.placement.index import Popularity
-from baton_router.placement.moves import FEWEST_TOKENS_LEFT, MOVE_SECONDS, PREFETCH_TOKENS, donors, settle_newcomers
+from baton_router.placement.moves import (
+    FEWEST_TOKENS_LEFT,
+    MOVE_SECONDS,
+    PREFETCH_TOKENS,
+    donors,
+    settle_newcomers,
+    would_help,
+)
 from baton_router.placement.policy import context_limit, learn, place, streaming_pool
 from baton_router.placement.snapshot import Demand, Policy, Route, Worker
 from baton_router.serving.admission import admission_limit
@@ -220,9 +227,13 @@ class SimRouter:
 
     def _hand_back(self, worker: SimWorker) -> bool:
         streams = {leg_id: left for leg_id, left in self._streams(worker).items() if worker.legs[leg_id].tokens}
-        if found := max(streams.values(), default=0) >= FEWEST_TOKENS_LEFT:
-            worker.hand_back(max(streams, key=streams.__getitem__))
-        return found
+        leg_id = max(streams, key=streams.__getitem__, default=None)
+        if leg_id is None or streams[leg_id] < FEWEST_TOKENS_LEFT:
+            return False
+        demand = self._demand(self._flights[leg_id // LEGS_A_REQUEST])
+        if moves := would_help([*self.ready], worker.view, demand, self._policy):
+            worker.hand_back(leg_id)
+        return moves
 
     def _fail(self, prompt: Prompt, cause: str) -> None:
         self.outcomes.append(Outcome(sent=prompt.arrival, last_token=prompt.arrival, error=cause))

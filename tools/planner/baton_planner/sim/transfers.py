@@ -40,7 +40,7 @@ class SimTransfers:
     def is_failing(self) -> bool:
         return self._breaker.is_resting(self._clock.now)
 
-    def look_up(self, source: Source | None, ask: Callable[[Holds], list[bytes]]) -> Job[list[bytes]]:
+    def look_up(self, source: Source | None, ask: Callable[[Holds], list[bytes]], waits: bool) -> Job[list[bytes]]:
         return Job(
             None, result=ask(self._peer(source)._holds if source else lambda _, chain: self._store.lookup(chain))
         )
