@@ -1,4 +1,4 @@
-"""Simulated: the autoscaler against fixed colocated fleets, on a load whose mix shifts from long prompts to long answers.
+"""Simulated: the autoscaler against colocated fleets, on a load whose mix shifts from long prompts to long answers.
 
 python -m benchmarks.plan_autoscale [gradual] [sudden]
 """

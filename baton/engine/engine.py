@@ -73,7 +73,8 @@ class Engine:
         self._executor, self._speculator, self._overlaps = executor, speculator, overlaps
         self._guides, self._masks = StructuredOutputManager(grammars, self.wakeup), MaskBuilder(self.wakeup)
         self._rate = ComputeRate()
-        self.source, self._mover = (transfers.source, transfers.mover) if transfers else (None, None)
+        self.source = transfers.source if transfers else None
+        self._mover = transfers.mover if transfers else None
         for server in transfers.servers if transfers else ():
             weakref.finalize(self, server.close)
         self._transfers = WorkerConnector(self._mover, store, self._rate, self.wakeup)
@@ -175,12 +176,12 @@ class Engine:
         self.wakeup.clear()
 
     def stats(self) -> EngineStats:
-        stats = self._scheduler.stats()
+        stats = replace(self._scheduler.stats(), **self._transfers.stats())
         return replace(
             stats,
             waiting=stats.waiting + len(self._guides.waiting),
             kernel_fallbacks=len(self.failed_kernels),
-            **self._transfers.stats() | (self._speculator.totals if self._speculator else {}),
+            **(self._speculator.totals if self._speculator else {}),  # type: ignore[arg-type]
         )
 
     def take_events(self) -> EngineEvents:

@@ -14,7 +14,7 @@ STEP, TOKEN, PAIR = 0.01, 1e-4, 2e-8
 
 
 def run_prompts(target, streams=4, skipped=1 / 3, **config):
-    """The prompt tokens and the seconds of each step, while long prompts are computed, once the first have taught it."""
+    """The prompt tokens and the seconds of each step over long prompts, less those from which it first learns."""
     config = {"token_budget": 2048, "max_len": 10**5, "num_blocks": 4000} | config
     scheduler, steps = make_scheduler(*(make_request([5], max_tokens=10**4) for _ in range(streams)), **config), []
     scheduler.pace.target = target

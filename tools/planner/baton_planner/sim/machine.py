@@ -9,7 +9,7 @@ from baton.core.step_cost import StepCost
 # What the wire, the router and a client take from the same cores. A profile holds the engine's time alone.
 _STEP_SECONDS, _TOKEN_SECONDS, _REQUEST_SECONDS = 2e-3, 1e-4, 0.01
 # Those cores also copy and check each block that is moved, and the system writes its file.
-_BYTES_PER_SECOND = {"save": 0.25e9, "load": 0.5e9, "pull": 2e9}
+_BYTES_PER_SECOND = {"save": 0.25e9, "load": 0.5e9, "pull": 1.6e9}
 
 
 class Tenant(Protocol):
