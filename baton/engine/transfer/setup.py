@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from baton.checkpoint.files import read_text
 from baton.checkpoint.model_config import ModelConfig
 from baton.config.engine import EngineConfig
 from baton.core.host.network import join_address, listen
@@ -122,5 +123,5 @@ def _fingerprint(chain: str | None) -> bytes:
     """Of the chain's first certificate."""
     if not chain:
         return b""
-    first = Path(chain).read_text().partition(ssl.PEM_HEADER)[2].partition(ssl.PEM_FOOTER)[0]
+    first = read_text(Path(chain)).partition(ssl.PEM_HEADER)[2].partition(ssl.PEM_FOOTER)[0]
     return hashlib.sha256(ssl.PEM_cert_to_DER_cert(ssl.PEM_HEADER + first + ssl.PEM_FOOTER)).digest()
