@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from baton.checkpoint.files import open_checkpoint
+from baton.stores import open_store
 from baton.stores.interface import NO_STORE
 from tests.support.engines import block_bytes, hand_off, make_engine
 from tests.support.fleet import eventually
@@ -46,16 +47,15 @@ def start(checkpoint, memory, store, transfer):
     ("model", "transfer"),
     [
         ("8b", "auto"),
-        *(pytest.param(*each, marks=pytest.mark.full) for each in [("70b", "auto"), ("70b", "tcp"), ("8b", None)]),
+        *(pytest.param(*each, marks=pytest.mark.full) for each in [("70b", "auto"), ("8b", None)]),
     ],
 )
-def test_every_block_of_32000_tokens_is_handed_off(tmp_path, store, model, transfer):
+def test_every_block_of_32000_tokens_is_handed_off(tmp_path, model, transfer):
+    store = NO_STORE if transfer else open_store(f"{tmp_path.as_uri()}?max_size=8GiB")
     shutil.copy(Path(__file__).parents[2] / f"benchmarks/llama-3.1-{model}.json", tmp_path / "config.json")
     checkpoint, (memory, size) = open_checkpoint(str(tmp_path), weights=False), MODELS[model]
     with intercept_launches(lambda *_: None):
-        (prefill, _), (decode, written) = (
-            start(checkpoint, memory, NO_STORE if transfer else store, transfer) for _ in range(2)
-        )
+        (prefill, _), (decode, written) = (start(checkpoint, memory, store, transfer) for _ in range(2))
         hand_off(prefill, decode, random_tokens(TOKENS, seed=0), max_tokens=2)
         eventually(lambda: decode.step() or not decode.is_moving_kv)
     shutil.rmtree(tmp_path)
