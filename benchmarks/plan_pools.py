@@ -26,9 +26,10 @@ HARDWARE = HardwareConfig(gpu="h100", network_gbps=25, host_gbps=200)
 GPUS, TRACE_GPUS = {"70B": 24, "8B": 8}, {"70B": 16, "8B": 4}
 SIZES = {"70B": (8, 4, 2), "8B": (1, 2, 4)}
 TARGETS = {"70B tight": (3, 0.025), "70B loose": (5, 0.06), "8B tight": (2, 0.015), "8B loose": (5, 0.06)}
-SEEDS, SECONDS, MOST_REQUESTS = 3, 120, 3000
-# Rates are searched on a scale of these steps.
-STEP = 1.01
+SEEDS, SECONDS, MOST_REQUESTS, MOST_OF_A_TRACE = 3, 120, 3000, 1500
+FEWEST_REQUESTS = 200
+# Rates are searched on a scale of these steps. A fleet that misses the targets at a tenth of a request a second has 0.
+STEP, LOWEST = 1.01, -232
 
 
 @dataclass(frozen=True)
@@ -55,25 +56,26 @@ def requests_of(path: str | None, seed: int) -> Workload:
         lengths = {"random_input_len": 8000, "random_output_len": 500, "num_prompts": MOST_REQUESTS, "seed": seed}
         return load_workload(WorkloadConfig(**lengths, random_range_ratio=0.5), len)  # type: ignore[arg-type]
     whole = load_workload(WorkloadConfig(dataset_path=path), len)
-    return replace(whole, items=whole.items[seed * MOST_REQUESTS :][:MOST_REQUESTS])
+    return replace(whole, items=whole.items[seed * MOST_OF_A_TRACE :][:MOST_OF_A_TRACE])
 
 
 @cache
 def meets(case: Case, fleet: Fleet, seed: int, level: int) -> bool:
     rate, whole, (ttft, tpot) = STEP**level, requests_of(case.path, seed), TARGETS[case.row]
-    workload = at_rate(replace(whole, items=whole.items[: round(SECONDS * rate)]), rate, WorkloadConfig(seed=seed))
+    count = max(FEWEST_REQUESTS, round(SECONDS * rate))
+    workload = at_rate(replace(whole, items=whole.items[:count]), rate, WorkloadConfig(seed=seed))
     fleet = replace(fleet, store_gib=STORE_GIB_PER_GPU * fleet.gpus * any(item.prefix_ids for item in whole.items))
     targets = Targets(target_ttft=ttft, target_tpot=tpot)
     return replay(setup_of(case.model), fleet, make_traffic(workload), targets, gives_up=True).meets_targets
 
 
 def highest(case: Case, fleet: Fleet, seed: int, guess: int, stride: int) -> int:
-    """The level of the highest rate in target, or 0. Strides double away from the guess, and then halve."""
+    """The level of the highest rate in target. Strides double away from the guess, and then halve."""
     passed = meets(case, fleet, seed, guess)
     step = stride if passed else -stride
-    while guess + step > 0 and meets(case, fleet, seed, guess + step) == passed:
+    while guess + step > LOWEST and meets(case, fleet, seed, guess + step) == passed:
         guess, step = guess + step, 2 * step
-    low, high = sorted((guess, max(0, guess + step)))
+    low, high = sorted((guess, max(LOWEST, guess + step)))
     while high - low > 1:
         middle = (low + high) // 2
         low, high = (middle, high) if meets(case, fleet, seed, middle) else (low, middle)
@@ -104,9 +106,11 @@ def compare(case: Case) -> str:
     split, apart = best_of(case, pools, by_time[0], 8)
 
     def rates(levels: list[int]) -> list[float]:
-        return [STEP**level for level in levels]
+        return [STEP**level * (level > LOWEST) for level in levels]
 
     def ratio(levels: list[int]) -> str:
+        if not all(colocated):
+            return "-"
         each = [own / other for own, other in zip(rates(levels), colocated, strict=True)]
         return f"{fmean(rates(levels)) / fmean(colocated):.2f} ({min(each):.2f})"
 

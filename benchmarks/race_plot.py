@@ -9,7 +9,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 DOCS = Path(__file__).parents[1] / "docs"
-COLOURS = {"Baton, `--prefill 0`": "#0b5cad", "Baton, default": "#6aaae4", "vLLM": "#777777", "llama.cpp": "#bbbbbb"}
+COLOURS = {"Baton, `--prefill 0`": "#0b5cad", "vLLM": "#777777", "llama.cpp": "#bbbbbb"}
 UNITS = {"prefill": "prompt tokens/s", "stall": "ms, lower is better"}
 
 
