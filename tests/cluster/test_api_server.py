@@ -71,7 +71,11 @@ def test_a_scale_down_removes_the_emptiest_pods(space, name):
     eventually(lambda: len(pods()) == 8)
     target, emptiest_first = Deployments(space.kube, name, "router", 15, 600), ["one-that-has-gone", *pods()]
     target.look(None)
-    target.apply(Decision({"prefill": 1, "decode": 4}, Reason.SHRUNK, "why"), {"decode": emptiest_first})
+    target.apply(
+        Decision({"prefill": 1, "decode": 4}, Reason.SHRUNK, "why"),
+        {"prefill": 1, "decode": 4},
+        {"decode": emptiest_first},
+    )
     eventually(lambda: len(pods()) == 4)
     assert pods() == emptiest_first[-4:]
     assert "From 8 to 4 workers: why" in space.kubectl("events", "--for", f"deployment/{name}-decode")
@@ -80,13 +84,13 @@ def test_a_scale_down_removes_the_emptiest_pods(space, name):
 def test_a_change_by_hand_wins_a_race_and_its_hold_outlasts_the_leader(space, name):
     first, second = (Deployments(space.kube, name, who, 15, 600) for who in ("first", "second"))
     first.look(None)
-    first.apply(Decision({"prefill": 2, "decode": 1}, Reason.GROWN, "why"), NOBODY)
+    first.apply(Decision({"prefill": 2, "decode": 1}, Reason.GROWN, "why"), {"prefill": 2, "decode": 1}, NOBODY)
     assert first.look(None).hold_seconds == 0
     scale(space, f"{name}-prefill", 0)
-    first.apply(Decision({"prefill": 3, "decode": 1}, Reason.GROWN, "why"), NOBODY)
+    first.apply(Decision({"prefill": 3, "decode": 1}, Reason.GROWN, "why"), {"prefill": 3, "decode": 1}, NOBODY)
     standing = first.look(None)
     assert (standing.counts, round(standing.hold_seconds)) == ({"prefill": 0, "decode": 1}, 600)
-    first.apply(Decision(standing.counts, Reason.MANUAL, "why"), NOBODY)
+    first.apply(Decision(standing.counts, Reason.MANUAL, "why"), standing.counts, NOBODY)
     assert (second.look(None).is_leader, second.wanted["prefill"], second.wanted["leader"]) == (False, 0, "first")
     first.close()
     assert round(second.look(None).hold_seconds) == 600

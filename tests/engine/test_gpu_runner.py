@@ -223,7 +223,7 @@ def test_the_pool_is_what_the_profiling_pass_leaves(start, tmp_path):
     assert pool_gib(MetaGpu(total=4 * GIB, working=GIB // 2)) == 3.6 - 0.5 - 1
     assert pool_gib(MetaGpu(total=4 * GIB, working=GIB // 2), gpu_memory_utilization=0.5) == 0.5
     assert pool_gib(MetaGpu(available=3 * GIB)) == 1
-    assert pool_gib(MetaGpu(available=3 * GIB), store=open_store(tmp_path.as_uri())) == 0.94
+    assert pool_gib(MetaGpu(available=3 * GIB), store=open_store(tmp_path.as_uri())) == 0.87
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """`baton serve --autoscale`."""
 
 import itertools
+import os
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -26,7 +27,9 @@ def test_workers_change_their_role_and_are_started_to_match_what_the_router_want
         shown = eventually(lambda: (worker := fleet.workers()["prefill-0"])["role"] == "decode" and worker)
         assert shown["first_role"] == "prefill"
         assert fleet.complete([5, 6], max_tokens=3, ignore_eos=True).usage.completion_tokens == 3
-        status = subprocess.check_output([*BATON, "status", "--url", fleet.url], text=True)
+        status = subprocess.check_output(
+            [*BATON, "status", "--url", fleet.url], text=True, env=os.environ | {"COLUMNS": "200"}
+        )
         assert "The autoscaler wants 0 prefill and 3 decode workers" in status
         assert "prefill-0  ready as decode" in status
         assert "Restarting" not in fleet.log
