@@ -47,7 +47,7 @@ def fails_with(expected, *args, **env):
         (["serve", "./no/such/folder"], "not a folder or a hub name"),
         (["serve", "--chat-template", "no.jinja"], "--chat-template: cannot read no.jinja"),
         (["serve", "--gpu-memory-utilization", "90"], "above 0 and at most 1"),
-        (["prefill"], "give it --kv"),
+        (["prefill", "--kv-transfer", "store"], "needs --kv"),
         (["serve", "--api-key", ""], "--api-key must be printable"),
         (["decode", "--tls-cert", "a.pem"], "go together"),
         (["decode", "--tls-cert", __file__, "--tls-key", __file__], "must be a PEM certificate"),
