@@ -86,7 +86,12 @@ def wanted(release):
     return release.client().get("/fleet")["wanted"] or {}
 
 
-def test_the_request_in_the_notes_is_answered_through_the_store(release):
+def roles(release):
+    present = Counter(each["role"] for each in release.client().get("/fleet")["workers"] if each["ready"])
+    return present["prefill"], present["decode"]
+
+
+def test_the_request_in_the_notes_is_handed_off_and_answered(release):
     export, *curl = (line for line in release.notes.splitlines() if line.lstrip().startswith(("export", "curl", "-")))
     # No kubelet is there to forward a port.
     script = "\n".join([export, *curl]).replace("127.0.0.1", release.kubelet.running("router")[0].address)
@@ -183,10 +188,10 @@ def test_steady_load_changes_nothing_and_every_dashboard_query_has_data(release,
 @pytest.mark.full
 def test_prompt_heavy_load_moves_the_ratio_toward_prefill(release):
     with release.load(6, PROMPT_HEAVY):
-        patiently(lambda: release.counts() == (3, 1))
-        release.wait_for(3, 1)
+        patiently(lambda: roles(release) == (3, 1))
         patiently(lambda: all((each["wanted"] or {}).get("reason") == "capped" for each in release.fleets()))
-        assert all((each["wanted"]["prefill"], each["wanted"]["decode"]) == (3, 1) for each in release.fleets())
+        assert all(each["wanted"]["roles"] == {"prefill": 3, "decode": 1} for each in release.fleets())
+        assert release.counts() == (2, 2)  # one pod was started, and one changed its role
     assert {"AutoscalerGrown", "AutoscalerCapped"} <= {event["reason"] for event in release.events()}
 
 
@@ -200,17 +205,19 @@ def test_the_leader_is_killed_and_the_next_moves_the_ratio_back_for_output_heavy
     patiently(lambda: pod.address not in release.kubelet.services[f"{NAME}-router"])
     earlier = len(release.events())
     with release.load(32, OUTPUT_HEAVY, finish=False):
-        patiently(lambda: release.counts() == (1, 3))
+        patiently(lambda: roles(release) == (1, 3))
+        assert release.counts() == (2, 2)
         events = release.events()[earlier:]
         assert leader not in {event["source"]["host"] for event in events}
         assert "AutoscalerMoved" in {event["reason"] for event in events}
         assert decisions(release)["moved"]
 
-        release.scale(decode=1)
+        release.scale(prefill=1, decode=1)
         patiently(lambda: decisions(release)["manual"] > 4)
         assert release.counts() == (1, 1)
         assert release.events()[-1]["reason"] == "AutoscalerManual"
         release.wait_for(1, 1)
+        patiently(lambda: roles(release) == (1, 1))
 
 
 @pytest.mark.full
