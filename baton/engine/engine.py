@@ -176,12 +176,13 @@ class Engine:
         self.wakeup.clear()
 
     def stats(self) -> EngineStats:
-        stats = replace(self._scheduler.stats(), **self._transfers.stats())
+        stats, others = self._scheduler.stats(), self._transfers.stats()
+        others.update(self._speculator.totals if self._speculator else {})
         return replace(
             stats,
             waiting=stats.waiting + len(self._guides.waiting),
             kernel_fallbacks=len(self.failed_kernels),
-            **(self._speculator.totals if self._speculator else {}),  # type: ignore[arg-type]
+            **others,
         )
 
     def take_events(self) -> EngineEvents:

@@ -212,8 +212,11 @@ class Choice:
         """A leg that was handed back before it had its blocks leaves the earlier lease standing."""
         if self._leg and self._leg[2].lease:
             link, leg_id, _ = self._leg
-            (link.end_lease if self._lease else link.keep_lease)(leg_id)
-            self._lease = self._lease or (link, leg_id)
+            if self._lease:
+                link.end_lease(leg_id)
+            else:
+                link.keep_lease(leg_id)
+                self._lease = link, leg_id
 
     def _prefetch(self, computed: int) -> None:
         prompt, holder = self._prompt, self._leg and self._leg[2].worker
