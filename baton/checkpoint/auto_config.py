@@ -1,9 +1,9 @@
 """A config.json as Transformers reads it, with each family's defaults filled in."""
 
-import copy
 import dataclasses
 import hashlib
 import json
+import math
 import os
 import sys
 from contextlib import suppress
@@ -38,10 +38,15 @@ def read_settings(model_type: str, raw: Fields) -> Fields:
     memo = cache_folder("configs") / hashlib.sha256(question.encode()).hexdigest()
     with suppress(OSError, ValueError):
         return dict(json.loads(memo.read_bytes()))
-    settings = json.dumps(_ask_transformers(model_type, copy.deepcopy(raw)))
+    settings = json.dumps(_ask_transformers(model_type, json.loads(json.dumps(raw), object_hook=_untag_float)))
     with suppress(OSError):
         memo.write_text(settings, encoding="utf-8")
     return dict(json.loads(settings))
+
+
+def _untag_float(fields: Fields) -> Fields | float:
+    """JSON has no infinity, so Transformers saves an object for it."""
+    return math.inf if fields == {"__float__": "Infinity"} else fields
 
 
 def _ask_transformers(model_type: str, raw: Fields) -> Fields:
@@ -52,7 +57,13 @@ def _ask_transformers(model_type: str, raw: Fields) -> Fields:
     elif (named := get(raw, "model_type", str, model_type)) != model_type and named in CONFIG_MAPPING:
         raise BatonError(f"the model type {named!r} is not supported, though its architecture has a supported name.")
     if text := get(raw, "text_config", dict, {}):
-        raw["text_config"] = _accepted(text, type(AutoConfig.for_model(model_type).get_text_config()))
+        usual = type(AutoConfig.for_model(model_type).get_text_config())
+        if (named := get(text, "model_type", str, model_type)) not in (
+            model_type,
+            usual.model_type,
+        ) and named in CONFIG_MAPPING:
+            raise BatonError(f"a text model of the type {named!r} is not supported inside one of {model_type!r}.")
+        raw["text_config"] = _accepted(text, usual)
         if raw.get("rope_scaling") or raw.get("rope_parameters"):
             raise BatonError("config.json: a multimodal model's rope settings belong in its text_config.")
     hidden_size, heads = raw.get("hidden_size", 0), raw.get("num_attention_heads", 1)

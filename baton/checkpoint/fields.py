@@ -30,6 +30,15 @@ def get_optional(raw: Fields, key: str, kind: type) -> Any:
     return None if raw.get(key) in (None, 0) else get(raw, key, kind)
 
 
+def get_count(raw: Fields, key: str) -> int:
+    return get_optional(raw, key, int) or 0
+
+
+def first_key(raw: Fields, *keys: str) -> str:
+    """Of those under which families keep one setting."""
+    return next((key for key in keys if key in raw), keys[0])
+
+
 def get_list(raw: Fields, key: str, kind: type) -> list[Any]:
     values: list[Any] = get(raw, key, list, [])
     if any(type(value) is not kind for value in values):

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import xxhash
 
@@ -51,13 +51,18 @@ class Checkpoint:
     overrides: Fields = field(default_factory=dict)
     download_dir: str | None = None
     """For a draft model too."""
+    model_impl: Literal["auto", "vllm", "transformers"] = "auto"
 
     @property
     def choice(self) -> ModelChoice:
         """With which another process on this host opens the same, without asking the hub."""
         tokenizer = str(self.other_tokenizer) if self.other_tokenizer else None
         return ModelChoice(
-            str(self.folder), tokenizer=tokenizer, hf_overrides=self.overrides or None, download_dir=self.download_dir
+            str(self.folder),
+            tokenizer=tokenizer,
+            hf_overrides=self.overrides or None,
+            download_dir=self.download_dir,
+            model_impl=self.model_impl,
         )
 
     @property
@@ -150,15 +155,16 @@ def open_checkpoint(
     *,
     weights: bool,
     revision: str | None = None,
-    parse: Callable[[dict[str, Any]], ModelConfig] = parse_model_config,
+    parse: Callable[[dict[str, Any]], ModelConfig] | None = None,
 ) -> Checkpoint:
     """Find a model. One that Baton cannot run is refused before its weights are downloaded."""
     choice = ModelChoice(choice, revision=revision) if isinstance(choice, str) else choice
     model, overrides, download = choice.model, choice.hf_overrides or {}, partial(_download, choice.download_dir)
     on_hub = (local := _local_folder("model", model)) is None
     folder = local or download(model, [*_TEXT_FILES, _WEIGHT_INDEX, _MODELOPT_CONFIG, _ADAPTER_CONFIG], choice.revision)
+    parse = parse or partial(parse_model_config, model_impl=choice.model_impl)
     config = parse(apply_overrides(read_json(folder / "config.json"), overrides))
-    checkpoint = Checkpoint(folder, config, find_tokenizer(choice), overrides, choice.download_dir)
+    checkpoint = Checkpoint(folder, config, find_tokenizer(choice), overrides, choice.download_dir, choice.model_impl)
     if (folder / _MODELOPT_CONFIG).exists():  # older versions say nothing in config.json
         raise BatonError("the quantization 'modelopt' is not supported; choose a model with fp8 or compressed-tensors.")
     if checkpoint.raw_config.get("transformers_weights") not in (None, _WEIGHTS, _WEIGHT_INDEX):

@@ -3,16 +3,19 @@
 import math
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 
+from baton.checkpoint.experts_config import ExpertsConfig
 from baton.checkpoint.fields import Fields, get_optional
 from baton.checkpoint.quantization import Fp8Config
-from baton.checkpoint.registry import FAMILIES
+from baton.checkpoint.registry import Family
 from baton.checkpoint.rope_config import RopeConfig
 from baton.core.cache_spec import (
     DTYPE_BYTES,
     AttentionSpec,
     CacheGroup,
     CacheSpec,
+    LatentSpec,
     RecurrentSpec,
     SlidingWindowSpec,
     group_layers,
@@ -24,6 +27,26 @@ from baton.core.parallel import Split
 WHOLE_CONTEXT = 2**30
 # Their stored blocks hold every layer in one part, so a window on only some layers cannot free any.
 _STORED_AS_ONE_GROUP = ("MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
+_MXFP4_BYTES = 17 / 32
+
+
+@dataclass(frozen=True)
+class LatentConfig:
+    """What latent attention (MLA) has beside its one KV head, which is as wide as the part that turns."""
+
+    spec: LatentSpec
+    q_rank: int | None
+    nope_dim: int
+    value_dim: int
+    top_k: int = 0
+    """How many positions a token sees, or 0 for all. A layer with no indexer takes the last one's choice."""
+    index_heads: int = 0
+
+    def parameters(self, hidden_size: int, heads: int) -> int:
+        spec, queries = self.spec, heads * (self.nope_dim + self.spec.rope_dim)
+        of_hidden = (self.q_rank or queries) + spec.rank + spec.rope_dim + spec.index_dim + heads * self.value_dim
+        of_ranks = (self.q_rank or 0) * (queries + self.index_heads * spec.index_dim)
+        return hidden_size * of_hidden + of_ranks + spec.rank * heads * (self.nope_dim + self.value_dim)
 
 
 @dataclass(frozen=True)
@@ -32,32 +55,28 @@ class AttentionConfig:
     head_dim: int
     window: int
     rope: RopeConfig | None
-    """None where positions are a learned table."""
+    """None where nothing turns."""
     kv_source: int | None = None
     """The earlier layer whose KV it reads, if it keeps none."""
+    latent: LatentConfig | None = None
 
 
-@dataclass(frozen=True)
-class ExpertsConfig:
-    count: int
-    active: int
-    """How many each token goes to."""
-    intermediate_size: int
-    normalize: bool
-    """Whether the shares of a token's experts are made to add up to 1."""
-    layers: tuple[int, ...]
-    """The others have only a dense MLP."""
+LayerConfig = AttentionConfig | RecurrentSpec | None
+"""None for a layer that is only an MLP."""
 
 
 @dataclass(frozen=True)
 class ModelConfig:
     architecture: str
+    family: Family
     dtype: str
     vocab_size: int
     hidden_size: int
     intermediate_size: int
     num_heads: int
-    layers: tuple[AttentionConfig | RecurrentSpec, ...]
+    layers: tuple[LayerConfig, ...]
+    mlp_sizes: tuple[int, ...]
+    """For each layer, of the MLP that every token passes, which may be none."""
     max_len: int
     norm_eps: float
     tied_embeddings: bool
@@ -65,6 +84,8 @@ class ModelConfig:
     experts: ExpertsConfig | None
     settings: Fields = field(hash=False, repr=False)
     """All of the text model's fields, for what only one family reads."""
+    mxfp4: bool = False
+    """Whether the experts are."""
 
     @property
     def num_layers(self) -> int:
@@ -76,21 +97,23 @@ class ModelConfig:
         return {index: layer for index, layer in enumerate(self.layers) if isinstance(layer, AttentionConfig)}
 
     @property
-    def has_rope(self) -> bool:
-        return "rope_parameters" in self.settings
+    def has_learned_positions(self) -> bool:
+        return self.family.model_type == "gpt2"
 
     @property
     def is_recurrent(self) -> bool:
-        return len(self.attention) < self.num_layers
+        return any(isinstance(layer, RecurrentSpec) for layer in self.layers)
 
     @cached_property
     def cache_groups(self) -> tuple[CacheGroup, ...]:
         windows = {each.window for each in self.attention.values()}
         slides = len(windows) == 1 or self.architecture not in _STORED_AS_ONE_GROUP
 
-        def spec(layer: AttentionConfig | RecurrentSpec) -> CacheSpec | None:
-            if isinstance(layer, RecurrentSpec):
+        def spec(layer: LayerConfig) -> CacheSpec | None:
+            if not isinstance(layer, AttentionConfig):
                 return layer
+            if layer.latent:
+                return layer.latent.spec
             if layer.kv_source is not None:
                 return None
             if slides and layer.window < WHOLE_CONTEXT:
@@ -103,11 +126,7 @@ class ModelConfig:
         return tuple(group.for_rank(split, self.stage_layers(split)) for group in self.cache_groups)
 
     def stage_layers(self, split: Split) -> range:
-        """The first stage gets no more than any other, since it also has the embedding and the head."""
-        last_start = min(self.num_layers * (split.pipeline - 1) // split.pipeline, self._last_possible_start)
-        if split.is_last_stage:
-            return range(last_start, self.num_layers)
-        return range(*(last_start * stage // (split.pipeline - 1) for stage in (split.stage, split.stage + 1)))
+        return range(*self._stage_bounds(split.pipeline)[split.stage : split.stage + 2])
 
     def check_split(self, split: Split) -> None:
         kv_heads = sorted({each.num_kv_heads for each in self.attention.values()})
@@ -127,17 +146,15 @@ class ModelConfig:
         if split.pipeline > (most := self._last_possible_start + 1):
             what = "layers" if most == self.num_layers else "stages that this model's shared KV allows"
             raise BatonError(f"--pipeline-parallel-size {split.pipeline} is more than the {most} {what}.")
+        if any(first == end for first, end in pairwise(self._stage_bounds(split.pipeline))):
+            raise BatonError(
+                f"--pipeline-parallel-size {split.pipeline} leaves a stage without layers, since layers that share "
+                "an indexer stay together; choose fewer stages."
+            )
 
     def size(self, key: str) -> int:
         """One that only some families have; 0 for the others."""
         return get_optional(self.settings, key, int) or 0
-
-    def dense_mlp_size(self, layer: int) -> int:
-        """Of the MLP that every token passes, which beside experts may be none."""
-        if self.experts and layer in self.experts.layers and not self.settings.get("enable_moe_block"):
-            return self.size("shared_expert_intermediate_size")
-        is_doubled = self.settings.get("use_double_wide_mlp") and self.attention[layer].kv_source is not None
-        return self.intermediate_size * (2 if is_doubled else 1)
 
     @property
     def num_parameters(self) -> int:
@@ -148,22 +165,35 @@ class ModelConfig:
     @property
     def looked_up_parameters(self) -> int:
         """In tables of which a token reads one row. Tied embeddings are also the head, so they do not count."""
-        rows = (0 if self.tied_embeddings else self.vocab_size) + (0 if self.has_rope else self.max_len)
+        rows = (0 if self.tied_embeddings else self.vocab_size) + self.has_learned_positions * self.max_len
         per_layer = self.size("vocab_size_per_layer_input") * self.size("hidden_size_per_layer_input")
         return rows * self.hidden_size + per_layer * self.num_layers
 
     @property
     def expert_parameters(self) -> int:
         experts = self.experts
-        return 3 * len(experts.layers) * experts.count * experts.intermediate_size * self.hidden_size if experts else 0
+        return len(experts.layers) * experts.count * experts.parameters_each if experts else 0
 
     def weight_bytes(self, dtype: str) -> int:
-        """In memory, where all that is not FP8 has this type."""
-        if not self.fp8:
-            return self.num_parameters * DTYPE_BYTES[dtype]
-        scales = self._in_projections / (self.fp8.block[1] if self.fp8.block else self.hidden_size)
-        others = self.num_parameters - self._in_projections
-        return self._in_projections + math.ceil(scales) * DTYPE_BYTES["float32"] + others * DTYPE_BYTES[dtype]
+        """In memory, where all that is not quantized has this type."""
+        quantized = self._in_projections if self.fp8 else self.expert_parameters * self.mxfp4
+        return (
+            math.ceil(quantized * self.bytes_per_weight(dtype)) + (self.num_parameters - quantized) * DTYPE_BYTES[dtype]
+        )
+
+    def bytes_per_weight(self, dtype: str) -> float:
+        """Of an expert, with its share of any scales."""
+        if self.fp8:
+            return 1 + DTYPE_BYTES["float32"] / (self.fp8.block[1] if self.fp8.block else self.hidden_size)
+        return _MXFP4_BYTES if self.mxfp4 else DTYPE_BYTES[dtype]
+
+    def _stage_bounds(self, stages: int) -> list[int]:
+        """The first stage gets no more than any other, since it also has the embedding and the head."""
+        last_start = min(self.num_layers * (stages - 1) // stages, self._last_possible_start)
+        starts = [last_start * stage // max(1, stages - 1) for stage in range(stages)]
+        latents = {index: each.latent for index, each in self.attention.items() if each.latent}
+        borrowers = {index for index, each in latents.items() if each.top_k and not each.spec.index_dim}
+        return [*(max(set(range(start + 1)) - borrowers) for start in starts), self.num_layers]
 
     @property
     def _last_possible_start(self) -> int:
@@ -174,11 +204,17 @@ class ModelConfig:
     @cached_property
     def _in_projections(self) -> int:
         rows = 3 * self.num_layers * self.size("hidden_size_per_layer_input")
-        for index, layer in enumerate(self.layers):
-            rows += (3 if self.has_rope else 2) * self.dense_mlp_size(index)  # only GPT-2's MLP has no gate
+        is_gated = not self.has_learned_positions and "relu2" not in self.family.activations
+        rows, in_latent = rows + (2 + is_gated) * sum(self.mlp_sizes[: self.num_layers]), 0
+        if self.experts and self.experts.width != self.hidden_size:
+            rows += 2 * len(self.experts.layers) * self.experts.width
+        for layer in self.layers:
             if isinstance(layer, RecurrentSpec):
-                rows += layer.key_heads * layer.conv_channels + 2 * layer.value_heads * (layer.value_dim + 1)
-            else:
-                heads = (2 + FAMILIES[self.architecture].gated_attention) * self.num_heads
+                gates = {"delta_net": 2, "mamba2": 1}.get(self.family.mixer or "", layer.value_dim)
+                rows += layer.key_heads * layer.conv_channels + layer.value_heads * (2 * layer.value_dim + gates)
+            elif layer and layer.latent:
+                in_latent += layer.latent.parameters(self.hidden_size, self.num_heads)
+            elif layer:
+                heads = (2 + self.family.gated_attention) * self.num_heads
                 rows += (heads + 2 * layer.num_kv_heads * (layer.kv_source is None)) * layer.head_dim
-        return rows * self.hidden_size + self.expert_parameters
+        return rows * self.hidden_size + in_latent + self.expert_parameters

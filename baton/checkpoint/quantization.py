@@ -1,4 +1,4 @@
-"""The FP8 layouts that Baton reads, as a config.json describes them."""
+"""The weight formats that Baton reads, as a config.json describes them."""
 
 from dataclasses import dataclass
 
@@ -19,6 +19,10 @@ class Fp8Config:
     """Whether the checkpoint was made for FP8 activations too."""
 
 
+def is_mxfp4(raw: Fields) -> bool:
+    return bool(get(raw, "quantization_config", dict, {}).get("quant_method") == "mxfp4")
+
+
 def parse_quantization(raw: Fields) -> Fp8Config | None:
     settings = get(raw, "quantization_config", dict, {}) or get(raw, "compression_config", dict, {})
     if not settings:
@@ -26,7 +30,7 @@ def parse_quantization(raw: Fields) -> Fp8Config | None:
     method = settings.get("quant_method")
     require_supported("quantization", method, ("fp8", "compressed-tensors"))
     if method == "fp8":
-        require_supported("FP8 format", get(settings, "fmt", str, "e4m3"), ["e4m3"])
+        require_supported("FP8 format", get(settings, "fmt", str, "e4m3"), ["e4m3", "float8_e4m3fn"])
         return Fp8Config(_block(settings, "weight_block_size"))
     return _parse_compressed_tensors(settings)
 

@@ -1,8 +1,9 @@
 """The architectures that Baton serves. It names their code without importing it, so that it needs no torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
-from baton.checkpoint.fields import Fields, get, require_supported
+from baton.checkpoint.fields import Fields, get
 
 SILU, GELU = ("silu", "swish"), ("gelu_new", "gelu_pytorch_tanh")
 
@@ -20,6 +21,16 @@ class Family:
     fits_float16: bool = True
     """Its activations stay within that type's range."""
 
+    mixer: Literal["delta_net", "mamba2", "short_conv"] | None = None
+    """What its recurrent layers are."""
+    sigmoid_routing: bool = False
+    mtp: str | None = None
+    """The class of its checkpoints' MTP head, in `baton.models.heads.mtp`."""
+
+
+_QWEN3_5 = Family("", "qwen3_5.Qwen3_5", partial_rotary=True, gated_attention=True, mixer="delta_net", mtp="QwenMtp")
+_DEEPSEEK = Family("", "deepseek_v3.DeepseekV3", sigmoid_routing=True, mtp="DeepseekMtp")
+_LFM2 = Family("", "lfm2.Lfm2", mixer="short_conv", sigmoid_routing=True)
 
 FAMILIES = {
     "LlamaForCausalLM": Family("llama", "llama.Llama"),
@@ -27,11 +38,11 @@ FAMILIES = {
     "Qwen2ForCausalLM": Family("qwen2", "qwen2.Qwen2"),
     "Qwen3ForCausalLM": Family("qwen3", "qwen3.Qwen3"),
     "Qwen3MoeForCausalLM": Family("qwen3_moe", "qwen3.Qwen3"),
-    "Qwen3NextForCausalLM": Family("qwen3_next", "qwen3_next.Qwen3Next", SILU, True, True),
-    "Qwen3_5ForCausalLM": Family("qwen3_5_text", "qwen3_5.Qwen3_5", SILU, True, True),
-    "Qwen3_5ForConditionalGeneration": Family("qwen3_5", "qwen3_5.Qwen3_5", SILU, True, True),
-    "Qwen3_5MoeForCausalLM": Family("qwen3_5_moe_text", "qwen3_5.Qwen3_5", SILU, True, True),
-    "Qwen3_5MoeForConditionalGeneration": Family("qwen3_5_moe", "qwen3_5.Qwen3_5", SILU, True, True),
+    "Qwen3NextForCausalLM": replace(_QWEN3_5, model_type="qwen3_next", model="qwen3_next.Qwen3Next"),
+    "Qwen3_5ForCausalLM": replace(_QWEN3_5, model_type="qwen3_5_text"),
+    "Qwen3_5ForConditionalGeneration": replace(_QWEN3_5, model_type="qwen3_5"),
+    "Qwen3_5MoeForCausalLM": replace(_QWEN3_5, model_type="qwen3_5_moe_text"),
+    "Qwen3_5MoeForConditionalGeneration": replace(_QWEN3_5, model_type="qwen3_5_moe"),
     "Gemma3ForCausalLM": Family("gemma3_text", "gemma3.Gemma3", GELU, fits_float16=False),
     "Gemma3ForConditionalGeneration": Family("gemma3", "gemma3.Gemma3", GELU, fits_float16=False),
     "Gemma4ForCausalLM": Family("gemma4_text", "gemma4.Gemma4", GELU),
@@ -39,12 +50,28 @@ FAMILIES = {
     "Gemma4UnifiedForCausalLM": Family("gemma4_unified_text", "gemma4.Gemma4", GELU),
     "Gemma4UnifiedForConditionalGeneration": Family("gemma4_unified", "gemma4.Gemma4", GELU),
     "GPT2LMHeadModel": Family("gpt2", "gpt2.Gpt2", GELU),
+    "DeepseekV3ForCausalLM": replace(_DEEPSEEK, model_type="deepseek_v3"),
+    "Kimi_K25ForConditionalGeneration": replace(_DEEPSEEK, model_type="kimi_k25"),
+    "Glm4MoeLiteForCausalLM": replace(_DEEPSEEK, model_type="glm4_moe_lite"),
+    "DeepseekV32ForCausalLM": replace(_DEEPSEEK, model_type="deepseek_v32", model="deepseek_v32.DeepseekV32"),
+    "GlmMoeDsaForCausalLM": replace(_DEEPSEEK, model_type="glm_moe_dsa", model="deepseek_v32.GlmMoeDsa"),
+    "Glm4MoeForCausalLM": replace(_DEEPSEEK, model_type="glm4_moe", model="glm4_moe.Glm4Moe", partial_rotary=True),
+    "MiniMaxM2ForCausalLM": Family("minimax_m2", "minimax_m2.MiniMaxM2", partial_rotary=True, sigmoid_routing=True),
+    "MixtralForCausalLM": Family("mixtral", "mixtral.Mixtral"),
+    "GptOssForCausalLM": Family("gpt_oss", "gpt_oss.GptOss", fits_float16=False),
+    "NemotronHForCausalLM": Family(
+        "nemotron_h", "nemotron_h.NemotronH", ("relu2",), mixer="mamba2", sigmoid_routing=True, mtp="NemotronMtp"
+    ),
+    "Lfm2ForCausalLM": replace(_LFM2, model_type="lfm2"),
+    "Lfm2MoeForCausalLM": replace(_LFM2, model_type="lfm2_moe"),
+    "Lfm2VlForConditionalGeneration": replace(_LFM2, model_type="lfm2_vl"),
 }
+_HUB_NAMES = {"KimiK25ForConditionalGeneration": "Kimi_K25ForConditionalGeneration"}
 
 
-def find_architecture(raw: Fields) -> str:
+def find_architecture(raw: Fields) -> str | None:
     """As in Transformers, `model_type` decides. `architectures` serves where that is missing or is not one of these."""
     by_type = next((name for name, family in FAMILIES.items() if family.model_type == raw.get("model_type")), None)
-    named = (get(raw, "architectures", list, []) or [by_type])[0]
-    require_supported("architecture", named, FAMILIES)
-    return str(by_type or named)
+    named = str((get(raw, "architectures", list, []) or [by_type])[0])
+    named = _HUB_NAMES.get(named, named)
+    return (by_type or named) if named in FAMILIES else None

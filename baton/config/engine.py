@@ -50,6 +50,9 @@ class ModelChoice:
     """Fields that replace those of config.json, as JSON. Give the router and its workers the same."""
     download_dir: str | None = field(default=None, kw_only=True)
     """The folder in which hub models are kept. By default, the Hugging Face cache."""
+    model_impl: Literal["auto", "vllm", "transformers"] = field(default="auto", kw_only=True)
+    """Whose code runs the model. With auto it is Baton's own where Baton has the family, and otherwise Transformers'.
+    vllm allows only Baton's own."""
 
     def __post_init__(self) -> None:
         for name in ("model", "revision", "tokenizer", "tokenizer_revision", "download_dir"):
@@ -58,6 +61,8 @@ class ModelChoice:
                 raise BatonError(f"{flag(name)} must be {kind}, not {value!r:.40}.")
         if not (self.hf_overrides is None or is_json_object(self.hf_overrides)):
             raise BatonError("--hf-overrides must be a dict of config.json's fields, with values that JSON can hold.")
+        if self.model_impl not in ("auto", "vllm", "transformers"):
+            raise BatonError(f"--model-impl must be one of auto, vllm, transformers, not {self.model_impl!r:.40}.")
         names = dict.fromkeys(filter(None, as_tuple(self.served_model_name)))
         object.__setattr__(self, "served_model_name", tuple(names))
 

@@ -51,7 +51,7 @@ NO_EFFECT = {
     "Baton chooses its own kernels": """
         attention-backend= attention-config= moe-backend= linear-backend= kernel-config= enable-flashinfer-autotune
         disable-cascade-attn mamba-backend= mamba-ssu-algorithm= gdn-prefill-backend= kda-prefill-backend=
-        model-impl= additional-config= performance-mode=""",
+        additional-config= performance-mode=""",
     "Baton chooses its own CUDA graphs, and --enforce-eager turns them off": """
         compilation-config= optimization-level= max-cudagraph-capture-size= cudagraph-capture-sizes=...
         cuda-graph-sizes=... max-seq-len-to-capture=""",

@@ -57,8 +57,32 @@ class SlidingWindowSpec(AttentionSpec):
 
 
 @dataclass(frozen=True)
+class LatentSpec:
+    """MLA's one vector for each token, from which every head's key and value follow. Every rank holds it whole."""
+
+    rank: int
+    rope_dim: int
+    """The part of the key that turns, which follows the latent."""
+    index_dim: int = 0
+    """Of a sparse indexer's key, if the layer has an indexer."""
+
+    def parts(self, kv_dtype: str) -> tuple[PartSpec, ...]:
+        widths = {"latent": self.rank + self.rope_dim, "index": self.index_dim}
+        return tuple(PartSpec(name, 1, 1, (BLOCK_SIZE, width), kv_dtype) for name, width in widths.items() if width)
+
+    def for_rank(self, split: Split) -> Self:
+        return self
+
+    def first_needed(self, position: int, block_size: int = BLOCK_SIZE) -> int:
+        return 0
+
+
+@dataclass(frozen=True)
 class RecurrentSpec:
-    """A gated delta net's state. A block holds all of it, as it was after some prefix."""
+    """A short convolution's last inputs, and a matrix for each value head. A block holds them as after some prefix.
+
+    In Mamba2 a key head is a group, and its C, B and x are the query, key and values. A convolution alone has no keys.
+    """
 
     key_heads: int
     value_heads: int
@@ -73,10 +97,9 @@ class RecurrentSpec:
 
     def parts(self, kv_dtype: str) -> tuple[PartSpec, ...]:
         # Rounding errors would add up from token to token, so these are float32 whatever the KV is.
-        return (
-            PartSpec("conv", 1, self.key_heads, (self.conv_width - 1, self.conv_channels), "float32"),
-            PartSpec("state", 1, self.value_heads, (self.key_dim, self.value_dim), "float32"),
-        )
+        conv = PartSpec("conv", 1, self.key_heads, (self.conv_width - 1, self.conv_channels), "float32")
+        state = PartSpec("state", 1, self.value_heads, (self.key_dim, self.value_dim), "float32")
+        return (conv, state) if self.key_dim else (conv,)
 
     def for_rank(self, split: Split) -> Self:
         return replace(self, key_heads=self.key_heads // split.tensor, value_heads=self.value_heads // split.tensor)
@@ -85,7 +108,11 @@ class RecurrentSpec:
         return max(0, position // block_size - 1)
 
 
-CacheSpec = AttentionSpec | RecurrentSpec
+CacheSpec = AttentionSpec | LatentSpec | RecurrentSpec
+
+
+def keeps_every_token(spec: CacheSpec) -> bool:
+    return not isinstance(spec, SlidingWindowSpec | RecurrentSpec)
 
 
 @dataclass(frozen=True)
@@ -106,6 +133,6 @@ class CacheGroup:
 
 def group_layers(specs: Sequence[CacheSpec | None]) -> tuple[CacheGroup, ...]:
     """Full attention first, then windows, then states. A layer with no spec reads another layer's cache."""
-    kinds = [AttentionSpec, SlidingWindowSpec, RecurrentSpec]
+    kinds = [AttentionSpec, LatentSpec, SlidingWindowSpec, RecurrentSpec]
     distinct = sorted(dict.fromkeys(filter(None, specs)), key=lambda spec: kinds.index(type(spec)))
     return tuple(CacheGroup(spec, tuple(i for i, each in enumerate(specs) if each == spec)) for spec in distinct)

@@ -55,6 +55,7 @@ class Inputs:
         tokens, rows, self._tables = limits.tokens, limits.sequences, range(len(specs))
         self._paged = [table for table, spec in enumerate(specs) if not isinstance(spec, RecurrentSpec)]
         logit_rows = rows + min(tokens, MAX_EXTRA_ROWS)
+        paged, states = rows * math.ceil(limits.max_len / BLOCK_SIZE), rows + logit_rows
         self._first_uploaded = 2 * math.ceil(rows / 2)
         fields = {
             "tokens": (torch.int64, self._first_uploaded + tokens),
@@ -64,9 +65,8 @@ class Inputs:
             **dict.fromkeys(["temperature", "top_p", "min_p"], (torch.float32, logit_rows)),
             **{f"slots {table}": (torch.int64, tokens) for table in self._tables},
             **{f"table_starts {table}": (torch.int64, rows + 1) for table in self._tables},
-            **{f"states {table}": (torch.int32, 2 * rows) for table in self._tables if table not in self._paged},
-            # Every attention group's, one after another. It is last, since most of it is unused.
-            "block_tables": (torch.int32, len(self._paged) * rows * math.ceil(limits.max_len / BLOCK_SIZE)),
+            # Every group's, one after another. It is last, since most of it is unused.
+            "block_tables": (torch.int32, sum(paged if table in self._paged else states for table in self._tables)),
         }
         sizes = [math.ceil(count * dtype.itemsize / _ALIGNMENT) * _ALIGNMENT for dtype, count in fields.values()]
         *offsets, size = accumulate(sizes, initial=0)
@@ -114,8 +114,8 @@ class Inputs:
             starts=fields["starts"][: sequences + 1],
             tables=[
                 BlockTables(
-                    fields["block_tables" if table in self._paged else f"states {table}"],
-                    fields[f"table_starts {table}"][:sequences],
+                    fields["block_tables"],
+                    fields[f"table_starts {table}"][: sequences + 1],
                     fields[f"slots {table}"][:tokens],
                 )
                 for table in self._tables
@@ -165,15 +165,14 @@ class Inputs:
         indices, places = np.divmod(arrays["positions"][: arrays["starts"][rows]], BLOCK_SIZE)
         for table in self._tables:
             each = [chunk.sequence.tables[table].ids for chunk in chunks]
-            joined = np.frombuffer(b"".join(each), np.int32)
-            if table not in self._paged:
-                arrays[f"states {table}"][: 2 * rows] = joined
-                continue
-            starts = arrays[f"table_starts {table}"]
+            if table not in self._paged:  # it may have had room for more drafts than there are
+                each = [ids[: 2 + len(chunk.drafts)] for ids, chunk in zip(each, chunks, strict=True)]
+            joined, starts = np.frombuffer(b"".join(each), np.int32), arrays[f"table_starts {table}"]
             starts[: rows + 1] = list(accumulate(map(len, each), initial=end))
             arrays["block_tables"][end : (end := end + len(joined))] = joined
-            blocks = arrays["block_tables"][starts[:rows].repeat(counts) + indices]
-            arrays[f"slots {table}"][: len(places)] = blocks * np.int64(BLOCK_SIZE) + places
+            if table in self._paged:
+                blocks = arrays["block_tables"][starts[:rows].repeat(counts) + indices]
+                arrays[f"slots {table}"][: len(places)] = blocks * np.int64(BLOCK_SIZE) + places
         return end * torch.int32.itemsize
 
 
@@ -215,5 +214,6 @@ def filler(length: int, cache: KVCache, params: SamplingParams | None = None, dr
     request = Request(id=0, token_ids=[0] * length, prompt_len=length, params=params or SamplingParams(temperature=0))
     sequence, blocks = Sequence(request, [0] * length), math.ceil((length + drafts) / BLOCK_SIZE)
     for spec, spare in zip(cache.table_specs, cache.spare_blocks, strict=True):
-        sequence.tables.append(BlockTable(array("i", [spare] * (2 if isinstance(spec, RecurrentSpec) else blocks))))
+        count = 2 + drafts if isinstance(spec, RecurrentSpec) else blocks
+        sequence.tables.append(BlockTable(array("i", [spare] * count)))
     return Chunk(sequence, 0, length, samples=params is not None, drafts=[0] * drafts)

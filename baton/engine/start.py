@@ -12,7 +12,6 @@ import torch
 
 from baton.checkpoint.files import Checkpoint
 from baton.checkpoint.grammar import GrammarCompiler
-from baton.checkpoint.registry import FAMILIES
 from baton.checkpoint.speculative import Speculation, open_speculation
 from baton.config.engine import EngineConfig
 from baton.config.profiler import parse_profiler_config
@@ -88,7 +87,7 @@ def start_engine(
     model, device = checkpoint.config, device or open_device(config.device)
     moves_kv = store is not NO_STORE or peers is not None
     config = settle_defaults(config, model.dtype, device.info if isinstance(device, Gpu) else None)
-    if config.device == "cuda" and config.dtype == "float16" and not FAMILIES[model.architecture].fits_float16:
+    if config.device == "cuda" and config.dtype == "float16" and not model.family.fits_float16:
         raise BatonError(f"{model.architecture} overflows in float16; pass --dtype bfloat16 or float32.")
     model.check_split(config.split)
     speculation = open_speculation(config, checkpoint)
@@ -238,6 +237,6 @@ def _within(checkpoint: Checkpoint, longest: int) -> Checkpoint:
     shape = checkpoint.config
     return (
         replace(checkpoint, config=replace(shape, max_len=min(shape.max_len, longest)))
-        if shape.has_rope
+        if not shape.has_learned_positions
         else checkpoint
     )

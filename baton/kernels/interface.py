@@ -12,10 +12,12 @@ from typing import Any, Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from baton.checkpoint.experts_config import ExpertActivation, SigmoidRouting
 from baton.checkpoint.model_config import WHOLE_CONTEXT
 from baton.core.cache_spec import AttentionSpec, CacheSpec
-from baton.kernels.recurrent import DeltaNetWeights
-from baton.kernels.weight import Weight
+from baton.kernels.latent import IndexerWeights, LatentWeights, Selection
+from baton.kernels.recurrent import DeltaNetWeights, Mamba2Weights, ShortConvWeights
+from baton.kernels.weight import Expert, Weight
 
 Activations = Any
 """A backend's own array type, with + and *. On a CPU it is numpy's: tensors would take a tenth of a decode step."""
@@ -28,17 +30,33 @@ Linear = Callable[[Activations], Activations]
 AddNorm = Callable[[Activations, Activations], Activations]
 """Called with (residual, update): adds the update to the residual in place, and returns the sum's norm."""
 
-Experts = Callable[[Activations, Activations, Activations], Activations]
-"""Called with (x, chosen, shares), as `Ops.top_k` gives them: the sum of each token's experts, times their shares."""
+Router = Callable[[Activations], tuple[Activations, Activations]]
+"""From hidden states to each token's experts and their shares. The best comes first, and in a tie the lowest."""
+
+
+class Experts(Protocol):
+    def __call__(self, x: Activations, chosen: Activations, shares: Activations, /) -> Activations:
+        """The sum of each token's experts, times their shares. `chosen` has the type that a router gives it.
+
+        An index equal to the count of experts stands for one on another rank. It adds nothing, and costs no product.
+        """
+
+    def stacks(self) -> list[Tensor]:
+        """The memory of all the weights, as uint8 [experts, bytes]. Copying a row of each replaces an expert."""
 
 
 @dataclass(frozen=True, eq=False)
 class BlockTables:
-    """One cache group's. For recurrent state a sequence has two blocks: the one to read, and the one to write."""
+    """One cache group's.
+
+    For recurrent state, a sequence's table is the block to read, and then n blocks to write: they get the states after
+    its last n tokens. With drafts, n is the count of all its tokens, and otherwise it is 1.
+    """
 
     blocks: Tensor
     """Every sequence's table, one after another. It alone is int32; a batch's other tensors are int64."""
     starts: Tensor
+    """Sequence `s` has the entries from `starts[s]` up to `starts[s + 1]`, unless it has no tokens."""
     slots: Tensor
     """Where each token's KV goes: its block times the block size, plus its place in the block."""
 
@@ -122,6 +140,8 @@ class AttentionOptions:
     """Unless it is 0, a score becomes soft_cap * tanh(score / soft_cap)."""
     sinks: Activations | None = None
     """A `table` with one more score for each head's softmax, which weighs no value."""
+    first: int = 0
+    """0 or 1. A position before it is seen only by its own token. An MTP head has nothing at position 0."""
 
 
 class AttentionBackend(Protocol):
@@ -147,6 +167,23 @@ DeltaNet = Callable[[Activations, Activations, LayerCache, Batch], Activations]
 """Called with the projections (qkvz, ba): all of a gated delta net that comes before its output projection.
 
 A row of `qkvz` has each key head's `conv_channels`, and then every z. A row of `ba` has every b, and then every a.
+"""
+
+Mixer = Callable[[Activations, LayerCache, Batch], Activations]
+"""All of a recurrent layer between its input and output projections. It may overwrite its input."""
+
+LatentAttention = Callable[[Activations, Activations, LayerCache, Batch, Selection | None], Activations]
+"""Called with (q, kv). It norms and stores the latents, turns `rope_dim` elements, and returns each head's result.
+
+A row of `q` has each head's `nope_dim` and then its `rope_dim`. One of `kv` has the latent and then `rope_dim`. Either
+may be some columns of a wider array, and may be overwritten. With a selection, a token sees only those positions.
+"""
+
+Indexer = Callable[[Activations, Activations, Activations, LayerCache, Batch], Selection]
+"""Called with (q, k, weights), which may be columns of a wider array. It norms, turns and stores the keys.
+
+A position's score is the sum over the heads of weight * relu(q . k). A token gets the `top_k` best of those up to its
+own, and in a tie the earliest.
 """
 
 
@@ -194,11 +231,17 @@ class Ops(Protocol):
     def gelu_linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
         """A linear layer and then GELU."""
 
+    def relu2_linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
+        """A linear layer and then the square of a ReLU."""
+
+    def sigmoid_router(self, weight: Tensor, bias: Tensor, routing: SigmoidRouting) -> Router:
+        """`weight` gives the logits, which are not rounded to 16 bits."""
+
     def top_k(self, logits: Activations, count: int, normalize: bool) -> tuple[Activations, Activations]:
         """Each row's largest, the lowest index first in a tie, and their shares of a softmax over all or them."""
 
-    def experts(self, weights: Iterable[tuple[Weight, Weight]], count: int, activation: Activation = "silu") -> Experts:
-        """Gated MLPs, given one at a time as (gate and up, down), all stored alike."""
+    def experts(self, weights: Iterable[Expert], count: int, activation: ExpertActivation = "silu") -> Experts:
+        """MLPs, given one at a time, and all stored alike."""
 
     def embedding(self, weight: Tensor) -> Embedding: ...
 
@@ -213,6 +256,16 @@ class Ops(Protocol):
         """RMSNorm in place on each of a row's first heads. `weight` is [those heads, head_dim]."""
 
     def delta_net(self, weights: DeltaNetWeights) -> DeltaNet: ...
+
+    def mamba2(self, weights: Mamba2Weights) -> Mixer:
+        """A row has each key head's `conv_channels`, then every z, and then every dt."""
+
+    def short_conv(self, weights: ShortConvWeights) -> Mixer:
+        """A row has every b, then every c, and then every x. The result is c * conv(b * x)."""
+
+    def latent_attention(self, weights: LatentWeights) -> LatentAttention: ...
+
+    def indexer(self, weights: IndexerWeights) -> Indexer: ...
 
     def make_pool(self, spec: CacheSpec, layers: int, blocks: int, dtype: torch.dtype) -> TensorPool: ...
 
@@ -233,8 +286,12 @@ class Ops(Protocol):
         """Held by the calling thread around a forward pass or a sample."""
 
 
-def with_batch(kernel: Callable[..., Activations]) -> DeltaNet:
-    """A delta net kernel takes plain tensors."""
-    return lambda qkvz, ba, cache, batch: kernel(
-        qkvz, ba, cache.pool, cache.layer, batch.starts, batch.positions, batch.tables[cache.table].blocks
-    )
+def with_batch(kernel: Callable[..., Activations]) -> Callable[..., Activations]:
+    """A recurrent kernel takes its projections, and then the pool, the layer's place and plain tensors."""
+
+    def run(*arguments: Any) -> Activations:
+        *projections, cache, batch = arguments
+        table = batch.tables[cache.table]
+        return kernel(*projections, cache.pool, cache.layer, batch.starts, batch.positions, table.blocks, table.starts)
+
+    return run

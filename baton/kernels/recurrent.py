@@ -1,4 +1,4 @@
-"""What every backend's gated delta net takes: a layer's weights, and the pool of recurrent states."""
+"""What every backend's recurrent mixers take: a layer's weights, and the pool of recurrent states."""
 
 import math
 from collections.abc import Sequence
@@ -31,15 +31,47 @@ class DeltaNetWeights:
     eps: float
 
 
+@dataclass(frozen=True)
+class Mamba2Weights:
+    """On the CPU, in any float type."""
+
+    spec: RecurrentSpec
+    """This rank's."""
+    conv: Tensor
+    """[key_heads, conv_width, conv_channels]. The last tap multiplies the current token."""
+    conv_bias: Tensor
+    """[key_heads, conv_channels]"""
+    a_log: Tensor
+    """[value_heads]"""
+    dt_bias: Tensor
+    """[value_heads]"""
+    dt_limit: tuple[float, float]
+    skip: Tensor
+    """[value_heads], the paper's D."""
+    norm: Tensor
+    """[value_heads * value_dim]. The values of one key head are normed together."""
+    eps: float
+
+
+@dataclass(frozen=True)
+class ShortConvWeights:
+    """As Mamba2's first three."""
+
+    spec: RecurrentSpec
+    conv: Tensor
+    conv_bias: Tensor
+
+
 class StatePool:
     """`conv` is [block, layer, key head, past token, channel], with the oldest token first.
 
-    `state` is [block, layer, value head, key_dim, value_dim]. Both are float32.
+    `state` is [block, layer, value head, key_dim, value_dim]. Both are float32. Without keys, it is empty.
     """
 
     def __init__(self, spec: RecurrentSpec, layers: int, blocks: int, device: torch.device | str) -> None:
         self._parts = [_zeros((blocks, *part.shape(layers)), torch.device(device)) for part in spec.parts("float32")]
-        self.conv, self.state = (part[:, 0] for part in self._parts)
+        self.conv = self._parts[0][:, 0]
+        self.state = self._parts[1][:, 0] if spec.key_dim else self.conv.new_empty(0)
 
     def gather(self, blocks: Tensor, into: list[Tensor] | None = None) -> list[Tensor]:
         """A copy of each part, as [len(blocks), *part.shape(layers)]. `blocks` is on the pool's device."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from baton.checkpoint.model_config import ModelConfig
-from baton.checkpoint.registry import FAMILIES, SILU
+from baton.checkpoint.registry import SILU
 from baton.core.cache_spec import BLOCK_SIZE, AttentionSpec, RecurrentSpec
 from baton.core.errors import first_line
 from baton.core.parallel import Split
@@ -45,7 +45,12 @@ class Share(NamedTuple):
 
 def kernels_of(model: ModelConfig) -> list[str]:
     """The trials that this model needs. GPT-2's norms and activation run in plain torch."""
-    needed = {"linear": True, "norm": model.has_rope, "gated_linear": model.has_rope, "experts": model.experts}
+    needed = {
+        "linear": True,
+        "norm": not model.has_learned_positions,
+        "gated_linear": not model.has_learned_positions,
+        "experts": model.experts,
+    }
     needed |= {"delta_net": model.is_recurrent, "attention": True, "sample": True}
     return [name for name, is_needed in needed.items() if is_needed]
 
@@ -74,7 +79,7 @@ def make_batch(tables: Tensor, spans: list[tuple[int, int]], device: torch.devic
     positions = torch.cat([torch.arange(start, end) for start, end in spans])
     slots = tables[rows, (positions // BLOCK_SIZE).clamp(max=tables.shape[1] - 1)] * BLOCK_SIZE + positions % BLOCK_SIZE
     starts = torch.tensor([0] + [end - start for start, end in spans]).cumsum(0).to(device)
-    own = tables.flatten().int(), torch.arange(len(spans)) * tables.shape[1], slots
+    own = tables.flatten().int(), torch.arange(len(spans) + 1) * tables.shape[1], slots
     positions = positions.to(device)
     return Batch(positions * 0, positions, starts, [BlockTables(*(each.to(device) for each in own))], starts[1:] - 1)
 
@@ -94,7 +99,7 @@ class _Trials:
         self._heads = len(self.split.share(self.model.num_heads))
         layers = self.model.attention.values()
         self._kinds = {(len(self.split.kv_heads(each.num_kv_heads)), each.head_dim): each for each in layers}
-        self._activation: Activation = "silu" if FAMILIES[self.model.architecture].activations == SILU else "gelu"
+        self._activation: Activation = "silu" if self.model.family.activations == SILU else "gelu"
 
     def norm(self) -> Iterator[Tensor]:
         model = self.model

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from baton.checkpoint.model_config import ExpertsConfig
+from baton.checkpoint.experts_config import ExpertsConfig
 from baton.core.errors import BatonError
 from baton.kernels.interface import Activation, Activations, Experts, Linear
-from baton.kernels.weight import Weight, storage_of
+from baton.kernels.weight import Expert, Weight, storage_of
 from baton.layers.builder import LayerBuilder
 
 
@@ -25,7 +25,7 @@ class GatedMlp:
 def load_experts(build: LayerBuilder, name: str, config: ExpertsConfig, activation: Activation = "silu") -> Experts:
     """Each rank holds a slice of every expert. Which of them a token goes to is the family's choice."""
 
-    def each_expert() -> Iterator[tuple[Weight, Weight]]:
+    def each_expert() -> Iterator[Expert]:
         size, storages = config.intermediate_size, set()
         for expert in (f"{name}.{index}" for index in range(config.count)):
             gate_up, _ = _gate_and_up(build, expert, size, bias=False)
@@ -33,7 +33,7 @@ def load_experts(build: LayerBuilder, name: str, config: ExpertsConfig, activati
             storages.add((storage_of(gate_up), storage_of(down)))
             if len(storages) > 1:
                 raise BatonError(f"{expert} is stored unlike {name}.0; a layer's experts must share types and scaling.")
-            yield gate_up, down
+            yield Expert(gate_up, down)
 
     return build.ops.experts(each_expert(), config.count, activation)
 

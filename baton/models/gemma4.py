@@ -6,8 +6,8 @@ an embedding of its own, and let their last layers read earlier ones' KV.
 
 import torch
 
+from baton.checkpoint.experts_config import ExpertsConfig
 from baton.checkpoint.fields import get_optional
-from baton.checkpoint.model_config import ExpertsConfig
 from baton.kernels.interface import Activations, Batch
 from baton.layers.attention import Attention, Caches
 from baton.layers.builder import LayerBuilder
@@ -34,7 +34,7 @@ class Gemma4Layer:
         )
         self.post_attention_norm = build.rms_norm(f"{name}.post_attention_layernorm")
         self.mlp_norm = build.add_rms_norm(f"{name}.pre_feedforward_layernorm")
-        self.mlp = build.all_reduced(GatedMlp(build, f"{name}.mlp", config.dense_mlp_size(index), "gelu"))
+        self.mlp = build.all_reduced(GatedMlp(build, f"{name}.mlp", config.mlp_sizes[index], "gelu"))
         self.experts = _Experts(build, name, config.experts) if config.experts else None
         self.post_mlp_norm = build.rms_norm(f"{name}.post_feedforward_layernorm")
         self.input_gate = (

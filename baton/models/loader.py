@@ -3,7 +3,6 @@
 from importlib import import_module
 
 from baton.checkpoint.files import Checkpoint
-from baton.checkpoint.registry import FAMILIES
 from baton.kernels.interface import Ops
 from baton.layers.builder import LayerBuilder
 from baton.layers.parallel import ALONE, Collectives
@@ -13,7 +12,7 @@ from baton.models.causal_lm import CausalLM
 
 
 def load_model(checkpoint: Checkpoint, ops: Ops, collectives: Collectives = ALONE, *, dummy: bool = False) -> CausalLM:
-    module, _, name = FAMILIES[checkpoint.config.architecture].model.partition(".")
+    module, _, name = checkpoint.config.family.model.rpartition(".")
     family: type[CausalLM] = getattr(import_module(f"baton.models.{module}"), name)
     return family(make_builder(checkpoint, ops, collectives, dummy=dummy))
 

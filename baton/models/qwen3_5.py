@@ -39,7 +39,7 @@ class Qwen3_5Layer:
 
 
 def _make_mlp(build: LayerBuilder, name: str, index: int) -> Linear:
-    experts, size = build.config.experts, build.config.dense_mlp_size(index)
+    experts, size = build.config.experts, build.config.mlp_sizes[index]
     if not (experts and index in experts.layers):
         return GatedMlp(build, name, size)
     routed = softmax_routed(build, name, experts)

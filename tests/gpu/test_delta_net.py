@@ -5,7 +5,7 @@ import torch
 
 from baton.core.cache_spec import RecurrentSpec
 from baton.kernels.cuda.delta_net import TritonDeltaNet
-from baton.kernels.reference.delta_net import ReferenceDeltaNet
+from baton.kernels.reference.recurrent import ReferenceDeltaNet
 from baton.kernels.self_check import TOLERANCES
 from tests.support.delta_net import (
     LAYER,

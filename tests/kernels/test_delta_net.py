@@ -12,7 +12,7 @@ from baton.core.cache_spec import RecurrentSpec
 from baton.kernels.cpu.delta_net import CpuDeltaNet
 from baton.kernels.cpu.target import IS_X86
 from baton.kernels.recurrent import DeltaNetWeights, StatePool
-from baton.kernels.reference.delta_net import ReferenceDeltaNet
+from baton.kernels.reference.recurrent import ReferenceDeltaNet
 from tests.support.delta_net import (
     LAYER,
     check_delta_net,

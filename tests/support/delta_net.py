@@ -5,7 +5,7 @@ from itertools import accumulate
 import torch
 
 from baton.kernels.recurrent import DeltaNetWeights, StatePool
-from baton.kernels.reference.delta_net import ReferenceDeltaNet
+from baton.kernels.reference.recurrent import ReferenceDeltaNet
 
 LAYERS, LAYER, BLOCKS = 2, 1, 9
 # A sequence is (first position, tokens, source block, target block). Block 0 becomes a checkpoint, and 8 stays unused.

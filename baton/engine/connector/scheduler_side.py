@@ -6,7 +6,7 @@ from collections.abc import Sequence as Items
 from dataclasses import dataclass
 from typing import Protocol
 
-from baton.core.cache_spec import AttentionSpec
+from baton.core.cache_spec import keeps_every_token
 from baton.core.request import Source
 from baton.engine.connector.io_thread import Job
 from baton.engine.connector.meta import ConnectorMeta, Load, Transfer
@@ -155,7 +155,7 @@ class SchedulerConnector:
     def _chain(self, group: int, hashes: list[bytes]) -> Chain:
         """Each group after the first has a namespace of its own."""
         spec, namespace = self._kv_cache.specs[group], f"{self._namespace}_{group}" if group else self._namespace
-        needed = None if type(spec) is AttentionSpec else _FAR - spec.first_needed(_FAR * self._size, self._size)
+        needed = None if keeps_every_token(spec) else _FAR - spec.first_needed(_FAR * self._size, self._size)
         return Chain(namespace, hashes, self._block_bytes[group] + MAX_HEADER_BYTES, needed)
 
 

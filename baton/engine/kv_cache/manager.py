@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 from collections.abc import Sequence as Items
 
-from baton.core.cache_spec import AttentionSpec, CacheSpec
+from baton.core.cache_spec import CacheSpec, keeps_every_token
 from baton.core.hashing import extend_block_hashes
 from baton.engine.kv_cache.block_pool import Ticks
 from baton.engine.kv_cache.groups import PoolConfig, StateManager, make_manager
@@ -37,7 +37,7 @@ class KVCacheManager:
         self.groups = [make_manager(pool, block_size, self.ticks, caching=caching) for pool in pools]
         self.specs, self.block_size = [pool.spec for pool in pools], block_size
         self._caching, self._turn_ends = caching, turn_ends
-        self._has_checkpoints = any(type(spec) is not AttentionSpec for spec in self.specs)
+        self._has_checkpoints = not all(map(keeps_every_token, self.specs))
         self._states = [index for index, group in enumerate(self.groups) if isinstance(group, StateManager)]
         self.has_states = bool(self._states)
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from baton.checkpoint.files import Checkpoint
 from baton.checkpoint.model_config import WHOLE_CONTEXT
+from baton.checkpoint.registry import FAMILIES
 from baton.checkpoint.rope_config import RopeConfig
 from baton.config.engine import EngineConfig
 from baton.core.cache_spec import BLOCK_SIZE
@@ -36,7 +37,7 @@ def kv_namespace(checkpoint: Checkpoint, config: EngineConfig, head: Checkpoint 
         "sizes": [model.vocab_size, model.hidden_size, model.intermediate_size, model.num_layers],
         "heads": [model.num_heads, first.num_kv_heads, first.head_dim],
         "biases": [
-            bool(model.settings.get(key, checkpoint.raw_config.get(key))) or not model.has_rope
+            bool(model.settings.get(key, checkpoint.raw_config.get(key))) or model.has_learned_positions
             for key in ("attention_bias", "mlp_bias")
         ],
         "norm_eps": model.norm_eps,
@@ -45,7 +46,13 @@ def kv_namespace(checkpoint: Checkpoint, config: EngineConfig, head: Checkpoint 
     }
     if sliding := [index for index, layer in model.attention.items() if layer.window < WHOLE_CONTEXT]:
         identity["window"] = [model.attention[sliding[0]].window, sliding]
-    if model.architecture not in _PLAIN or (first.rope and first.rope.partial_rotary_factor < 1):
+    if model.family is not FAMILIES.get(model.architecture):
+        identity["model_impl"] = "transformers"
+    if (
+        "model_impl" in identity
+        or model.architecture not in _PLAIN
+        or (first.rope and first.rope.partial_rotary_factor < 1)
+    ):
         text = checkpoint.raw_config.get("text_config") or checkpoint.raw_config
         identity["config"] = json.dumps({key: text[key] for key in text.keys() - _NO_BEARING}, sort_keys=True)
     if experts := model.experts:

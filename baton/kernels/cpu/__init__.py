@@ -92,7 +92,7 @@ class CpuOps:
             inputs = [(gate_up, 2)] if activation == "silu" else [(gate_up[half], 1) for half in _halves(gate_up)]
             return tuple(pack_weight(weight, None, parts, dots=self._dots) for weight, parts in [*inputs, (down, 1)])
 
-        return PackedExperts((pack(*expert) for expert in weights), count, self._threads, self._share)
+        return PackedExperts((pack(*expert[:2]) for expert in weights), count, self._threads, self._share)
 
     def embedding(self, weight: Tensor) -> Embedding:
         return self._matrix(weight, None)

@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from baton.core.cache_spec import CacheSpec, RecurrentSpec
+from baton.checkpoint.experts_config import ExpertActivation, SigmoidRouting
+from baton.core.cache_spec import CacheSpec, LatentSpec, RecurrentSpec
 from baton.kernels.interface import (
     Activation,
     AddNorm,
@@ -19,20 +19,24 @@ from baton.kernels.interface import (
     Embedding,
     Experts,
     FusedLayers,
+    Indexer,
+    LatentAttention,
     Linear,
+    Mixer,
     Penalties,
+    Router,
     Sampling,
     TensorPool,
     with_batch,
 )
-from baton.kernels.recurrent import DeltaNetWeights, StatePool
+from baton.kernels.latent import IndexerWeights, LatentWeights
+from baton.kernels.recurrent import DeltaNetWeights, Mamba2Weights, ShortConvWeights, StatePool
 from baton.kernels.reference.attention import ReferenceAttention
-from baton.kernels.reference.delta_net import ReferenceDeltaNet
-from baton.kernels.reference.experts import mix_experts, top_k
+from baton.kernels.reference.experts import GATES, ReferenceExperts, activate, sigmoid_top_k, top_k
+from baton.kernels.reference.latent import LatentPool, ReferenceIndexer, ReferenceLatentAttention
+from baton.kernels.reference.recurrent import ReferenceDeltaNet, ReferenceMamba2, ReferenceShortConv
 from baton.kernels.reference.sampling import penalize, sample
-from baton.kernels.weight import Weight, dequantize
-
-_ACTIVATIONS: dict[str, Linear] = {"silu": functional.silu, "gelu": partial(functional.gelu, approximate="tanh")}
+from baton.kernels.weight import Expert, Weight, dequantize
 
 
 class ReferenceOps:
@@ -69,24 +73,25 @@ class ReferenceOps:
 
     def gated_linear(self, weight: Weight, bias: Tensor | None = None, activation: Activation = "silu") -> Linear:
         both = self.linear(weight, bias)
-
-        def gated(x: Tensor) -> Tensor:
-            gate, up = both(x).chunk(2, dim=-1)
-            result: Tensor = _ACTIVATIONS[activation](gate) * up
-            return result
-
-        return gated
+        return lambda x: activate(both(x), activation)
 
     def gelu_linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
         linear = self.linear(weight, bias)
-        return lambda x: _ACTIVATIONS["gelu"](linear(x))
+        return lambda x: GATES["gelu"](linear(x))
+
+    def relu2_linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
+        linear = self.linear(weight, bias)
+        return lambda x: activate(linear(x), "relu2")
+
+    def sigmoid_router(self, weight: Tensor, bias: Tensor, routing: SigmoidRouting) -> Router:
+        gate, shift = self.table(weight.float()), self.table(bias.float())
+        return lambda x: sigmoid_top_k(functional.linear(x.float(), gate), shift, routing)
 
     def top_k(self, logits: Tensor, count: int, normalize: bool) -> tuple[Tensor, Tensor]:
         return top_k(logits, count, normalize)
 
-    def experts(self, weights: Iterable[tuple[Weight, Weight]], count: int, activation: Activation = "silu") -> Experts:
-        mlps = [(self.gated_linear(up, None, activation), self.linear(down)) for up, down in weights]
-        return partial(mix_experts, mlps)
+    def experts(self, weights: Iterable[Expert], count: int, activation: ExpertActivation = "silu") -> Experts:
+        return ReferenceExperts(weights, count, activation, self.device, self.dtype)
 
     def embedding(self, weight: Tensor) -> Embedding:
         return _Matrix(self.from_torch(weight), None)
@@ -116,7 +121,21 @@ class ReferenceOps:
     def delta_net(self, weights: DeltaNetWeights) -> DeltaNet:
         return with_batch(ReferenceDeltaNet(weights, self.device))
 
+    def mamba2(self, weights: Mamba2Weights) -> Mixer:
+        return with_batch(ReferenceMamba2(weights, self.device))
+
+    def short_conv(self, weights: ShortConvWeights) -> Mixer:
+        return with_batch(ReferenceShortConv(weights, self.device))
+
+    def latent_attention(self, weights: LatentWeights) -> LatentAttention:
+        return ReferenceLatentAttention(weights, self.device)
+
+    def indexer(self, weights: IndexerWeights) -> Indexer:
+        return ReferenceIndexer(weights, self.device)
+
     def make_pool(self, spec: CacheSpec, layers: int, blocks: int, dtype: torch.dtype) -> TensorPool:
+        if isinstance(spec, LatentSpec):
+            return LatentPool(spec, layers, blocks, dtype, self.device)
         if isinstance(spec, RecurrentSpec):
             return StatePool(spec, layers, blocks, self.device)
         return self.attention.make_pool(spec, layers, blocks, dtype)

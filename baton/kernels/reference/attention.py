@@ -45,14 +45,14 @@ class ReferenceAttention:
             stored[:, :, tables.slots] = torch.stack([keys, values]).clamp(-largest, largest).to(stored.dtype)
 
         results = []
-        for table_start, (start, end) in zip(tables.starts.tolist(), pairwise(batch.starts.tolist()), strict=True):
+        for table_start, (start, end) in zip(tables.starts.tolist(), pairwise(batch.starts.tolist()), strict=False):
             positions = batch.positions[start:end, None]
             oldest = max(0, int(positions[0]) - options.window + 1)
             context = torch.arange(oldest, int(positions[-1]) + 1, device=q.device)
             slots = tables.blocks[table_start + context // BLOCK_SIZE] * BLOCK_SIZE + context % BLOCK_SIZE
             keys, values = stored[:, :, slots].float().repeat_interleave(options.heads // stored.shape[1], dim=1)
-            visible = (context <= positions) & (context > positions - options.window)
-            results.append(_weights(queries[:, start:end] @ keys.mT, visible, options) @ values)
+            seen = visible(context, positions, options.first) & (context > positions - options.window)
+            results.append(_weights(queries[:, start:end] @ keys.mT, seen, options) @ values)
         return torch.cat(results, dim=1).transpose(0, 1).flatten(1).to(q.dtype)
 
     def forward_with_rope(
@@ -60,22 +60,26 @@ class ReferenceAttention:
     ) -> Tensor:
         heads = torch.unflatten(qkv.float(), 1, (-1, cache.pool.spec.head_dim))
         q, k, v = heads.tensor_split([options.heads, (options.heads + heads.shape[1]) // 2], dim=1)
-        q, k = (_rotate(part, rotary[batch.positions, None]) for part in (q, k))
+        q, k = (rotate(part, rotary[batch.positions, None]) for part in (q, k))
         return self.forward(q.flatten(1), k.flatten(1), v.flatten(1), cache, batch, options).to(qkv.dtype)
 
 
-def _weights(products: Tensor, visible: Tensor, options: AttentionOptions) -> Tensor:
+def visible(context: Tensor, positions: Tensor, first: int) -> Tensor:
+    return (context <= positions) & (context >= positions.clamp(max=first))
+
+
+def _weights(products: Tensor, seen: Tensor, options: AttentionOptions) -> Tensor:
     scores = products * options.scale
     if options.soft_cap:
         scores = (scores / options.soft_cap).tanh() * options.soft_cap
-    scores = scores.masked_fill(~visible, -torch.inf)
+    scores = scores.masked_fill(~seen, -torch.inf)
     if options.sinks is None:
         return scores.softmax(-1)
     sinks = options.sinks[:, None, None].expand(*scores.shape[:2], 1)
     return torch.cat([scores, sinks], dim=-1).softmax(-1)[..., :-1]
 
 
-def _rotate(heads: Tensor, angles: Tensor) -> Tensor:
+def rotate(heads: Tensor, angles: Tensor) -> Tensor:
     cos, sin = angles.chunk(2, dim=-1)
     first, second, rest = heads.tensor_split([cos.shape[-1], angles.shape[-1]], dim=-1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)

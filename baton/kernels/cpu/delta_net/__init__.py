@@ -16,10 +16,18 @@ class CpuDeltaNet:
         self._weights = _padded(weights.conv), rates, _padded(weights.norm), weights.eps
 
     def __call__(
-        self, qkvz: Array, ba: Array, pool: StatePool, layer: int, starts: Tensor, positions: Tensor, slots: Tensor
+        self,
+        qkvz: Array,
+        ba: Array,
+        pool: StatePool,
+        layer: int,
+        starts: Tensor,
+        positions: Tensor,
+        blocks: Tensor,
+        table_starts: Tensor,
     ) -> Array:
         out = np.empty((len(qkvz), *self._heads), np.float32)
-        batch = starts.numpy(), positions.numpy(), slots.numpy()
+        batch = starts.numpy(), positions.numpy(), blocks[table_starts[0] :].numpy()
         delta_net(qkvz, ba, self._weights, pool.conv.numpy(), pool.state.numpy(), layer, batch, out, self._threads)
         return out.reshape(len(qkvz), -1)
 
