@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from baton.checkpoint.model_config import ExpertsConfig
+from baton.checkpoint.experts_config import ExpertsConfig
 from baton.kernels.cpu import CpuOps
 from baton.kernels.reference import ReferenceOps
 from tests.support.kernels import check_every_fp8_value, check_experts, random_weight
@@ -43,14 +43,18 @@ def test_every_fp8_value_is_widened_exactly():
 def test_experts(threads, storage, normalize):
     ops = CpuOps(threads)
     ops._threads = threads  # work is shared out for that many, however few cores there are
-    check_experts(ops, REFERENCE, storage, ExpertsConfig(7, 3, 70, normalize, ()), 45, [1, 2, 9, 150], 2e-5)
+    check_experts(
+        ops, REFERENCE, storage, ExpertsConfig(7, 3, 45, 70, "silu", normalize, None, ()), 45, [1, 2, 9, 150], 2e-5
+    )
 
 
 @pytest.mark.parametrize("storage", [torch.float32, 16], ids=str)
 def test_gelu_gates_alone_and_in_experts(storage):
     weight, bias, x = random_weight(166, 37, storage), torch.randn(166), torch.randn(9, 37)
     assert_close(OPS.gated_linear(weight, bias, "gelu")(x.numpy()), REFERENCE.gated_linear(weight, bias, "gelu")(x))
-    check_experts(OPS, REFERENCE, storage, ExpertsConfig(7, 3, 70, True, ()), 45, [1, 40], 2e-5, "gelu")
+    check_experts(
+        OPS, REFERENCE, storage, ExpertsConfig(7, 3, 45, 70, "silu", True, None, ()), 45, [1, 40], 2e-5, "gelu"
+    )
 
 
 def test_gelu_over_the_whole_range():

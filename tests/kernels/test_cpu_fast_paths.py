@@ -5,7 +5,8 @@ from functools import partial
 import pytest
 import torch
 
-from baton.checkpoint.model_config import WHOLE_CONTEXT, ExpertsConfig
+from baton.checkpoint.experts_config import ExpertsConfig
+from baton.checkpoint.model_config import WHOLE_CONTEXT
 from baton.core.cache_spec import AttentionSpec
 from baton.kernels.cpu import CpuOps, layers
 from baton.kernels.cpu.sharing import SharedArrays
@@ -55,7 +56,9 @@ def test_attention_at_odd_and_even_lengths_in_dirty_blocks(heads, kv_heads, head
 
 
 def test_experts():
-    check_experts(ROUNDING, REFERENCE, torch.bfloat16, ExpertsConfig(7, 3, 70, True, ()), 46, [1, 9, 150], 0.02)
+    check_experts(
+        ROUNDING, REFERENCE, torch.bfloat16, ExpertsConfig(7, 3, 46, 70, "silu", True, None, ()), 46, [1, 9, 150], 0.02
+    )
 
 
 def make_layer(ops, storage, rotary, *, head_norm=False, inner=96):

@@ -6,7 +6,7 @@ import torch
 
 from baton.kernels.interface import AttentionOptions, LayerCache, Sampling
 from baton.kernels.self_check import make_batch
-from baton.kernels.weight import FP8, Fp8Weight
+from baton.kernels.weight import FP8, MXFP4_GROUP, Expert, Fp8Weight, Mxfp4Weight
 
 SAMPLING_CASES = [
     {"temperature": 0},
@@ -36,7 +36,7 @@ def attention_steps(lengths):
 
 
 def check_attention(
-    ops, reference, dtype, heads, spec, window, steps, tolerance, turning=None, soft_cap=0, sinks=False
+    ops, reference, dtype, heads, spec, window, steps, tolerance, turning=None, soft_cap=0, sinks=False, first=0
 ):
     """Outputs and stored blocks, in a pool whose blocks are shuffled and start full of NaN.
 
@@ -54,7 +54,7 @@ def check_attention(
 
     def attend(backend, pool, x, batch):
         options = AttentionOptions(
-            heads, spec.head_dim**-0.5, window, soft_cap, backend.table(sink_scores) if sinks else None
+            heads, spec.head_dim**-0.5, window, soft_cap, backend.table(sink_scores) if sinks else None, first
         )
         inputs = backend.from_torch(x.clone()), backend.table(rotary)
         return backend.to_torch(backend.attention.forward_with_rope(*inputs, LayerCache(pool, 1, 0), batch, options))
@@ -75,21 +75,29 @@ def check_attention(
 
 
 def random_weight(rows, columns, storage):
-    """`storage` is a type, or for FP8 the columns in a group."""
+    """`storage` is a type, "mxfp4", or for FP8 the columns in a group."""
+    if storage == "mxfp4":
+        scales = 125 - columns.bit_length() // 2 + torch.randint(2, (rows, columns // MXFP4_GROUP))
+        return Mxfp4Weight(torch.randint(256, (rows, columns // 2), dtype=torch.uint8), scales.to(torch.uint8))
     if isinstance(storage, torch.dtype):
         return (torch.randn(rows, columns) / columns**0.5).to(storage)
     scales = (0.5 + torch.rand(rows, -(-columns // storage))) / (100 * columns**0.5)
     return Fp8Weight((100 * torch.randn(rows, columns)).clamp(-448, 448).to(FP8), scales, storage)
 
 
-def check_experts(ops, reference, storage, config, hidden, token_counts, tolerance, activation="silu"):
+def random_expert(storage, hidden, inner, activation="silu", biases=False):
+    shapes = (inner if activation == "relu2" else 2 * inner, hidden), (hidden, inner)
+    matrices = [random_weight(*shape, storage) for shape in shapes]
+    return Expert(*matrices, *(torch.randn(len(matrix)) for matrix in matrices if biases))
+
+
+def check_experts(ops, reference, storage, config, hidden, token_counts, tolerance, activation="silu", biases=False):
     """The last expert is never chosen and is all NaN, so a result that used it would show."""
-    inner = config.intermediate_size
     weights = [
-        (random_weight(2 * inner, hidden, storage), random_weight(hidden, inner, storage)) for _ in range(config.count)
+        random_expert(storage, hidden, config.intermediate_size, activation, biases) for _ in range(config.count)
     ]
-    for weight in weights[-1]:
-        (weight if isinstance(weight, torch.Tensor) else weight.scales).fill_(torch.nan)
+    for weight in weights[-1][:2]:
+        (weight if isinstance(weight, torch.Tensor) else weight.scales).fill_(255 if storage == "mxfp4" else torch.nan)
 
     def routed(backend):
         experts = backend.experts(iter(weights), config.count, activation)
