@@ -129,6 +129,11 @@ class ModelConfig:
         return range(*self._stage_bounds(split.pipeline)[split.stage : split.stage + 2])
 
     def check_split(self, split: Split) -> None:
+        if split.ranks > 1 and not self.family.splits:
+            raise BatonError(
+                f"{self.architecture} runs through Transformers' code, which needs --tensor-parallel-size 1 and "
+                "--pipeline-parallel-size 1."
+            )
         kv_heads = sorted({each.num_kv_heads for each in self.attention.values()})
         key_heads = sorted({layer.key_heads for layer in self.layers if isinstance(layer, RecurrentSpec)})
 

@@ -26,6 +26,10 @@ class Family:
     sigmoid_routing: bool = False
     mtp: str | None = None
     """The class of its checkpoints' MTP head, in `baton.models.heads.mtp`."""
+    graphs: bool = True
+    """Its forward pass can be captured in a CUDA graph."""
+    splits: bool = True
+    """It can be split over ranks."""
 
 
 _QWEN3_5 = Family("", "qwen3_5.Qwen3_5", partial_rotary=True, gated_attention=True, mixer="delta_net", mtp="QwenMtp")

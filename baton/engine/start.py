@@ -213,7 +213,7 @@ def load_rank(
 
     runner, proposer = make_runner(capacity.pool_sizes, capacity.max_len), None
     # Reference kernels read values on the host, and stages wait for each other. A graph can do neither.
-    graphs = bool(gpu) and not (config.enforce_eager or failed or config.split.pipeline > 1)
+    graphs = bool(gpu) and shape.family.graphs and not (config.enforce_eager or failed or config.split.pipeline > 1)
     log.info("Warming up (slow the first time)")
     with phase("Warmed up"):
         runner.warm_up()
