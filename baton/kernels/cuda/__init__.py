@@ -9,15 +9,25 @@ from collections.abc import Collection, Iterable
 import torch
 from torch import Tensor
 
-from baton.kernels.cuda.delta_net import TritonDeltaNet
 from baton.kernels.cuda.elementwise import add_norm, head_norm
 from baton.kernels.cuda.experts import TritonExperts, top_k
 from baton.kernels.cuda.linear import TritonLinear, place
 from baton.kernels.cuda.paged_kv import TritonAttention
+from baton.kernels.cuda.recurrent import TritonDeltaNet, TritonMamba2, TritonShortConv
 from baton.kernels.cuda.sampling import penalize, sample
 from baton.kernels.device import Gpu
-from baton.kernels.interface import Activation, AddNorm, DeltaNet, Experts, Linear, Penalties, Sampling, with_batch
-from baton.kernels.recurrent import DeltaNetWeights
+from baton.kernels.interface import (
+    Activation,
+    AddNorm,
+    DeltaNet,
+    Experts,
+    Linear,
+    Mixer,
+    Penalties,
+    Sampling,
+    with_batch,
+)
+from baton.kernels.recurrent import DeltaNetWeights, Mamba2Weights, ShortConvWeights
 from baton.kernels.reference import ReferenceOps
 from baton.kernels.weight import Weight
 
@@ -69,6 +79,16 @@ class TritonOps(ReferenceOps):
         if "delta_net" in self._without:
             return super().delta_net(weights)
         return with_batch(TritonDeltaNet(weights, self._gpu))
+
+    def mamba2(self, weights: Mamba2Weights) -> Mixer:
+        if "mamba2" in self._without:
+            return super().mamba2(weights)
+        return with_batch(TritonMamba2(weights, self._gpu))
+
+    def short_conv(self, weights: ShortConvWeights) -> Mixer:
+        if "short_conv" in self._without:
+            return super().short_conv(weights)
+        return with_batch(TritonShortConv(weights, self._gpu))
 
     def penalize(self, logits: Tensor, penalties: Penalties) -> None:
         (super().penalize if "sample" in self._without else penalize)(logits, penalties)

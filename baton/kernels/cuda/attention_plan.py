@@ -31,7 +31,7 @@ class Division(NamedTuple):
 
 def plan_attention(batch: Batch, tables: BlockTables, division: Division) -> Tensor:
     """A row for each program's job. The first `parts` are for tiles that are split, and spare ones have no tokens."""
-    tokens, sequences = len(batch.positions), len(tables.starts)
+    tokens, sequences = len(batch.positions), len(batch.starts) - 1
     tiles = min(sequences, tokens // division.shortest)
     tiles += tokens // division.tile_tokens if division.longest > division.tile_tokens else 0
     jobs = batch.starts.new_zeros(division.parts + tiles, _FIELDS.value, dtype=torch.int32)

@@ -46,7 +46,7 @@ class TritonExperts:
         w8a8: bool,
     ) -> None:
         self._count, self._activation, self._gpu_info, self._w8a8 = count, activation, gpu.info, w8a8
-        for index, (gate_up, down) in enumerate(weights):
+        for index, (gate_up, down, *_) in enumerate(weights):
             if index == 0:
                 self._gate_up, self._down = (_room(each, count, gpu.torch_device, dtype) for each in (gate_up, down))
             for stack, matrix in ((self._gate_up, gate_up), (self._down, down)):

@@ -58,7 +58,7 @@ class TritonAttention:
                 plans[division] = plan_attention(batch, tables, division)
             return plans[division]
 
-        launches = choose_launches(group, dim, keys.itemsize, gpu_info, decode=len(qkv) == len(tables.starts))
+        launches = choose_launches(group, dim, keys.itemsize, gpu_info, decode=len(qkv) < len(batch.starts))
         return paged_attention(qkv, keys, values, tables.blocks, options, launches, plan, gpu_info)
 
 

@@ -1,22 +1,26 @@
-"""The delta rule for prompts, in the chunked form of Yang et al.'s "Gated Delta Networks" (the UT transform).
+"""A prompt's state, in the chunked form of Yang et al.'s "Gated Delta Networks" (the UT transform).
 
 In a chunk, let g be each token's decay since the chunk began, and D[i, j] = g[i] / g[j] for j <= i. With
     T = inverse(I + strictly_lower(beta * D * K K')) * beta'  and  P = D * Q K',
 the updates are U = T (V - g * K S), the outputs g * Q S + P U, and the next state g[-1] * S + K' (D[-1] * U).
 T and P need no state, so one kernel finds them for all chunks at once, and only the second goes from chunk to chunk.
+
+Mamba2's updates are just U = dt * V. It has no T, and needs only the second kernel, which then finds P itself.
 """
 
 import triton
 import triton.language as tl
 
 from baton.kernels.cuda.common import product
-from baton.kernels.cuda.delta_net.elementwise import find_states, l2_norm, load_gates, load_inputs, silu
+from baton.kernels.cuda.recurrent.conv import convolve
+from baton.kernels.cuda.recurrent.elementwise import SKIP, l2_norm, load_gates, silu
+from baton.kernels.cuda.recurrent.tables import BATCH, find_chunk, find_state, read_sequence
 
 # A decay this strong already leaves nothing, and larger logarithms would cost their running sum its precision.
 _LEAST_LOG_DECAY = tl.constexpr(-20.0)
 
 
-@triton.jit(do_not_specialize=["starts", "positions", "slots", "layer", "layers", "sequences"])
+@triton.jit(do_not_specialize=[*BATCH, "sequences"])
 def delta_prepare(
     qkvz: tl.tensor,
     ba: tl.tensor,
@@ -28,7 +32,8 @@ def delta_prepare(
     logs: tl.tensor,
     starts: tl.tensor,
     positions: tl.tensor,
-    slots: tl.tensor,
+    blocks: tl.tensor,
+    table_starts: tl.tensor,
     layer: tl.int32,
     layers: tl.int32,
     sequences: tl.int32,
@@ -37,20 +42,23 @@ def delta_prepare(
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     KEY_SPAN: tl.constexpr,
+    GATE_ROW: tl.constexpr,
+    DELTA: tl.constexpr,
     VALUE_SPAN: tl.constexpr,
+    ROW: tl.constexpr,
     TAPS: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
     """One key head of one chunk: q, k and v into `mixed`, T and P into `matrices`, and log g into `logs`."""
     HEADS: tl.constexpr = KEY_HEADS * GROUP
     CHANNELS: tl.constexpr = 2 * KEY_DIM + GROUP * VALUE_DIM
-    ROW: tl.constexpr = KEY_HEADS * CHANNELS + HEADS * VALUE_DIM
     dtype: tl.constexpr = mixed.dtype.element_ty
-    sequence, first, count = _locate(tl.program_id(0), starts, sequences, CHUNK)
-    head, start = tl.program_id(1), tl.load(starts + sequence)
-    if (count == 0) | (tl.load(starts + sequence + 1) - start == 1):
+    sequence, first, count = find_chunk(tl.program_id(0), starts, sequences, CHUNK)
+    start, _, table, _, is_stream = read_sequence(starts, table_starts, sequence)
+    if (count == 0) | is_stream:
         return
-    source, _ = find_states(slots, sequence, layer, layers, head, KEY_HEADS)
+    head = tl.program_id(1)
+    source = find_state(blocks + table, layer, layers, head, KEY_HEADS)
     new, past = qkvz + start * ROW + head * CHANNELS, pasts + source * (TAPS - 1) * CHANNELS
     has_past, own_taps = tl.load(positions + start) > 0, taps + head * TAPS * CHANNELS
     each = tl.arange(0, CHUNK)
@@ -59,25 +67,24 @@ def delta_prepare(
 
     dims = tl.arange(0, KEY_SPAN)[None, :]
     in_dim, is_row = dims < KEY_DIM, rows < count
-    q = _convolve(new, past, has_past, own_taps, local, is_row, dims, in_dim, ROW, CHANNELS, TAPS)
-    q = (l2_norm(q) * KEY_DIM**-0.5).to(dtype)
+    q = convolve(new, past, has_past, own_taps, local, is_row, dims, in_dim, ROW, CHANNELS, TAPS)
+    q = (l2_norm(silu(q)) * KEY_DIM**-0.5).to(dtype)
     tl.store(mixed_at + dims, q, is_row & in_dim)
-    k = _convolve(new, past, has_past, own_taps, local, is_row, KEY_DIM + dims, in_dim, ROW, CHANNELS, TAPS)
-    k = l2_norm(k).to(dtype)
+    k = convolve(new, past, has_past, own_taps, local, is_row, KEY_DIM + dims, in_dim, ROW, CHANNELS, TAPS)
+    k = l2_norm(silu(k)).to(dtype)
     tl.store(mixed_at + KEY_DIM + dims, k, is_row & in_dim)
     for member in range(GROUP):
         channels = 2 * KEY_DIM + member * VALUE_DIM + tl.arange(0, VALUE_SPAN)[None, :]
         is_value = tl.arange(0, VALUE_SPAN)[None, :] < VALUE_DIM
-        v = _convolve(new, past, has_past, own_taps, local, is_row, channels, is_value, ROW, CHANNELS, TAPS)
-        tl.store(mixed_at + channels, v.to(dtype), is_row & is_value)
+        v = convolve(new, past, has_past, own_taps, local, is_row, channels, is_value, ROW, CHANNELS, TAPS)
+        tl.store(mixed_at + channels, silu(v).to(dtype), is_row & is_value)
 
     scores, overlaps = product(q, tl.trans(k)), product(k, tl.trans(k))
     for member in range(GROUP):
         own = head * GROUP + member
-        beta, log_decay = load_gates(ba + tokens * 2 * HEADS + own, rates + own, exists, HEADS)
-        log_g = tl.cumsum(tl.maximum(log_decay, _LEAST_LOG_DECAY), 0)
+        beta, log_decay = load_gates(ba + tokens * GATE_ROW + own, rates + own, exists, HEADS, DELTA)
+        log_g, fade = _decays(log_decay, CHUNK)
         tl.store(logs + tokens * HEADS + own, log_g, exists)
-        fade = tl.exp(tl.where(columns <= rows, log_g[:, None] - log_g[None, :], float("-inf")))
         at = matrices + (tokens[:, None] * HEADS + own) * 2 * CHUNK + columns
         tl.store(at + CHUNK, (scores * fade).to(dtype), is_row)
         # No element passes 1 by much, so float16 serves bfloat16 too, with three more bits.
@@ -86,40 +93,10 @@ def delta_prepare(
 
 
 @triton.jit
-def _locate(tile: tl.tensor, starts: tl.tensor, sequences: tl.tensor, TOKENS: tl.constexpr) -> tl.tuple:
-    """The tile's sequence, first token and token count. Sequence s has tiles from starts[s] // TOKENS + s on."""
-    begun = tl.zeros([256], tl.int32)
-    for base in range(0, sequences, 256):
-        each = base + tl.arange(0, 256)
-        first_tiles = tl.load(starts + each, each < sequences, 0).to(tl.int32) // TOKENS + each
-        begun += ((each < sequences) & (first_tiles <= tile)).to(tl.int32)
-    sequence = tl.sum(begun) - 1
-    start = tl.load(starts + sequence)
-    first_token = start + (tile - start // TOKENS - sequence) * TOKENS
-    left = tl.maximum(tl.load(starts + sequence + 1) - first_token, 0)
-    return sequence, first_token, tl.minimum(left, TOKENS).to(tl.int32)
-
-
-@triton.jit
-def _convolve(
-    new: tl.tensor,
-    past: tl.tensor,
-    has_past: tl.tensor,
-    taps: tl.tensor,
-    tokens: tl.tensor,
-    is_token: tl.tensor,
-    channels: tl.tensor,
-    is_channel: tl.tensor,
-    ROW: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    TAPS: tl.constexpr,
-) -> tl.tensor:
-    total = tl.zeros([tokens.shape[0], channels.shape[1]], tl.float32)
-    for tap in range(TAPS):
-        earlier = tokens + tap - (TAPS - 1)
-        x = load_inputs(new, past, has_past, earlier, channels, is_token & is_channel, ROW, CHANNELS, TAPS)
-        total += x * tl.load(taps + tap * CHANNELS + channels, is_channel, 0.0)
-    return silu(total)
+def _decays(log_decay: tl.tensor, CHUNK: tl.constexpr) -> tl.tuple:
+    """log g and D."""
+    each, log_g = tl.arange(0, CHUNK), tl.cumsum(tl.maximum(log_decay, _LEAST_LOG_DECAY), 0)
+    return log_g, tl.exp(tl.where(each[None, :] <= each[:, None], log_g[:, None] - log_g[None, :], float("-inf")))
 
 
 @triton.jit
@@ -139,16 +116,19 @@ def _invert(lower: tl.tensor, rows: tl.tensor, columns: tl.tensor, SIZE: tl.cons
     return inverse
 
 
-@triton.jit(do_not_specialize=["starts", "positions", "slots", "layer", "layers"])
-def delta_scan(
+@triton.jit(do_not_specialize=BATCH)
+def scan_prompts(
     mixed: tl.tensor,
+    gates: tl.tensor,
+    rates: tl.tensor,
     matrices: tl.tensor,
     logs: tl.tensor,
     states: tl.tensor,
     out: tl.tensor,
     starts: tl.tensor,
     positions: tl.tensor,
-    slots: tl.tensor,
+    blocks: tl.tensor,
+    table_starts: tl.tensor,
     layer: tl.int32,
     layers: tl.int32,
     KEY_HEADS: tl.constexpr,
@@ -156,6 +136,8 @@ def delta_scan(
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     KEY_SPAN: tl.constexpr,
+    GATE_ROW: tl.constexpr,
+    DELTA: tl.constexpr,
     COLUMNS: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
@@ -163,13 +145,11 @@ def delta_scan(
     HEADS: tl.constexpr = KEY_HEADS * GROUP
     CHANNELS: tl.constexpr = 2 * KEY_DIM + GROUP * VALUE_DIM
     dtype: tl.constexpr = mixed.dtype.element_ty
-    head, sequence = tl.program_id(1), tl.program_id(2)
-    start = tl.load(starts + sequence)
-    length = (tl.load(starts + sequence + 1) - start).to(tl.int32)
-    if length <= 1:
+    start, length, table, _, is_stream = read_sequence(starts, table_starts, tl.program_id(2))
+    if (length == 0) | is_stream:
         return
-    source, target = find_states(slots, sequence, layer, layers, head, HEADS)
-    each, dims = tl.arange(0, CHUNK), tl.arange(0, KEY_SPAN)
+    head, each, dims = tl.program_id(1), tl.arange(0, CHUNK), tl.arange(0, KEY_SPAN)
+    source = find_state(blocks + table, layer, layers, head, HEADS)
     columns = (tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     cells, is_cell = dims[:, None] * VALUE_DIM + columns, (dims < KEY_DIM)[:, None] & (columns < VALUE_DIM)
     state = tl.load(states + source * KEY_DIM * VALUE_DIM + cells, is_cell & (tl.load(positions + start) > 0), 0.0)
@@ -180,15 +160,25 @@ def delta_scan(
         mixed_at, own = mixed + (tokens * KEY_HEADS + head // GROUP) * CHANNELS, tokens * HEADS + head
         q, k = tl.load(mixed_at + dims[None, :], is_key, 0.0), tl.load(mixed_at + KEY_DIM + dims[None, :], is_key, 0.0)
         v = tl.load(mixed_at + 2 * KEY_DIM + head % GROUP * VALUE_DIM + columns, is_value, 0.0).to(tl.float32)
-        matrix_at = matrices + own * 2 * CHUNK + each[None, :]
-        transform, scores = tl.load(matrix_at, exists, 0.0), tl.load(matrix_at + CHUNK, exists, 0.0)
-        log_g = tl.load(logs + own, exists, 0.0)
-        log_last = tl.load(logs + (start + tl.minimum(done + CHUNK, length) - 1) * HEADS + head)
+        rounded = state.to(dtype)
+        if DELTA:
+            matrix_at = matrices + own * 2 * CHUNK + each[None, :]
+            transform, scores = tl.load(matrix_at, exists, 0.0), tl.load(matrix_at + CHUNK, exists, 0.0)
+            log_g = tl.load(logs + own, exists, 0.0)
+            log_last = tl.load(logs + (start + tl.minimum(done + CHUNK, length) - 1) * HEADS + head)
+            updates = product(transform, (v - tl.exp(log_g) * product(k, rounded)).to(dtype))
+        else:
+            gate_at, is_token = gates + (start + done + each) * GATE_ROW + head, done + each < length
+            dt, log_decay = load_gates(gate_at, rates + head, is_token, HEADS, DELTA)
+            falling, fade = _decays(tl.where(is_token, log_decay, 0.0), CHUNK)
+            log_g, log_last = falling[:, None], tl.min(falling)
+            updates, scores = dt[:, None] * v, (product(q, tl.trans(k)) * fade).to(dtype)
 
-        rounded, g = state.to(dtype), tl.exp(log_g)
-        updates = product(transform, (v - g * product(k, rounded)).to(dtype))
-        result = g * product(q, rounded) + product(scores, updates.to(dtype))
+        result = tl.exp(log_g) * product(q, rounded) + product(scores, updates.to(dtype))
+        if not DELTA:
+            result += tl.load(rates + SKIP * HEADS + head) * v
         tl.store(out + own * VALUE_DIM + columns, result.to(dtype), is_value)
         state = state * tl.exp(log_last) + product(tl.trans(k), (updates * tl.exp(log_last - log_g)).to(dtype))
+    target = find_state(blocks + table + 1, layer, layers, head, HEADS)
     tl.debug_barrier()  # several threads may hold one element, and all must read before any writes
     tl.store(states + target * KEY_DIM * VALUE_DIM + cells, state, is_cell)
