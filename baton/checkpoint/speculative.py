@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import partial
 
-from baton.checkpoint.fields import Fields, get
+from baton.checkpoint.fields import Fields, get, require_supported
 from baton.checkpoint.files import Checkpoint, open_checkpoint
 from baton.checkpoint.model_config import ModelConfig
 from baton.checkpoint.parse import parse_model_config
@@ -24,12 +24,11 @@ def open_speculation(engine: EngineConfig, target: Checkpoint) -> Speculation | 
         return None
     try:
         config = parse_speculative_config(engine.speculative_config)
-        if target.config.is_recurrent:
-            raise BatonError(
-                f"it is not supported for {target.config.architecture}, whose state cannot be rolled back."
-            )
         if config.method == "ngram":
             return Speculation(config, None)
+        if config.method == "mtp":
+            _require_one_stage(engine, config)
+            return Speculation(config, replace(target, config=_mtp_shape(target)))
         # Looked at before any weights are downloaded.
         find = partial(
             open_checkpoint, ModelChoice(config.model, revision=config.revision, download_dir=target.download_dir)
@@ -38,11 +37,33 @@ def open_speculation(engine: EngineConfig, target: Checkpoint) -> Speculation | 
         parse = partial(_shape, config.method, target.config)
         if config.method == "draft_model":
             _check_vocabulary(find(weights=False), target)
-        elif engine.pipeline_parallel_size > 1:
-            raise BatonError(f"{config.method} needs --pipeline-parallel-size 1.")
+        else:
+            _require_one_stage(engine, config)
         return Speculation(config, find(weights=not engine.dummy_weights, parse=parse))
     except BatonError as error:
         raise BatonError(f"--speculative-config: {error}") from error
+
+
+def _require_one_stage(engine: EngineConfig, config: SpeculativeConfig) -> None:
+    if engine.pipeline_parallel_size > 1:
+        raise BatonError(f"{config.method} needs --pipeline-parallel-size 1.")
+
+
+def _mtp_shape(target: Checkpoint) -> ModelConfig:
+    """The model's first attention and its last MLP, which in Nemotron-H are a layer each."""
+    model, text = target.config, get(target.raw_config, "text_config", dict, target.raw_config)
+    if not model.family.mtp or 0 in (text.get("num_nextn_predict_layers"), text.get("mtp_num_hidden_layers")):
+        raise BatonError(f"this {model.architecture} has no MTP head that Baton can use; choose another method.")
+    kinds = model.settings.get("mtp_layers_block_type") or ["full_attention"]
+    require_supported("MTP head", kinds, [["full_attention"], ["full_attention", "moe"]])
+    attention, experts = next(iter(model.attention.values())), model.experts
+    mlp_size = model.mlp_sizes[experts.layers[-1] if experts and experts.layers else -1]
+    return replace(
+        model,
+        layers=(attention, None)[: len(kinds)],
+        mlp_sizes=(0, mlp_size)[-len(kinds) :],
+        experts=experts and replace(experts, layers=(len(kinds) - 1,)),
+    )
 
 
 def _method_of(draft: Checkpoint) -> str:
@@ -66,7 +87,7 @@ def _shape(method: str, target: ModelConfig, raw: Fields) -> ModelConfig:
             raise BatonError(f"{draft.architecture} cannot draft, since its state cannot be rolled back.")
         return draft
     if method == "medusa":  # its tensors tell the rest
-        return replace(target, layers=(), experts=None, fp8=None)
+        return replace(target, layers=(), experts=None, fp8=None, mxfp4=False)
     # A head's layer is Llama's, whatever its target is.
     as_llama = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "layer_types": None}
     head = parse_model_config(get(raw, "transformer_layer_config", dict, raw) | as_llama)

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
+from baton.config.eplb import EplbConfig, parse_eplb_config
 from baton.config.profiler import parse_profiler_config
 from baton.config.speculative import parse_speculative_config
 from baton.config.values import as_tuple, is_json_object
@@ -118,6 +119,12 @@ class EngineConfig:
     """Split every layer over this many devices. On a CPU, a device is a process."""
     pipeline_parallel_size: int = 1
     """Split the layers into this many stages, each with its own devices."""
+    enable_expert_parallel: bool = False
+    """Give each tensor-parallel rank some of the experts whole, in place of a slice of every one."""
+    enable_eplb: bool = False
+    """With expert parallelism, move experts between the ranks to even out their measured load."""
+    eplb_config: dict[str, Any] | None = None
+    """How that is done, as JSON: `{"num_redundant_experts": 8, "step_interval": 3000}`."""
     nnodes: int = 1
     """How many hosts one worker's devices are spread over."""
     node_rank: int = 0
@@ -151,6 +158,10 @@ class EngineConfig:
                 parse_speculative_config(self.speculative_config)
         except BatonError as error:
             raise BatonError(f"--speculative-config: {error}") from error
+        if self.enable_eplb and not (self.enable_expert_parallel and self.tensor_parallel_size > 1):
+            raise BatonError("--enable-eplb needs --enable-expert-parallel, and a --tensor-parallel-size above 1.")
+        if self.eplb_config is not None and parse_eplb_config(self.eplb_config).num_redundant_experts and not self.eplb:
+            raise BatonError("--eplb-config: num_redundant_experts needs --enable-eplb.")
         if self.profiler_config is not None:
             parse_profiler_config(self.profiler_config)
         if not (isinstance(share := self.gpu_memory_utilization, int | float) and 0 < share <= 1):
@@ -170,6 +181,10 @@ class EngineConfig:
     @property
     def split(self) -> Split:
         return Split(self.tensor_parallel_size, self.pipeline_parallel_size)
+
+    @property
+    def eplb(self) -> EplbConfig | None:
+        return parse_eplb_config(self.eplb_config or {}) if self.enable_eplb else None
 
     @property
     def ranks_per_host(self) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 from baton.core.errors import BatonError
 
 MAX_DRAFT_TOKENS = 32
-METHODS = ("ngram", "draft_model", "eagle", "eagle3", "medusa")
+METHODS = ("ngram", "draft_model", "eagle", "eagle3", "medusa", "mtp")
 
 
 @dataclass(frozen=True)
@@ -42,10 +42,14 @@ def parse_speculative_config(text: str) -> SpeculativeConfig:
     config = SpeculativeConfig(**given)
     if config.model in ("ngram", "[ngram]"):
         config = replace(config, method="ngram")
+    if config.method.endswith("_mtp"):  # vLLM's older names, one for each family
+        config = replace(config, method="mtp")
     if config.method not in ("", *METHODS):
         raise BatonError(f"method must be one of {', '.join(METHODS)}, not {config.method!r:.40}.")
-    if config.method != "ngram" and not config.model:
-        raise BatonError("it needs a model, unless its method is ngram.")
+    if config.method not in ("ngram", "mtp") and not config.model:
+        raise BatonError("it needs a model, unless its method is ngram or mtp.")
+    if config.method == "mtp" and config.model:
+        raise BatonError("mtp takes no model: it uses the head in the served model's own checkpoint.")
     if config.draft_tensor_parallel_size != 1:
         raise BatonError("draft_tensor_parallel_size must be 1: drafts are made on the first device.")
     if config.prompt_lookup_min > config.prompt_lookup_max:

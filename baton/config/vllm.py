@@ -95,8 +95,8 @@ REFUSED = {
     "workers pull KV from each other as --kv-transfer says, and --kv names a store; give those instead": """
         kv-transfer-config= kv-offloading-size= kv-offloading-backend=""",
     "workers report their caches to Baton's own router; leave it out": "kv-events-config=",
-    "there is no expert parallelism; leave it out, and --tensor-parallel-size splits every expert": """
-        enable-expert-parallel enable-eplb eplb-config= expert-placement-strategy=""",
+    "experts start in order, and only their load moves them; leave it out, or give --enable-eplb": """
+        expert-placement-strategy=linear""",
     "there is no context parallelism; leave it out, and use --tensor-parallel-size or --pipeline-parallel-size": """
         decode-context-parallel-size=1 prefill-context-parallel-size=1""",
     "only `baton serve` starts replicas; use that, or leave it out and start each worker yourself": """

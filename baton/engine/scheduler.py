@@ -68,6 +68,7 @@ class Scheduler:
         self._arrivals = itertools.count()
         self._totals: Counter[str] = Counter()
         self._extra_rows = MAX_EXTRA_ROWS
+        self._drafting: list[Sequence] = []
 
     def add(self, request: Request, guide: Guide | None = None, block_hashes: Iterable[bytes] = ()) -> None:
         """`block_hashes` are those of its first blocks, if the caller has them."""
@@ -151,7 +152,8 @@ class Scheduler:
 
     def reserve(self, chunk: Chunk, drafts: int) -> int:
         """How many of the drafts have room in the pool. None is worth a preemption."""
-        return self.kv_cache.allocate(chunk.sequence, chunk.start, chunk.end + drafts) - chunk.end
+        self._drafting.append(chunk.sequence)
+        return self.kv_cache.reserve(chunk.sequence, chunk.end, drafts)
 
     def apply(self, samples: Samples) -> list[Output]:
         """Record a step's samples. A sequence may have been preempted, or have ended, since it was scheduled."""
@@ -178,6 +180,7 @@ class Scheduler:
                 self._begin(sequence)
             if follows_draft := length > sequence.num_tokens:  # so the token before it has been computed after all
                 sequence.num_tokens, sequence.num_computed = length, length - 1
+                self.kv_cache.accept_draft(sequence)
             if not length % size or (follows_draft and not sequence.num_computed % size):
                 self.kv_cache.commit(sequence)
             if token_id in sequence.stop_ids or length == sequence.final_length:
@@ -191,6 +194,8 @@ class Scheduler:
             outputs.append(Output(sequence.request.id, (token_id,), report, finish, sequence.cached_tokens or 0))
             if sequence.prompt_logprobs is not None:
                 outputs[-1].prompt_logprobs, sequence.prompt_logprobs = sequence.prompt_logprobs, None
+        while self._drafting:
+            self.kv_cache.reject_drafts(self._drafting.pop())
         self._totals["generated_tokens"] += len(outputs) - failed
         return outputs
 

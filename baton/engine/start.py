@@ -33,6 +33,7 @@ from baton.engine.kv_cache.capacity import (
     plan_capacity,
     plan_gpu_capacity,
     pool_configs,
+    rank_weight_bytes,
     transfer_bytes,
 )
 from baton.engine.kv_cache.namespace import kv_namespace
@@ -49,11 +50,14 @@ from baton.kernels.backends import create_cpu_ops, create_gpu_ops
 from baton.kernels.device import Device, Gpu, open_device
 from baton.kernels.interface import Ops
 from baton.kernels.self_check import Share
+from baton.layers.expert_parallel import ExpertParallel
 from baton.layers.parallel import ALONE
 from baton.models.loader import load_model
 from baton.stores.interface import NO_STORE, Store
 
 log = logging.getLogger(__name__)
+
+_HEAD_PARTS = {"kv": "eagle.0"}  # as stored blocks name it
 
 
 @dataclass(frozen=True)
@@ -90,6 +94,8 @@ def start_engine(
     if config.device == "cuda" and config.dtype == "float16" and not model.family.fits_float16:
         raise BatonError(f"{model.architecture} overflows in float16; pass --dtype bfloat16 or float32.")
     model.check_split(config.split)
+    if config.enable_expert_parallel and not model.experts:
+        raise BatonError(f"this {model.architecture} has no experts; leave out --enable-expert-parallel.")
     speculation = open_speculation(config, checkpoint)
     profiler = Profiler(parse_profiler_config(config.profiler_config)) if config.profiler_config else None
 
@@ -112,7 +118,10 @@ def start_engine(
             with phase("Identified the weights"):
                 namespace = kv_namespace(checkpoint, config, head)
             heads = [(pool.layers, part) for pool in own.pools[0][1:] for part in pool.parts]
-            extra = [Part(f"eagle.{layers[0]}", part.dtype, part.shape(len(layers))) for layers, part in heads]
+            extra = [
+                Part(_HEAD_PARTS.get(part.name, f"head.{part.name}"), part.dtype, part.shape(len(layers)))
+                for layers, part in heads
+            ]
             plan = Plan(namespace, extra, secrets.token_bytes(), peers, store_url)
             transfers = start_transfers(model, config, own.pools, device, parallel, plan, store)
     if ranks and isinstance(own.runner, RankRunner):
@@ -188,7 +197,10 @@ def load_rank(
 
     held, drafter, dummy = gpu.held_bytes() if gpu else 0, None, config.dummy_weights
     with phase("Loaded the weights"):
-        model = load_model(_within(checkpoint, longest), ops, parallel or ALONE, dummy=dummy)
+        experts = None
+        if config.enable_expert_parallel and shape.experts and parallel and parallel.split.tensor > 1:
+            experts = ExpertParallel(shape.experts.count, config.eplb, ops, parallel)
+        model = load_model(_within(checkpoint, longest), ops, parallel or ALONE, dummy=dummy, expert_parallel=experts)
         if speculation:
             own = speculation.checkpoint and _within(speculation.checkpoint, longest)
             drafter = load_drafter(replace(speculation, checkpoint=own), model, ops, dummy=dummy)
@@ -201,7 +213,7 @@ def load_rank(
 
     if gpu:  # the pools take what the largest step leaves
         # The plan does not know of the rotary table, a drafter, or layers that an FP8 checkpoint leaves in 16 bits.
-        unplanned = max(0, gpu.held_bytes() - held - shape.weight_bytes(config.dtype) // config.split.ranks)
+        unplanned = max(0, gpu.held_bytes() - held - rank_weight_bytes(config, shape, config.dtype))
         with phase("Measured the largest step"):
             working = gpu.peak_bytes(lambda: make_runner((0,) * len(shape.cache_groups), longest).run_largest_step())
         capacity = plan_pools(unplanned + working + moves_kv * transfer_bytes(shape, dtype))

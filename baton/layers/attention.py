@@ -1,16 +1,19 @@
 """Self-attention over the paged cache."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
 
-from baton.kernels.interface import Activations, AttentionOptions, Batch, LayerCache
+from baton.kernels.interface import Activations, AttentionOptions, Batch, LayerCache, Linear
 from baton.kernels.weight import Weight, concatenate
 from baton.layers.builder import LayerBuilder
 
 Caches = Mapping[int, LayerCache]
 """By layer."""
+
+TokenMixer = Callable[[Activations, Batch, Caches], Activations]
+"""Attention, or what a family has in its place."""
 
 
 class Attention:
@@ -27,6 +30,7 @@ class Attention:
         v_norm: bool = False,
         v_from: str = "v_proj",
         gated: bool = False,
+        sinks: bool = False,
         inputs: int | None = None,
     ) -> None:
         """If it is `gated`, each query is followed by the logits of a gate on that head's result."""
@@ -35,18 +39,25 @@ class Attention:
         kv_heads = build.split.kv_heads(config.num_kv_heads) if config.kv_source is None else range(0)
         self._ops, self._cached_as = ops, index if config.kv_source is None else config.kv_source
         self.rotary = build.rotary(config)
-        self.options = AttentionOptions(len(heads), scale or dim**-0.5, config.window)
+        own_sinks = None
+        if sinks:
+            own_sinks = ops.table(
+                build.tensor(f"{name}.sinks", build.config.num_heads)[heads.start : heads.stop].float()
+            )
+        self.options = AttentionOptions(
+            len(heads), scale or dim**-0.5, config.window, sinks=own_sinks, first=build.first_position
+        )
 
         def read(part: str, count: int, own: range, width: int = dim) -> tuple[Weight, Tensor | None]:
             rows = count * width, range(own.start * width, own.stop * width)
             return build.column_parallel({f"{name}.{part}": rows}, bias=qkv_bias, inputs=inputs)
 
-        parts, self._gate = [read("q_proj", build.config.num_heads, heads, (1 + gated) * dim)], None
+        parts, self.gate = [read("q_proj", build.config.num_heads, heads, (1 + gated) * dim)], None
         if gated:
             weight, bias = parts.pop()
             halves = torch.arange(len(weight)).view(-1, 2, dim).transpose(0, 1).flatten(1)
             query, gate = ((weight[rows], None if bias is None else bias[rows]) for rows in halves)
-            parts, self._gate = [query], ops.linear(*gate)
+            parts, self.gate = [query], ops.linear(*gate)
         parts += [read(part, config.num_kv_heads, kv_heads) for part in ("k_proj", v_from) if kv_heads]
         biases = [bias for _, bias in parts if bias is not None]
         self.qkv = ops.linear(concatenate([weight for weight, _ in parts]), torch.cat(biases) if biases else None)
@@ -55,14 +66,14 @@ class Attention:
         if qk_norm and kv_heads:
             norms += [build.norm_weight(f"{name}.k_norm", dim)] * len(kv_heads)
             norms += [torch.ones(dim)] * len(kv_heads) * v_norm
-        self.head_norm = ops.head_norm(torch.stack(norms), build.config.norm_eps) if norms else None
+        self.head_norm: Linear | None = ops.head_norm(torch.stack(norms), build.config.norm_eps) if norms else None
         out = build.row_parallel(f"{name}.o_proj", build.share(build.config.num_heads, dim), bias=out_bias)
         self.out = build.all_reduced(ops.linear(*out))
         self._ends = len(heads) * dim, (len(heads) + len(kv_heads)) * dim
 
     def __call__(self, x: Activations, batch: Batch, caches: Caches) -> Activations:
         mixed = self.attend(x, batch, caches)
-        return self.out(mixed * self._ops.sigmoid(self._gate(x)) if self._gate else mixed)
+        return self.out(mixed * self._ops.sigmoid(self.gate(x)) if self.gate else mixed)
 
     def attend(self, x: Activations, batch: Batch, caches: Caches) -> Activations:
         """Store the batch's KV, and return each head's result."""

@@ -14,6 +14,7 @@ from baton.core.host.heap import trim_heap
 from baton.core.parallel import Split
 from baton.kernels.interface import Activations, AddNorm, Embedding, Linear, Ops
 from baton.kernels.weight import Weight, concatenate, dequantize
+from baton.layers.expert_parallel import ExpertParallel
 from baton.layers.parallel import ALONE, Collectives, VocabParallelEmbedding, VocabParallelHead
 from baton.layers.rope import rotary_table
 from baton.layers.weights.linear_method import LinearMethod
@@ -42,6 +43,10 @@ class LayerBuilder:
     collectives: Collectives = ALONE
     norm_offset: float = 0.0
     """Some families store a norm's weight less 1."""
+    layer_name: Callable[[int], str] = "model.layers.{}".format
+    first_position: int = 0
+    """As `AttentionOptions.first`."""
+    expert_parallel: ExpertParallel | None = None
     _rotaries: dict[object, Activations] = field(default_factory=dict)
     _rotary_lock: Lock = field(default_factory=Lock)
 
@@ -50,7 +55,7 @@ class LayerBuilder:
         return self.collectives.split
 
     def unsplit(self) -> "LayerBuilder":
-        return replace(self, collectives=ALONE)
+        return replace(self, collectives=ALONE, expert_parallel=None)
 
     def share(self, count: int, width: int = 1) -> Rows:
         """Of `count` things that are `width` rows each."""
@@ -85,9 +90,19 @@ class LayerBuilder:
         fused = concatenate([self.method.read(f"{name}.weight", (count, width), own) for name, count, own in each])
         return fused, torch.cat([self.tensor(f"{name}.bias", n, rows=own) for name, n, own in each]) if bias else None
 
-    def row_parallel(self, name: str, inputs: Rows, *, bias: bool = False) -> tuple[Weight, Tensor | None]:
+    def gathered(
+        self, name: str, outputs: int, rows: Tensor, *, bias: bool = False, inputs: int | None = None
+    ) -> Linear:
+        """A projection that gives these of its outputs, in this order."""
+        first, end = int(rows.min()), int(rows.max()) + 1
+        weight, shift = self.column_parallel({name: (outputs, range(first, end))}, bias=bias, inputs=inputs)
+        return self.ops.linear(weight[rows - first], None if shift is None else shift[rows - first])
+
+    def row_parallel(
+        self, name: str, inputs: Rows, *, bias: bool = False, outputs: int | None = None
+    ) -> tuple[Weight, Tensor | None]:
         """Those of a projection back to the hidden state. Only one rank adds the bias."""
-        (count, own), hidden = inputs, self.config.hidden_size
+        (count, own), hidden = inputs, outputs or self.config.hidden_size
         weight = self.method.read(f"{name}.weight", (hidden, count), columns=slice(own.start, own.stop))
         return weight, self.tensor(f"{name}.bias", hidden) if bias and not self.split.tp_rank else None
 

@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Protocol
 
 from baton.kernels.interface import Activations, AddNorm, Batch, DenseLayer, FusedLayers, Linear, Ops
-from baton.layers.attention import Attention, Caches
+from baton.layers.attention import Attention, Caches, TokenMixer
 from baton.layers.mlp import GatedMlp
 
 Layer = Callable[[Activations, Activations, Batch, Caches], Activations]
@@ -16,7 +16,7 @@ class PreNormLayer(Protocol):
     """One that does just what Llama's does with these."""
 
     attention_norm: AddNorm
-    attention: Attention
+    attention: TokenMixer
     mlp_norm: AddNorm
     mlp: Linear
 
@@ -36,7 +36,7 @@ def fuse_layers(ops: Ops, layers: Mapping[int, PreNormLayer], breaks: Collection
 
 def _dense_form(layer: PreNormLayer) -> DenseLayer | None:
     own, mlp = layer.attention, layer.mlp
-    if not isinstance(mlp, GatedMlp):
+    if not (isinstance(mlp, GatedMlp) and isinstance(own, Attention)) or own.gate:
         return None
     attention = own.qkv, own.head_norm, own.rotary, own.options, own.out
     return DenseLayer(layer.attention_norm, *attention, layer.mlp_norm, mlp.up, mlp.down)

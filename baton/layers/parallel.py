@@ -20,6 +20,9 @@ class Collectives:
         """Each rank's, which all have one shape."""
         return [x]
 
+    def broadcast(self, x: Tensor, source: int = 0) -> None:
+        """The values of the stage's rank `source` replace the others'."""
+
 
 ALONE = Collectives()
 

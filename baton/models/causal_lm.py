@@ -1,7 +1,8 @@
 """What every family has: an embedding and a head on the first stage, and a `forward` of its own."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 from baton.kernels.interface import Activations, AddNorm, Batch, Embedding, Linear
 from baton.layers.attention import Caches
@@ -23,12 +24,17 @@ class AuxStates:
 class CausalLM(ABC):
     """The residual stream passes between layers as a `residual` and an `update`, which the next norm adds to it."""
 
+    renames: ClassVar[Mapping[str, str]] = {}
+    """The usual word for each that the family's tensor names have in its place."""
+    layer_class: ClassVar[Any]
+    """Built with (builder, index). A family with an MTP head has it."""
     norm: AddNorm
 
     def __init__(self, build: LayerBuilder, embedding_name: str = "model.embed_tokens") -> None:
         self.config, self.ops, self.split = build.config, build.ops, build.split
         self.stream_width = self.config.hidden_size
         """Of what one stage of a pipeline gives the next."""
+        self.expert_parallel = build.expert_parallel
         self._whole = build.unsplit()
         if self.split.is_first_stage:  # the largest matrices, so they pass through memory while it is still empty
             self._names = self._table_names(embedding_name)

@@ -11,7 +11,8 @@ from baton.checkpoint.fields import get_optional
 from baton.kernels.interface import Activations, Batch
 from baton.layers.attention import Attention, Caches
 from baton.layers.builder import LayerBuilder
-from baton.layers.mlp import GatedMlp, load_experts
+from baton.layers.experts import load_experts
+from baton.layers.mlp import GatedMlp
 from baton.models.causal_lm import AuxStates, CausalLM
 from baton.models.gemma3 import soft_capped
 
@@ -63,7 +64,7 @@ class _Experts:
         router = build.linear(f"{name}.router.proj", config.count, hidden)
         expert_scales = ops.table(build.tensor(f"{name}.router.per_expert_scale", config.count).float())
         norm = build.rms_norm(f"{name}.pre_feedforward_layernorm_2")
-        experts = load_experts(build, f"{name}.experts", config, "gelu")
+        experts = load_experts(build, f"{name}.experts", config)
 
         def routed(x: Activations) -> Activations:
             chosen, shares = ops.top_k(router(router_norm(x)), config.active, normalize=True)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from baton.kernels.interface import Activations, Batch, Linear
-from baton.layers.attention import Attention, Caches
+from baton.layers.attention import Attention, Caches, TokenMixer
 from baton.layers.builder import LayerBuilder
 from baton.layers.fusion import Layer, fuse_layers
 from baton.layers.mlp import GatedMlp
@@ -12,18 +12,18 @@ from baton.models.causal_lm import AuxStates, CausalLM
 
 class LlamaLayer:
     def __init__(self, build: LayerBuilder, index: int) -> None:
-        name = f"model.layers.{index}"
+        name = build.layer_name(index)
         self.attention_norm = build.add_rms_norm(f"{name}.input_layernorm")
         self.attention = self.make_attention(build, f"{name}.self_attn", index)
         self.mlp_norm = build.add_rms_norm(f"{name}.post_attention_layernorm")
         self.mlp = build.all_reduced(self.make_mlp(build, f"{name}.mlp", index))
 
-    def make_attention(self, build: LayerBuilder, name: str, index: int) -> Attention:
+    def make_attention(self, build: LayerBuilder, name: str, index: int) -> TokenMixer:
         bias = bool(build.config.settings.get("attention_bias"))
         return Attention(build, name, index, qkv_bias=bias, out_bias=bias)
 
     def make_mlp(self, build: LayerBuilder, name: str, index: int) -> Linear:
-        return GatedMlp(build, name, build.config.intermediate_size, bias=bool(build.config.settings.get("mlp_bias")))
+        return GatedMlp(build, name, build.config.mlp_sizes[index], bias=bool(build.config.settings.get("mlp_bias")))
 
     def __call__(self, residual: Activations, update: Activations, batch: Batch, caches: Caches) -> Activations:
         update = self.attention(self.attention_norm(residual, update), batch, caches)

@@ -3,7 +3,7 @@
 from baton.kernels.interface import Linear
 from baton.layers.attention import Attention
 from baton.layers.builder import LayerBuilder
-from baton.layers.mlp import softmax_routed
+from baton.layers.experts import routed
 from baton.models.llama import Llama, LlamaLayer
 
 
@@ -14,7 +14,7 @@ class Qwen3Layer(LlamaLayer):
 
     def make_mlp(self, build: LayerBuilder, name: str, index: int) -> Linear:
         if (experts := build.config.experts) and index in experts.layers:
-            return softmax_routed(build, name, experts)
+            return routed(build, name, experts)
         return super().make_mlp(build, name, index)
 
 

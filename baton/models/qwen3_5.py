@@ -3,28 +3,23 @@
 from dataclasses import replace
 
 from baton.core.cache_spec import RecurrentSpec
-from baton.kernels.interface import Activations, Batch, Linear
+from baton.kernels.interface import Linear
 from baton.kernels.weight import Weight, concatenate
-from baton.layers.attention import Attention, Caches
+from baton.layers.attention import Attention, TokenMixer
 from baton.layers.builder import LayerBuilder
 from baton.layers.delta_net import GatedDeltaNet, by_key_head, qkv_rows
-from baton.layers.mlp import GatedMlp, softmax_routed
-from baton.models.causal_lm import AuxStates, CausalLM
+from baton.layers.experts import routed
+from baton.layers.mlp import GatedMlp
+from baton.models.llama import Llama, LlamaLayer
 
 
-class Qwen3_5Layer:
-    def __init__(self, build: LayerBuilder, index: int) -> None:
-        name, spec = f"model.layers.{index}", build.config.layers[index]
-        self.mixer_norm = build.add_rms_norm(f"{name}.input_layernorm")
-        self.mixer: GatedDeltaNet | Attention
-        if isinstance(spec, RecurrentSpec):
-            own = f"{name}.linear_attn"
-            self.mixer = GatedDeltaNet(build, own, index, spec, *self.read_projections(build, own, spec))
-        else:
-            bias, own = build.config.settings["attention_bias"], f"{name}.self_attn"
-            self.mixer = Attention(build, own, index, qkv_bias=bias, out_bias=bias, qk_norm=True, gated=True)
-        self.mlp_norm = build.add_rms_norm(f"{name}.post_attention_layernorm")
-        self.mlp = build.all_reduced(_make_mlp(build, f"{name}.mlp", index))
+class Qwen3_5Layer(LlamaLayer):
+    def make_attention(self, build: LayerBuilder, name: str, index: int) -> TokenMixer:
+        if isinstance(spec := build.config.layers[index], RecurrentSpec):
+            name = f"{build.layer_name(index)}.linear_attn"
+            return GatedDeltaNet(build, name, index, spec, *self.read_projections(build, name, spec))
+        bias = build.config.settings["attention_bias"]
+        return Attention(build, name, index, qkv_bias=bias, out_bias=bias, qk_norm=True, gated=True)
 
     def read_projections(self, build: LayerBuilder, name: str, spec: RecurrentSpec) -> tuple[Weight, Weight]:
         count, heads = spec.key_heads * spec.conv_channels, build.share(spec.value_heads)
@@ -33,35 +28,20 @@ class Qwen3_5Layer:
         ba, _ = build.column_parallel({f"{name}.in_proj_b": heads, f"{name}.in_proj_a": heads})
         return concatenate([concatenate(qkv)[by_key_head(spec.for_rank(build.split))], z]), ba
 
-    def __call__(self, residual: Activations, update: Activations, batch: Batch, caches: Caches) -> Activations:
-        update = self.mixer(self.mixer_norm(residual, update), batch, caches)
-        return self.mlp(self.mlp_norm(residual, update))
+    def make_mlp(self, build: LayerBuilder, name: str, index: int) -> Linear:
+        config, size = build.config.experts, build.config.mlp_sizes[index]
+        if not (config and index in config.layers):
+            return GatedMlp(build, name, size)
+        experts = routed(build, name, config)
+        if not size:
+            return experts
+        shared, sigmoid = GatedMlp(build, f"{name}.shared_expert", size), build.ops.sigmoid
+        gate = build.linear(f"{name}.shared_expert_gate", 1, build.config.hidden_size)
+        return lambda x: experts(x) + sigmoid(gate(x)) * shared(x)
 
 
-def _make_mlp(build: LayerBuilder, name: str, index: int) -> Linear:
-    experts, size = build.config.experts, build.config.mlp_sizes[index]
-    if not (experts and index in experts.layers):
-        return GatedMlp(build, name, size)
-    routed = softmax_routed(build, name, experts)
-    if not size:
-        return routed
-    shared, sigmoid = GatedMlp(build, f"{name}.shared_expert", size), build.ops.sigmoid
-    gate = build.linear(f"{name}.shared_expert_gate", 1, build.config.hidden_size)
-    return lambda x: routed(x) + sigmoid(gate(x)) * shared(x)
-
-
-class Qwen3_5(CausalLM):
+class Qwen3_5(Llama):
     layer_class = Qwen3_5Layer
 
     def __init__(self, build: LayerBuilder) -> None:
-        super().__init__(build := replace(build, norm_offset=1))
-        self.norm = build.add_rms_norm("model.norm")
-        self.layers = build.layers(self.layer_class)
-
-    def forward(self, batch: Batch, caches: Caches, stream: Activations | None, aux: AuxStates) -> Activations:
-        update = self.embedding.lookup(batch.token_ids) if stream is None else stream
-        residual = self.ops.zeros_like(update)
-        for index, layer in self.layers.items():
-            aux.record(index, residual, update)
-            update = layer(residual, update, batch, caches)
-        return self.finish(residual, update, aux)
+        super().__init__(replace(build, norm_offset=1))

@@ -1,4 +1,4 @@
-"""Engines with sliding windows and recurrent state: what they hold, what they hit, and what they hand off."""
+"""Engines with sliding windows, latents and recurrent state: what they hold, what they hit, and what they hand off."""
 
 import random
 import threading
@@ -24,6 +24,17 @@ KINDS = {
         {"layer_types": ["linear_attention"] * 2 + ["full_attention"], "num_hidden_layers": 3},
     ),
     "mistral": ("MistralForCausalLM", {"sliding_window": WINDOW}),
+}
+LARGE = {
+    "deepseek": ("DeepseekV3ForCausalLM", {}),
+    "deepseek-v3.2": ("DeepseekV32ForCausalLM", {}),
+    "glm-4": ("Glm4MoeForCausalLM", {}),
+    "glm-5": ("GlmMoeDsaForCausalLM", {}),
+    "gpt-oss": ("GptOssForCausalLM", {"sliding_window": WINDOW}),
+    "lfm2": ("Lfm2MoeForCausalLM", {"layer_types": ["conv", "full_attention", "conv"], "num_hidden_layers": 3}),
+    "minimax": ("MiniMaxM2ForCausalLM", {"num_key_value_heads": 1}),
+    "mixtral": ("MixtralForCausalLM", {}),
+    "nemotron": ("NemotronHForCausalLM", {"moe_latent_size": 28, "mlp_bias": True, "use_bias": True}),
 }
 NEW = ["gemma", "qwen"]
 FOUR_RANKS = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}
@@ -89,13 +100,21 @@ def play(rng, engines, expected):
     [
         ("gemma", {"pipeline_parallel_size": 2}, range(2)),
         ("qwen", {"tensor_parallel_size": 2}, range(2)),
+        ("glm-5", {"tensor_parallel_size": 2}, range(1)),
+        *(pytest.param(kind, FOUR_RANKS, range(11, 17), marks=pytest.mark.full) for kind in LARGE),
         # Under seed 10, two of Qwen's experts tie within 2e-7, so rounding decides which of them runs.
         *(pytest.param(kind, FOUR_RANKS, range(11, 26), marks=pytest.mark.full) for kind in KINDS),
     ],
     ids=str,
 )
-def test_no_way_through_the_engines_changes_a_token(models, store, kind, split, seeds):
-    checkpoint, oracle, small = models[kind], Oracle(models[kind].folder), {"num_gpu_blocks_override": 9}
+def test_no_way_through_the_engines_changes_a_token(tmp_path_factory, store, kind, split, seeds):
+    name, more = (KINDS | LARGE)[kind]
+    folder = save_tiny_model(tmp_path_factory.mktemp("model"), name, **more)
+    checkpoint, oracle, small = (
+        open_checkpoint(str(folder), weights=True),
+        Oracle(folder),
+        {"num_gpu_blocks_override": 9},
+    )
     plain = make_engine(checkpoint, enable_prefix_caching=False)
     engines = [
         make_engine(checkpoint, store, max_num_batched_tokens=3, async_scheduling=True, **small),
@@ -288,8 +307,6 @@ def test_drafts_change_no_token_of_a_model_with_windows(models, method):
 
 
 def test_what_these_models_cannot_do_is_one_line(models):
-    with pytest.raises(BatonError, match=r"^--speculative-config: .* cannot be rolled back\.$"):
-        make_engine(models["qwen"], speculative_config={"method": "ngram"})
     with pytest.raises(BatonError, match=r"^--speculative-config: .* cannot draft"):
         make_engine(models["gemma"], speculative_config={"model": str(models["qwen"].folder)})
     with pytest.raises(BatonError, match=r"2 linear key heads; choose one of 1, 2\.$"):

@@ -5,10 +5,16 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from baton import LLM, SamplingParams
+from baton.checkpoint.files import open_checkpoint
 from baton.checkpoint.registry import FAMILIES
 from baton.kernels.cpu import CpuOps
 from baton.kernels.reference import ReferenceOps
+from baton.layers.experts import load_experts
+from baton.models import gpt_oss
+from baton.models.loader import make_builder
+from tests.support.fp8 import quantize
 from tests.support.logits import baton_logits, check_logits, transformers_logits
+from tests.support.mxfp4 import MXFP4_SIZES, to_mxfp4
 from tests.support.oracle import Oracle
 from tests.support.tiny import GEMMA4_SMALL, MULTIMODAL, TINY_FAMILIES, edit_json, save_tiny_model
 
@@ -16,6 +22,7 @@ CPU = CpuOps(2)
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3 |= {"original_max_position_embeddings": 64}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+DEEPSEEK_YARN = YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}
 SOME_SLIDE = {"use_sliding_window": True, "sliding_window": 9}
 
 
@@ -50,11 +57,35 @@ def test_logits_equal_transformers(tmp_path, architecture):
         ("Qwen3_5ForCausalLM", {"attention_bias": True, "tie_word_embeddings": True, "linear_conv_kernel_dim": 2}),
         ("Qwen3_5ForCausalLM", {"rope_parameters": YARN | {"partial_rotary_factor": 0.5}, "linear_num_value_heads": 2}),
         ("Qwen3NextForCausalLM", {"mlp_only_layers": [0], "norm_topk_prob": False}),
+        ("DeepseekV3ForCausalLM", {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False}),
+        ("DeepseekV3ForCausalLM", {"attention_bias": True, "rope_parameters": DEEPSEEK_YARN, "n_shared_experts": 2}),
+        ("DeepseekV32ForCausalLM", {"rope_parameters": DEEPSEEK_YARN, "n_group": 1, "topk_group": 1}),
+        ("Glm4MoeForCausalLM", {"attention_bias": False, "use_qk_norm": False, "first_k_dense_replace": 0}),
+        ("MixtralForCausalLM", {"sliding_window": 9}),
+        ("NemotronHForCausalLM", {"moe_latent_size": 28, "mlp_bias": True, "use_bias": True, "use_conv_bias": False}),
+        ("NemotronHForCausalLM", {"time_step_limit": [0.3, 0.9], "n_groups": 1, "conv_kernel": 2}),
+        ("Lfm2ForCausalLM", {"conv_bias": True, "block_auto_adjust_ff_dim": False, "tie_word_embeddings": False}),
+        ("Lfm2MoeForCausalLM", {"use_expert_bias": False, "norm_topk_prob": False, "routed_scaling_factor": 2.0}),
     ],
     ids=str,
 )
 def test_a_familys_options(tmp_path, architecture, options):
     check_logits(save_tiny_model(tmp_path, architecture, **options), CPU)
+
+
+def test_mxfp4_experts_equal_transformers_and_stay_4_bit(tmp_path):
+    folder = save_tiny_model(tmp_path / "model", "GptOssForCausalLM", **MXFP4_SIZES)
+    check_logits(folder, CPU, ReferenceOps(), oracle_folder=to_mxfp4(folder))
+    checkpoint = open_checkpoint(str(folder), weights=True)
+    build, config = make_builder(checkpoint, CPU, dummy=False), checkpoint.config.experts
+    stacks = load_experts(build, "model.layers.0.mlp.experts", config, gpt_oss._read_expert).stacks()
+    assert 8 * sum(stack.nbytes for stack in stacks) < 6 * config.count * config.parameters_each  # with the biases
+
+
+@pytest.mark.parametrize("architecture", ["GlmMoeDsaForCausalLM", "MiniMaxM2ForCausalLM", "NemotronHForCausalLM"])
+def test_fp8_in_blocks_as_the_large_models_are_published(tmp_path, architecture):
+    folder = save_tiny_model(tmp_path / "model", architecture)
+    check_logits(folder, CPU, oracle_folder=quantize(folder, "block"))
 
 
 @pytest.mark.full

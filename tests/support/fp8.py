@@ -10,7 +10,8 @@ from tests.support.tiny import edit_json
 
 # Smaller than the usual 128 by 128, so that a tiny matrix has several blocks and part-filled ones at both edges.
 BLOCK = [16, 32]
-PROJECTIONS = ("_proj.weight", "_qkv.weight", "_qkvz.weight", "_z.weight")
+PROJECTIONS = ("_proj.weight", "_qkv.weight", "_qkvz.weight", "_z.weight", "_mqa.weight", ".wq_b.weight", ".wk.weight")
+PROJECTIONS += (".w1.weight", ".w2.weight", ".w3.weight")
 
 
 def _compressed_tensors(layout, strategy, **more):

@@ -3,14 +3,16 @@
 import functools
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 NEAR_TIE = 1e-3
 
 
 class Oracle:
     def __init__(self, model):
-        self._model = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
+        is_causal_lm = type(AutoConfig.from_pretrained(model)) in MODEL_FOR_CAUSAL_LM_MAPPING
+        auto = AutoModelForCausalLM if is_causal_lm else AutoModelForImageTextToText
+        self._model = auto.from_pretrained(model, dtype=torch.float32).eval()
         self._top_two = functools.cache(lambda prompt, answer: self.logits(prompt, answer).topk(2))
 
     @torch.no_grad()

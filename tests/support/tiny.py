@@ -33,6 +33,17 @@ GEMMA4_SMALL |= {"layer_types": ["sliding_attention", *_WINDOWS["layer_types"] *
 _DELTA = _HEADS | {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 12}
 _DELTA |= {"linear_value_head_dim": 10, "layer_types": ["linear_attention", "full_attention"]}
 _DELTA_EXPERTS = _DELTA | _EXPERTS | {"shared_expert_intermediate_size": 36}
+_ROUTED = {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
+_ROUTED |= {"routed_scaling_factor": 1.5, "intermediate_size": 100}
+_LATENT = _ROUTED | {"num_key_value_heads": 6, "q_lora_rank": 28, "kv_lora_rank": 20, "qk_rope_head_dim": 8}
+_LATENT |= {"qk_nope_head_dim": 12, "v_head_dim": 10, "first_k_dense_replace": 1}
+# With few heads, scores of exactly 0 would tie, and Transformers breaks ties as it likes.
+_INDEXED = _LATENT | {"index_topk": 12, "index_n_heads": 24, "index_head_dim": 12}
+_MIXTRAL = _HEADS | {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 40}
+_MAMBA2 = _HEADS | _ROUTED | {"mamba_num_heads": 4, "mamba_head_dim": 10, "n_groups": 2, "ssm_state_size": 12}
+_MAMBA2 |= {"layers_block_type": ["linear_attention", "moe", "full_attention", "mlp"], "num_hidden_layers": 4}
+_MAMBA2 |= {"moe_shared_expert_intermediate_size": 36, "chunk_size": 16}
+_CONV = {"num_key_value_heads": 2, "intermediate_size": 100, "layer_types": ["conv", "full_attention"]}
 _TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 _QWEN_TOWER = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 60}
 _VISION = {
@@ -41,6 +52,8 @@ _VISION = {
     "Gemma4Unified": None,
     "Qwen3_5": _QWEN_TOWER,
     "Qwen3_5Moe": _QWEN_TOWER,
+    "Lfm2Vl": _TOWER,
+    "Kimi_K25": _TOWER,
 }
 TINY_FAMILIES = {
     "LlamaForCausalLM": _HEADS,
@@ -55,7 +68,19 @@ TINY_FAMILIES = {
     "Gemma3ForCausalLM": _GEMMA3,
     "Gemma4ForCausalLM": _GEMMA4 | GEMMA4_EXPERTS,
     "Gemma4UnifiedForCausalLM": _GEMMA4,
+    "DeepseekV3ForCausalLM": _LATENT,
+    "Glm4MoeLiteForCausalLM": _LATENT,
+    "DeepseekV32ForCausalLM": _INDEXED,
+    "GlmMoeDsaForCausalLM": _INDEXED | {"num_hidden_layers": 3, "indexer_types": ["full", "full", "shared"]},
+    "Glm4MoeForCausalLM": _HEADS | _ROUTED | {"attention_bias": True, "use_qk_norm": True},
+    "MiniMaxM2ForCausalLM": _MIXTRAL | {"rotary_dim": 12},
+    "MixtralForCausalLM": _MIXTRAL,
+    "GptOssForCausalLM": _MIXTRAL | _WINDOWS | {"swiglu_limit": 2.0},
+    "NemotronHForCausalLM": _MAMBA2,
+    "Lfm2ForCausalLM": _CONV | {"block_multiple_of": 10},
+    "Lfm2MoeForCausalLM": _CONV | _EXPERTS | {"num_dense_layers": 1},
 }
+_TEXT_MODELS = {"Lfm2Vl": "Lfm2", "Kimi_K25": "DeepseekV3"}
 MULTIMODAL = [f"{name}ForConditionalGeneration" for name in _VISION]
 
 
@@ -74,7 +99,7 @@ def save_tiny_model(
         "initializer_range": 0.2,
     }
     name = architecture.removesuffix("ForConditionalGeneration")
-    settings |= TINY_FAMILIES[f"{name}ForCausalLM" if name in _VISION else name] | overrides
+    settings |= TINY_FAMILIES[f"{_TEXT_MODELS.get(name, name)}ForCausalLM" if name in _VISION else name] | overrides
     if (kinds := settings.get("layer_types")) and len(kinds) != (count := settings["num_hidden_layers"]):
         settings["layer_types"] = (kinds * count)[-count:]
     if name in _VISION:
@@ -89,6 +114,8 @@ def save_tiny_model(
         for key, tensor in model.state_dict().items():
             if key.endswith("layer_scalar"):
                 tensor.uniform_(0.7, 1.3)
+            if key.endswith(("e_score_correction_bias", "expert_bias", "proj_bias")):
+                tensor.normal_(0, 0.2)
             if key.endswith("A_log"):  # so that a state remembers tokens from blocks ago
                 tensor.uniform_(-5, -1)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)

@@ -55,10 +55,9 @@ class ParallelGroups(Collectives):
         self._stage.allgather([pieces], [x]).wait()
         return pieces
 
-    def broadcast(self, x: Tensor) -> None:
-        """The stage's first rank's values replace the others'."""
+    def broadcast(self, x: Tensor, source: int = 0) -> None:
         if self._stage:
-            self._stage.broadcast([x]).wait()
+            self._stage.broadcast(x, source).wait()
 
     def send(self, stream: Tensor) -> None:
         self._sent_streams.append((self._onward.send([stream], 1, 0), stream))

@@ -34,12 +34,12 @@ class RankRunner(Runner):
     def __init__(self, parallel: ParallelGroups, *args: Any) -> None:
         super().__init__(*args)
         self._parallel, self._split = parallel, parallel.split
-        self._announces = False
+        self._announces = self._has_started = False
         self._caches = counted = _CountedCaches(self._caches)
         counted.parallel = parallel
 
     def start_announcing(self) -> None:
-        self._announces = True
+        self._announces = self._has_started = True
 
     def forward(self, chunks: list[Chunk]) -> Step:
         step = super().forward(chunks)
@@ -55,6 +55,7 @@ class RankRunner(Runner):
         return super().sample(step)
 
     def follow(self, inputs: Tensor, shape: Shape) -> None:
+        self._has_started = True
         self._inputs.upload_copy(inputs)
         self._launch(shape)
 
@@ -70,6 +71,8 @@ class RankRunner(Runner):
     def _launch(self, shape: Shape) -> tuple[Callable[[], Tensor], Tensor]:
         if self._announces:
             self._parallel.order(range(1, self._split.ranks), Command.FORWARD, shape, self._inputs.copy())
+        if self._has_started and self._model.expert_parallel:
+            self._model.expert_parallel.before_step()
         self._parallel.progress += 1
         if self._split.pipeline == 1:
             return super()._launch(shape)

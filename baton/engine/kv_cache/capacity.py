@@ -8,6 +8,7 @@ from baton.checkpoint.model_config import ModelConfig
 from baton.config.engine import EngineConfig
 from baton.core.cache_spec import BLOCK_SIZE, CacheGroup, RecurrentSpec, SlidingWindowSpec
 from baton.core.errors import BatonError
+from baton.core.expert_placement import slots_per_rank
 from baton.core.host.machine import GpuMemory
 from baton.engine.kv_cache.groups import PoolConfig, window_blocks
 
@@ -81,7 +82,7 @@ def plan_capacity(
     default_bytes = DEFAULT_POOL_BYTES // config.split.ranks
     scaled = _Pools(config, model, draft, math.inf)
     pools = scaled if config.num_gpu_blocks_override else _Pools(config, model, draft, default_bytes)
-    weight_bytes = model.weight_bytes(model.dtype) // config.split.ranks
+    weight_bytes = rank_weight_bytes(config, model, model.dtype)
     weight_bytes += draft.weight_bytes(draft.dtype) if draft else 0
     engines *= config.ranks_per_host
     all_weights = weight_bytes * (engines if config.split.ranks > 1 else 1)
@@ -109,10 +110,7 @@ def plan_gpu_capacity(
 ) -> Capacity:
     """The pools take what the weights and `working_bytes` leave. `config.dtype` must have been settled."""
     pools = _Pools(config, model, draft, math.inf)
-    weight_bytes, working_bytes = (
-        model.weight_bytes(config.dtype) // config.split.ranks,
-        working_bytes + GPU_RUNTIME_BYTES,
-    )
+    weight_bytes, working_bytes = rank_weight_bytes(config, model, config.dtype), working_bytes + GPU_RUNTIME_BYTES
     share = int(config.gpu_memory_utilization * memory.total)
     blocks_that_fit = pools.most_in(min(share, memory.available) - weight_bytes - working_bytes)
 
@@ -132,6 +130,17 @@ def plan_gpu_capacity(
         )
     num_blocks = config.num_gpu_blocks_override or blocks_that_fit
     return pools.capacity(num_blocks)
+
+
+def rank_weight_bytes(config: EngineConfig, model: ModelConfig, dtype: str) -> int:
+    """With the replicas of experts, and the projections into a latent, which every rank has whole."""
+    tensor, copies = config.tensor_parallel_size, 0.0
+    if config.enable_expert_parallel and (experts := model.experts):
+        slots = tensor * slots_per_rank(experts.count, config.eplb.num_redundant_experts if config.eplb else 0, tensor)
+        copies += model.expert_parameters * (slots / experts.count - 1)
+    latents = [layer.latent for layer in model.attention.values() if layer.latent]
+    copies += (tensor - 1) * sum(latent.parameters(model.hidden_size, heads=0) for latent in latents)
+    return int(model.weight_bytes(dtype) + copies * model.bytes_per_weight(dtype)) // config.split.ranks
 
 
 def staging_slots(block_bytes: int) -> tuple[int, int]:

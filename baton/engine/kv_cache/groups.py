@@ -40,6 +40,10 @@ class GroupManager(ABC):
     def allocate(self, sequence: Sequence, table: BlockTable, start: int, end: int) -> int:
         """Get ready for a step that computes these positions. Returns the end that it has room for."""
 
+    def reserve(self, sequence: Sequence, table: BlockTable, end: int, drafts: int) -> int:
+        """How many drafts it has room for, after a token that is scheduled and ends at `end`."""
+        return self.allocate(sequence, table, end - 1, end + drafts) - end
+
     @abstractmethod
     def room(self, sequence: Sequence, table: BlockTable) -> int:
         """Steps that end no later than this need no call of `allocate`."""
@@ -133,6 +137,8 @@ class StateManager(GroupManager):
 
     They differ only when the first is a checkpoint: a state that is cached under its prefix's hash, and never changes.
     So nothing is copied. A checkpoint is published in a later step than its own, whose sequences run side by side.
+
+    In a step with drafts, a block follows for the state after each. Rolling back is choosing one of them.
     """
 
     def needs(self, sequence: Sequence, first_new: int) -> tuple[int, list[int]]:
@@ -155,6 +161,21 @@ class StateManager(GroupManager):
             if self.pool.num_free and self._publish(sequence, target, start):
                 [table.ids[1]] = self.pool.allocate(1)
         return min(end, self._next_checkpoint(sequence, start))
+
+    def reserve(self, sequence: Sequence, table: BlockTable, end: int, drafts: int) -> int:
+        # Half of the free states stay for checkpoints and new requests.
+        drafts = min(super().reserve(sequence, table, end, drafts), (self.pool.num_free + 1) // 2)
+        table.ids.extend(self.pool.allocate(drafts))
+        return drafts
+
+    def accept_draft(self, table: BlockTable) -> None:
+        self.pool.release([outdated := table.ids.pop(1)])
+        if table.ids[0] == outdated:
+            table.ids[0] = table.ids[1]
+
+    def reject_drafts(self, table: BlockTable) -> None:
+        self.pool.release(table.ids[2:])
+        del table.ids[2:]
 
     def room(self, sequence: Sequence, table: BlockTable) -> int:
         return self._next_checkpoint(sequence, table.position) if table.ids[0] == table.ids[1] else table.position + 1

@@ -38,7 +38,7 @@ class KVCacheManager:
         self.specs, self.block_size = [pool.spec for pool in pools], block_size
         self._caching, self._turn_ends = caching, turn_ends
         self._has_checkpoints = not all(map(keeps_every_token, self.specs))
-        self._states = [index for index, group in enumerate(self.groups) if isinstance(group, StateManager)]
+        self._states = {index: group for index, group in enumerate(self.groups) if isinstance(group, StateManager)}
         self.has_states = bool(self._states)
 
     @property
@@ -114,6 +114,23 @@ class KVCacheManager:
             end = group.allocate(sequence, table, start, end)
         self._note_room(sequence)
         return end
+
+    def reserve(self, sequence: Sequence, end: int, drafts: int) -> int:
+        """How many drafts have room after a token that is scheduled and ends at `end`. Each must get a verdict."""
+        for group, table in zip(self.groups, sequence.tables, strict=True):
+            drafts = group.reserve(sequence, table, end, drafts)
+        self._note_room(sequence)
+        return drafts
+
+    def accept_draft(self, sequence: Sequence) -> None:
+        """The first that has no verdict yet."""
+        for index, group in self._states.items():
+            group.accept_draft(sequence.tables[index])
+
+    def reject_drafts(self, sequence: Sequence) -> None:
+        """All the rest. Their KV will just be overwritten."""
+        for index, group in self._states.items() if sequence.tables else ():
+            group.reject_drafts(sequence.tables[index])
 
     def commit(self, sequence: Sequence) -> None:
         """Hash each whole block whose tokens are known, and cache what is computed."""

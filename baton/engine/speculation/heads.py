@@ -1,4 +1,4 @@
-"""Guesses by heads that read the model's hidden states: Medusa and EAGLE."""
+"""Guesses by heads that read the model's hidden states: Medusa, EAGLE and MTP."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -17,7 +17,7 @@ from baton.engine.sequence import Chunk, Sequence
 from baton.engine.speculation.proposer import Proposer
 from baton.kernels.device import Device, Gpu
 from baton.kernels.interface import Ops, Sampling
-from baton.models.heads.eagle import Eagle
+from baton.models.heads.interface import DraftHead
 from baton.models.heads.medusa import Medusa
 
 
@@ -91,7 +91,14 @@ class EagleProposer(_HeadProposer):
     cache: KVCache
 
     def __init__(
-        self, head: Eagle, cache: KVCache, ops: Ops, device: Device, limits: StepLimits, vocab_size: int, drafts: int
+        self,
+        head: DraftHead,
+        cache: KVCache,
+        ops: Ops,
+        device: Device,
+        limits: StepLimits,
+        vocab_size: int,
+        drafts: int,
     ) -> None:
         super().__init__(ops, device, vocab_size)
         self._head, self.cache, self.most_drafts = head, cache, drafts

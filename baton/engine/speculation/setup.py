@@ -20,7 +20,9 @@ from baton.engine.speculation.speculator import Speculator
 from baton.kernels.device import Device, Gpu
 from baton.kernels.interface import Ops
 from baton.models.causal_lm import CausalLM
-from baton.models.heads.eagle import Eagle, Eagle1, Eagle3
+from baton.models.heads import mtp
+from baton.models.heads.eagle import Eagle1, Eagle3
+from baton.models.heads.interface import DraftHead
 from baton.models.heads.medusa import Medusa
 from baton.models.loader import load_model, make_builder
 
@@ -33,13 +35,17 @@ _LINEAR_FROM = 3
 @dataclass(frozen=True)
 class Drafter:
     speculation: Speculation
-    model: CausalLM | Eagle | Medusa | None
+    model: CausalLM | DraftHead | Medusa | None
 
     @property
     def aux_layers(self) -> tuple[int, ...] | None:
         """What the runner must keep of each step."""
         return (
-            self.model.aux_layers if isinstance(self.model, Eagle) else () if isinstance(self.model, Medusa) else None
+            self.model.aux_layers
+            if isinstance(self.model, DraftHead)
+            else ()
+            if isinstance(self.model, Medusa)
+            else None
         )
 
     def make_proposer(
@@ -52,7 +58,7 @@ class Drafter:
             return NgramProposer(drafts, config.prompt_lookup_min, config.prompt_lookup_max)
         if isinstance(model, Medusa):
             return MedusaProposer(model, ops, device, vocab_size)
-        if isinstance(model, Eagle):
+        if isinstance(model, DraftHead):
             cache = KVCache(ops, device, model.config.cache_groups, [blocks], dtype)
             eagle = EagleProposer(model, cache, ops, device, limits, vocab_size, drafts)
             if graphs and isinstance(device, Gpu):
@@ -73,6 +79,8 @@ def load_drafter(speculation: Speculation, target: CausalLM, ops: Ops, *, dummy:
     if config.method == "draft_model":
         return Drafter(speculation, load_model(checkpoint, ops, dummy=dummy))
     build = make_builder(checkpoint, ops, dummy=dummy)
+    if config.method == "mtp":
+        return Drafter(speculation, getattr(mtp, str(checkpoint.config.family.mtp))(build, target))
     if config.method == "medusa":
         return Drafter(speculation, Medusa(checkpoint, build, target, config.num_speculative_tokens))
     return Drafter(

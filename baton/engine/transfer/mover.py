@@ -13,6 +13,7 @@ from itertools import takewhile
 import numpy as np
 
 from baton.core.errors import BatonError, first_line
+from baton.core.parallel import Split
 from baton.core.request import Source
 from baton.engine.kv_cache.tensors import Bytes
 from baton.engine.transfer.connection import Connection
@@ -30,7 +31,10 @@ _CORRUPTION_LOG_SECONDS = 60
 
 
 class Mover:
-    """Each rank pulls its own shards from a peer. A stored block is whole, so ranks take turns at those."""
+    """Each rank pulls its own shards from a peer. A stored block is whole, so ranks take turns at those.
+
+    What several ranks hold, such as a latent, crosses the network once: each pulls some of the blocks for them all.
+    """
 
     def __init__(
         self,
@@ -130,13 +134,29 @@ class Mover:
 
     def _pull(self, message: Pull) -> None:
         sharding, split = self._shardings[message.group], message.source.split
-        if not sharding.bytes_of(own := sharding.held(self._split)):
+        replicas = sharding.replicas(self._split)
+        if not sharding.bytes_of(wanted := sharding.held(replicas[0])):
             return
+        share = Split(len(replicas), rank=replicas.index(self._split)).share(len(message.ours))
+        ours, theirs = (blocks[share.start : share.stop] for blocks in (message.ours, message.theirs))
+
+        def write(blocks: list[int], content: Bytes) -> None:
+            for replica in replicas:  # a draft head's parts come last
+                own = content[: len(blocks) * sharding.bytes_of(sharding.held(replica))]
+                self._write(replica.rank, Write(message.load, message.group, blocks), own)
+
         # A holder copies its whole shard before it cuts out ours, so that must fit too.
-        theirs = [sharding.held(replace(split, rank=rank)) for rank in sharding.holders(own, split)]
-        for piece in self._pieces(len(message.ours), max(map(sharding.bytes_of, [own, *theirs]))):
-            write = partial(self.blocks.write, Write(message.load, message.group, message.ours[piece]))
-            self._gather(message.source, message.group, message.theirs[piece], own, write)
+        held = [
+            sharding.held(replace(split, rank=rank)) for rank in sharding.holders(wanted, split, self._split.tp_rank)
+        ]
+        for piece in self._pieces(len(ours), max(map(sharding.bytes_of, [wanted, *held]))):
+            self._gather(message.source, message.group, theirs[piece], wanted, partial(write, ours[piece]))
+
+    def _write(self, rank: int, message: Write, content: Bytes) -> None:
+        if rank == self._split.rank:
+            self.blocks.write(message, content)
+        elif len(content):
+            self._call(rank, message, content)
 
     def _gather(
         self, source: Source, group: int, blocks: list[int], wanted: Shards, take: Callable[[Bytes], object]
@@ -145,7 +165,7 @@ class Mover:
         sharding, count = self._shardings[group], len(blocks)
         with self._staging.slot() as (_, slot):
             joined, spare = slot[: self._piece_bytes], slot[self._piece_bytes :]
-            for rank, shards in sharding.holders(wanted, source.split).items():
+            for rank, shards in sharding.holders(wanted, source.split, self._split.tp_rank).items():
                 with self._read(
                     source, rank, group, blocks, shards, spare[: count * sharding.bytes_of(shards)]
                 ) as read:
@@ -222,10 +242,7 @@ class Mover:
                 for part, target in enumerate(sharding.views(content, shards, count)):
                     place = shards[part].within(sharding.whole[part])
                     np.concatenate([block[part][place] for block in decoded], out=target)
-                if rank == self._split.rank:
-                    self.blocks.write(message, content)
-                elif len(content):
-                    self._call(rank, message, content)
+                self._write(rank, message, content)
 
     def _report_corruption(self, error: CorruptValue) -> None:
         if (now := time.monotonic()) > self._corruption_logged_at + _CORRUPTION_LOG_SECONDS:

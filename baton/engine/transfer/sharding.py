@@ -76,12 +76,17 @@ class Sharding:
             self._held[split] = shards + [Shard() if split.rank else each for each in self.whole[self._own :]]
         return self._held[split]
 
-    def holders(self, wanted: Shards, split: Split) -> dict[int, Shards]:
-        """What to read from each rank of a worker. Of ranks that repeat a KV head, only the first is asked."""
-        if (key := (split, *wanted)) in self._plans:
+    def replicas(self, split: Split) -> list[Split]:
+        """The ranks that hold what this one does, a draft head's parts aside. The first holds the most."""
+        own, ranks = self.held(split)[: self._own], [replace(split, rank=rank) for rank in range(split.ranks)]
+        return [each for each in ranks if self.held(each)[: self._own] == own]
+
+    def holders(self, wanted: Shards, split: Split, turn: int = 0) -> dict[int, Shards]:
+        """What to read from each rank of a worker. Of replicas only one is asked: the first from rank `turn` on."""
+        if (key := (split, turn, *wanted)) in self._plans:
             return self._plans[key]
         plan: dict[int, Shards] = {}
-        for rank in range(split.ranks):
+        for rank in sorted(range(split.ranks), key=lambda rank: (rank - turn) % split.tensor):
             shards = [want & held for want, held in zip(wanted, self.held(replace(split, rank=rank)), strict=True)]
             for other in plan.values():
                 shards = [Shard() if own == taken else own for own, taken in zip(shards, other, strict=True)]

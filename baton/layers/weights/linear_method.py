@@ -5,13 +5,14 @@ import math
 import torch
 from torch import Tensor
 
+from baton.checkpoint.model_config import ModelConfig
 from baton.checkpoint.quantization import Fp8Config
 from baton.core.errors import BatonError
-from baton.kernels.weight import FP8, Fp8Weight, Weight
+from baton.kernels.weight import FP8, MXFP4_GROUP, ExpertWeight, Fp8Weight, Mxfp4Weight, Weight, dequantize
 from baton.layers.weights.sources import ALL, DummyWeights, StoredWeights, Weights
 
 # The matrices that published checkpoints quantize.
-_PROJECTIONS = ("_proj.weight", "_qkv.weight", "_qkvz.weight", "_z.weight")
+_PROJECTIONS = ("_proj.weight", "_qkv.weight", "_qkvz.weight", "_z.weight", "_mqa.weight")
 
 
 class LinearMethod:
@@ -28,6 +29,35 @@ class LinearMethod:
                 f"the tensor {name} is FP8, which needs a matrix and a quantization_config in config.json."
             )
         return values
+
+    def read_stacked(self, name: str, shape: tuple[int, int, int], expert: int, columns: slice = ALL) -> ExpertWeight:
+        """One of a stack of [experts, outputs, inputs], which gpt-oss stores with the inputs first."""
+        count, outputs, inputs = shape
+        return (
+            dequantize(self.read(name, (count, inputs, outputs), slice(expert, expert + 1)))[0]
+            .T[:, columns]
+            .contiguous()
+        )
+
+
+class Mxfp4LinearMethod(LinearMethod):
+    """Only stacks of experts are MXFP4."""
+
+    def read_stacked(self, name: str, shape: tuple[int, int, int], expert: int, columns: slice = ALL) -> ExpertWeight:
+        """`columns` must be whole groups."""
+        grid, own = (*shape[:2], shape[2] // MXFP4_GROUP), slice(expert, expert + 1)
+        if isinstance(self.weights, DummyWeights):
+            size = (*grid[1:], MXFP4_GROUP // 2)
+            codes = (127.5 + 127.5 * self.weights.uniform(f"{name}.{expert}", size)).byte()
+            values = self.weights.tiled(codes, size, ALL, ALL)
+            scales = torch.full(grid[1:], 125 + round(math.log2(self.weights.spread(shape))), dtype=torch.uint8)
+        else:
+            values = self.weights.get(f"{name}_blocks", (*grid, MXFP4_GROUP // 2), own)[0]
+            scales = self.weights.get(f"{name}_scales", grid, own)[0]
+        if not values.dtype == scales.dtype == torch.uint8:
+            raise BatonError(f"the tensors {name}_blocks and {name}_scales must be U8, as MXFP4 is stored.")
+        groups = slice(*(bound // MXFP4_GROUP for bound in columns.indices(shape[2])[:2]))
+        return Mxfp4Weight(values[:, groups].flatten(1).contiguous(), scales[:, groups].contiguous())
 
 
 class Fp8LinearMethod(LinearMethod):
@@ -64,8 +94,10 @@ class Fp8LinearMethod(LinearMethod):
         )
 
 
-def linear_method(weights: Weights, fp8: Fp8Config | None) -> LinearMethod:
-    return Fp8LinearMethod(weights, fp8) if fp8 else LinearMethod(weights)
+def linear_method(weights: Weights, config: ModelConfig) -> LinearMethod:
+    if config.fp8:
+        return Fp8LinearMethod(weights, config.fp8)
+    return Mxfp4LinearMethod(weights) if config.mxfp4 else LinearMethod(weights)
 
 
 def _with_scales(values: Tensor, grid: Tensor, block: tuple[int, int], rows: range, columns: range) -> Fp8Weight:

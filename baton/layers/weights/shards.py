@@ -16,8 +16,8 @@ from baton.core.errors import BatonError, first_line
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F8_E4M3": torch.float8_e4m3fn}
 _DTYPES |= {"F64": torch.float64}
-# Of an EAGLE head's map of tokens.
-_INDEX_DTYPES = {"I64": torch.int64, "I32": torch.int32}
+# By the end of a tensor's name: an EAGLE head's map of tokens, and MXFP4 experts.
+_INTEGER_DTYPES = {("d2t",): {"I64": torch.int64, "I32": torch.int32}, ("_blocks", "_scales"): {"U8": torch.uint8}}
 READ_BYTES = 32 * 2**20
 _READERS = 8
 
@@ -35,7 +35,7 @@ class StoredTensor:
 
     def read(self, rows: slice = slice(None)) -> Tensor:
         """Only the bytes of these rows are read."""
-        known = _DTYPES | _INDEX_DTYPES if self.name == "d2t" else _DTYPES
+        known = _DTYPES | next((own for ends, own in _INTEGER_DTYPES.items() if self.name.endswith(ends)), {})
         if self.dtype not in known:
             raise BatonError(f"the tensor {self.name} is {self.dtype}; Baton reads {', '.join(_DTYPES)}.")
         dtype, (start, end, _) = known[self.dtype], rows.indices(self.shape[0] if self.shape else 1)

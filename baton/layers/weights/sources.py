@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
@@ -19,15 +19,16 @@ ALL = slice(None)
 _DUMMY_PERIOD = 1_000_003
 _COMPARED_ROWS = 4096
 _TEXT_MODEL = re.compile(r"(model\.)?(language_model\.)?(model\.)?")
-_FUSED_EXPERTS = re.compile(r"(.*\bexperts)\.(gate_up|down)_proj(_scale|_scale_inv)?")
+_FUSED_EXPERTS = re.compile(r"(.*\bexperts)\.(gate_up|up|down)_proj(_scale|_scale_inv)?")
 
 
 class StoredWeights:
     """Tensors that no layer asks for, such as `inv_freq` or a vision tower's, are never read."""
 
-    def __init__(self, files: list[Path]) -> None:
+    def __init__(self, files: list[Path], renames: Mapping[str, str] | None = None) -> None:
+        """`renames` has the usual word for each that a family's tensor names have in its place."""
         stored = list_tensors(files)
-        self._tensors = {name: tensor for each in stored.values() for name, tensor in _usual_forms(each)} | stored
+        self._tensors = dict(form for each in stored.values() for form in _usual_forms(each, renames or {})) | stored
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -67,6 +68,8 @@ class DummyWeights:
         return True
 
     def get(self, name: str, shape: tuple[int, ...], rows: slice = ALL, columns: slice = ALL) -> Tensor:
+        if len(shape) == 3 and rows != ALL:  # one of a stack of experts, which whole may be gigabytes
+            return torch.stack([self.get(f"{name}.{n}", shape[1:], ALL, columns) for n in range(shape[0])[rows]])
         uniform, is_scale = self.uniform(name, shape), len(shape) == 1 and name.endswith(("weight", "scale", "scalar"))
         values = 1 + uniform / 8 if is_scale else uniform * self.spread(shape)
         return self.tiled(values.to(self._dtype), shape, rows, columns)
@@ -93,9 +96,9 @@ class DummyWeights:
 Weights = StoredWeights | DummyWeights
 
 
-def _usual_forms(tensor: StoredTensor) -> Iterator[tuple[str, StoredTensor]]:
+def _usual_forms(tensor: StoredTensor, renames: Mapping[str, str]) -> Iterator[tuple[str, StoredTensor]]:
     """It under the names that a plain text model's checkpoint has, in which each expert's matrices lie apart."""
-    bare = _TEXT_MODEL.sub("", tensor.name, count=1)
+    bare = _TEXT_MODEL.sub("", ".".join(renames.get(word, word) for word in tensor.name.split(".")), count=1)
     name = bare if bare.startswith("lm_head.") else f"model.{bare}"
     yield name, tensor
     if (fused := _FUSED_EXPERTS.fullmatch(name)) and len(tensor.shape) == 3:

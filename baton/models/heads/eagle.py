@@ -1,6 +1,6 @@
 """EAGLE 1 and 3: one decoder layer that guesses the next token from a token and the model's state before it."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 
 import torch
 from torch import Tensor
@@ -14,29 +14,22 @@ from baton.layers.builder import LayerBuilder
 from baton.layers.mlp import GatedMlp
 from baton.layers.weights.sources import StoredWeights
 from baton.models.causal_lm import CausalLM
+from baton.models.heads.interface import DraftHead
 
 
-class Eagle(ABC):
-    aux_layers: tuple[int, ...] = ()
-    """The model's layers whose inputs are its features. With none, they are the model's final hidden state."""
-
+class Eagle(DraftHead):
     def __init__(self, build: LayerBuilder, name: str, *, inputs: int, bias: bool) -> None:
         if _is_stored(build, "layers.1.self_attn.q_proj.weight"):
             raise BatonError("an EAGLE head has one layer, and this checkpoint has more.")
-        self.config, self._ops = build.config, build.ops
+        super().__init__(build)
         self._attention = Attention(build, f"{name}.self_attn", 0, qkv_bias=bias, inputs=inputs)
         self._mlp_norm = build.add_rms_norm(f"{name}.post_attention_layernorm")
         self._mlp = GatedMlp(build, f"{name}.mlp", build.config.intermediate_size)
 
-    def state_from(self, features: Tensor) -> Tensor:
-        return features
-
     def store(self, states: Tensor, batch: Batch, caches: Caches) -> None:
-        """Only the batch's KV. Each token comes with the state before it."""
         self._attention.attend(self._enter(batch.token_ids, states)[1], batch, caches)
 
     def forward(self, states: Tensor, batch: Batch, caches: Caches) -> tuple[Tensor, Tensor]:
-        """Its guess at the state after each token, and the logits of the next one."""
         residual, x = self._enter(batch.token_ids, states)
         update = self._mlp(self._mlp_norm(residual, self._attention(x, batch, caches)))
         logits = self._leave(residual, update)
@@ -49,9 +42,6 @@ class Eagle(ABC):
     @abstractmethod
     def _leave(self, residual: Activations, update: Activations) -> Tensor:
         """Add the update in place, and give logits."""
-
-    def _side_by_side(self, left: Activations, right: Tensor) -> Activations:
-        return self._ops.from_torch(torch.cat([self._ops.to_torch(left), right], dim=1))
 
 
 class Eagle1(Eagle):

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
-from baton.core.cache_spec import AttentionSpec, RecurrentSpec, SlidingWindowSpec
+from baton.core.cache_spec import AttentionSpec, LatentSpec, RecurrentSpec, SlidingWindowSpec
 from baton_planner.deploy import store_replicas
 from baton_planner.fleet import Fleet
 from baton_planner.setup import Setup
@@ -11,7 +11,12 @@ from baton_planner.sim.replay import Result
 
 _FLEET_KEYS = "prefill", "decode", "prefill_gpus", "decode_gpus", "gpus", "store_gib", "chunk", "step_target"
 _RESULT_KEYS = "gpu_hours", "busy_share", "hit_rate", "handoffs", "recomputed_tokens", "preemptions", "missed"
-_KINDS = {AttentionSpec: "full_attention", SlidingWindowSpec: "sliding_window", RecurrentSpec: "recurrent"}
+_KINDS = {
+    AttentionSpec: "full_attention",
+    SlidingWindowSpec: "sliding_window",
+    RecurrentSpec: "recurrent",
+    LatentSpec: "latent",
+}
 
 
 def result_record(setup: Setup, result: Result) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from rich.console import Console
 from rich.table import Column, Table
 
-from baton.core.cache_spec import BLOCK_SIZE, RecurrentSpec, SlidingWindowSpec
+from baton.core.cache_spec import BLOCK_SIZE, LatentSpec, RecurrentSpec, SlidingWindowSpec
 from baton.engine.kv_cache.groups import PoolConfig
 from baton_bench.results.report import failures, figure, percent, say, target_flags, verdict
 from baton_bench.summary import TARGETED, Targets
@@ -46,7 +46,10 @@ def describe_pools(setup: Setup, fleets: Iterable[Fleet]) -> list[str]:
             return f"{pool.num_blocks:,} recurrent states"
         if isinstance(pool.spec, SlidingWindowSpec):
             return f"{pool.num_blocks:,} blocks of {BLOCK_SIZE} tokens for windows of {pool.spec.window:,}"
-        return f"{pool.num_blocks * BLOCK_SIZE:,} tokens of full attention"
+        kind = "full attention"
+        if isinstance(pool.spec, LatentSpec):
+            kind = "latents" + " with an indexer's keys" * bool(pool.spec.index_dim)
+        return f"{pool.num_blocks * BLOCK_SIZE:,} tokens of {kind}"
 
     return [
         f"A worker{f' (TP {size})' * (size > 1)} holds {' and '.join(map(holding, setup.kinds[size].pools))}. "

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from baton.checkpoint.model_config import ModelConfig
 from baton.config.engine import TOKEN_BUDGET
-from baton.core.cache_spec import BLOCK_SIZE, AttentionSpec, CacheGroup, SlidingWindowSpec
+from baton.core.cache_spec import BLOCK_SIZE, CacheGroup, RecurrentSpec, SlidingWindowSpec
 from baton.core.errors import BatonError
 from baton.engine.kv_cache.capacity import longest_request
 from baton_bench.config import user_path
@@ -47,7 +47,7 @@ class Setup:
         """What a token adds to the store, at most: its KV in every group, and its share of a state's checkpoint."""
         pools = next(iter(self.kinds.values())).pools
         return sum(
-            size // (BLOCK_SIZE if isinstance(pool.spec, AttentionSpec) else pool.checkpoint_interval)
+            size // (pool.checkpoint_interval if isinstance(pool.spec, RecurrentSpec) else BLOCK_SIZE)
             for pool, size in zip(pools, self.block_bytes(), strict=True)
         )
 
@@ -64,7 +64,7 @@ class Setup:
         """Of each cache group in the store. A state is as large whatever the size of a block."""
         return [
             group.block_bytes(self.kv_dtype)
-            * (block_size // BLOCK_SIZE if isinstance(group.spec, AttentionSpec) else 1)
+            * (1 if isinstance(group.spec, RecurrentSpec) else block_size // BLOCK_SIZE)
             for group in self.groups
         ]
 

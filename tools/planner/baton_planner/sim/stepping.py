@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from baton.core.cache_spec import AttentionSpec, SlidingWindowSpec
+from baton.core.cache_spec import RecurrentSpec, SlidingWindowSpec
 from baton.core.step_cost import Window
 from baton.engine.connector.meta import Transfer
 from baton.engine.scheduler import Scheduler
@@ -35,7 +35,7 @@ def steady_steps(scheduler: Scheduler, chunks: list[Chunk], windows: Sequence[Wi
     may_admit = scheduler.waiting and len(scheduler.running) < config.max_num_seqs
     for index, group in enumerate(kv_cache.groups):
         slides = isinstance(group.spec, SlidingWindowSpec)
-        if not isinstance(group.spec, AttentionSpec) or (slides and may_admit):  # so its tables stay as they are
+        if isinstance(group.spec, RecurrentSpec) or (slides and may_admit):  # so its tables stay as they are
             rooms = (group.room(each.sequence, each.sequence.tables[index]) - each.end + 1 for each in chunks)
             steps = min(steps, *rooms)
         elif len(chunks) * (steps // size + 1) > group.pool.num_free:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from baton.core.cache_spec import BLOCK_SIZE, AttentionSpec
+from baton.core.cache_spec import BLOCK_SIZE, RecurrentSpec
 from baton.engine.kv_cache.groups import PoolConfig
 from baton_planner.setup import Setup
 from baton_planner.sim.clock import Clock
@@ -39,7 +39,7 @@ class World:
         """A real worker's, in this replay's blocks."""
 
         def resized(pool: PoolConfig) -> PoolConfig:
-            if not isinstance(pool.spec, AttentionSpec):
+            if isinstance(pool.spec, RecurrentSpec):
                 return pool
             blocks = pool.num_blocks * BLOCK_SIZE // self.block_size
             return replace(pool, num_blocks=max(1, min(blocks, self.most_blocks)))
