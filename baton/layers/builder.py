@@ -94,9 +94,11 @@ class LayerBuilder:
         self, name: str, outputs: int, rows: Tensor, *, bias: bool = False, inputs: int | None = None
     ) -> Linear:
         """A projection that gives these of its outputs, in this order."""
-        first, end = int(rows.min()), int(rows.max()) + 1
-        weight, shift = self.column_parallel({name: (outputs, range(first, end))}, bias=bias, inputs=inputs)
-        return self.ops.linear(weight[rows - first], None if shift is None else shift[rows - first])
+        needed, places = rows.unique(return_inverse=True)
+        runs = needed.tensor_split((needed.diff() > 1).nonzero().flatten() + 1)
+        spans = [{name: (outputs, range(int(run[0]), int(run[-1]) + 1))} for run in runs]
+        weights, biases = zip(*(self.column_parallel(span, bias=bias, inputs=inputs) for span in spans), strict=True)
+        return self.ops.linear(concatenate([*weights])[places], torch.cat(biases)[places] if bias else None)
 
     def row_parallel(
         self, name: str, inputs: Rows, *, bias: bool = False, outputs: int | None = None

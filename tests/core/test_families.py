@@ -6,7 +6,6 @@ from baton import BatonError
 from baton.checkpoint.model_config import WHOLE_CONTEXT
 from baton.checkpoint.parse import parse_model_config
 from baton.checkpoint.quantization import Fp8Config
-from baton.checkpoint.registry import FAMILIES
 from tests.support.fp8 import LAYOUTS
 
 # Qwen3-235B-A22B's sizes.
@@ -82,7 +81,7 @@ def test_yarn_lengthens_the_context():
 @pytest.mark.parametrize(
     ("raw", "message"),
     [
-        (MOE | {"architectures": ["MambaForCausalLM"]}, f"'MambaForCausalLM' is not .*{' or '.join(FAMILIES)}"),
+        (MOE | {"architectures": ["MambaForCausalLM"]}, "'MambaForCausalLM' is not supported"),
         (MOE | {"architectures": [["x"]]}, "architecture .* is not supported"),
         (
             MOE | {"rope_scaling": {"type": "dynamic"}},

@@ -16,6 +16,7 @@ from baton.engine.transfer.messages import Failed, Greeting, Read, Stop
 from baton.engine.transfer.sharding import Shard
 from tests.support.engines import block_bytes, hand_off, make_engine, make_request, run, source_of
 from tests.support.fleet import eventually
+from tests.support.oracle import Oracle
 from tests.support.tiny import GEMMA4_SMALL, random_tokens, save_tiny_model
 
 pytestmark = pytest.mark.usefixtures("patience")
@@ -59,6 +60,20 @@ def test_every_whole_block_arrives_by_the_transport_that_was_asked_for(pair, tra
     stats = pair[1].stats()
     assert (stats.prompt_tokens_loaded, stats.prompt_tokens_computed) == (96, 4)
     assert (stats.kv_bytes_pulled, used) == (6 * block_bytes(pair[1])[0], {TRANSPORTS[transfer]})
+
+
+@pytest.mark.parametrize(
+    "architecture", ["DeepseekV32ForCausalLM", pytest.param("MiniMaxM2ForCausalLM", marks=pytest.mark.full)]
+)
+def test_what_every_rank_holds_crosses_the_network_once(tmp_path, monkeypatch, architecture):
+    one_kv_head = {"num_key_value_heads": 1} if architecture.startswith("MiniMax") else {}
+    checkpoint = open_checkpoint(str(save_tiny_model(tmp_path, architecture, **one_kv_head)), weights=True)
+    prefill, decode = (make_engine(checkpoint, transfer="tcp", tensor_parallel_size=size) for size in (1, 2))
+    sent = []
+    before_each_read(monkeypatch, prefill, lambda group, blocks, shards, target: sent.append(len(target)))
+    Oracle(tmp_path).check_greedy(PROMPT, hand_off(prefill, decode, PROMPT))
+    assert decode.stats().prompt_tokens_loaded == 96
+    assert sent == [3 * block_bytes(prefill)[0]] * 2
 
 
 def test_damaged_bytes_are_recomputed(pair, tiny_oracle, monkeypatch, caplog):

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import signal
 from dataclasses import replace
 from pathlib import Path
@@ -31,6 +32,8 @@ SPLITS = {
 }
 # One KV head has to be repeated. The other sizes are odd, so that no split is even.
 ODD = {"num_hidden_layers": 3, "vocab_size": 301}
+# Every rank holds these, or as with gpt-oss's stacks of experts cuts its share out of them.
+READ_WHOLE = re.compile(r"_a_proj|indexer|experts\.(gate_up|down)_proj")
 QUICK = {("Qwen3MoeForCausalLM", "both"), ("GPT2LMHeadModel", "TP=2")}
 
 
@@ -78,12 +81,24 @@ def test_a_split_engine_gives_the_single_process_tokens_and_shares_its_stored_bl
         assert decode.stats().prompt_tokens_loaded - loaded == 64
 
 
-@pytest.mark.parametrize("family", TINY_FAMILIES)
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param(name, marks=[] if re.match("Llama|Qwen3Next|Nemotron", name) else [pytest.mark.full])
+        for name in TINY_FAMILIES
+    ],
+)
 @pytest.mark.parametrize("split", [Split(2, 1), Split(1, 2)], ids=["TP=2", "PP=2"])
 def test_each_of_two_ranks_takes_about_half_the_weights(tmp_path, monkeypatch, family, split):
     checkpoint = open_checkpoint(str(save_tiny_model(tmp_path, family, num_hidden_layers=16)), weights=True)
     get, taken = StoredWeights.get, []
-    monkeypatch.setattr(StoredWeights, "get", lambda *args, **ranges: taken.append(got := get(*args, **ranges)) or got)
+
+    def recorded(weights, name, *args, **ranges):
+        tensor = get(weights, name, *args, **ranges)
+        taken.extend([] if READ_WHOLE.search(name) else [tensor])
+        return tensor
+
+    monkeypatch.setattr(StoredWeights, "get", recorded)
 
     def size(split):
         taken.clear()

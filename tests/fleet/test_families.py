@@ -1,4 +1,4 @@
-"""Models with windows and with recurrent state, in a fleet of real processes."""
+"""Models with windows, latents and recurrent state, in a fleet of real processes."""
 
 import pytest
 
@@ -7,11 +7,12 @@ from tests.support.fleet import serve
 from tests.support.tiny import random_tokens, save_tiny_model
 
 PARAMS = {"temperature": 1, "seed": 5, "max_tokens": 2000, "ignore_eos": True}
+OTHERS = ["Gemma4ForConditionalGeneration", "GlmMoeDsaForCausalLM", "NemotronHForCausalLM", "GptOssForCausalLM"]
 
 
 @pytest.mark.parametrize(
     "architecture",
-    ["Qwen3_5ForConditionalGeneration", pytest.param("Gemma4ForConditionalGeneration", marks=pytest.mark.full)],
+    ["Qwen3_5ForConditionalGeneration", *(pytest.param(name, marks=pytest.mark.full) for name in OTHERS)],
 )
 def test_a_stream_is_handed_off_and_survives_its_workers_death(tmp_path, architecture):
     folder, prompt = save_tiny_model(tmp_path, architecture), random_tokens(300, seed=0)

@@ -102,6 +102,8 @@ def save_tiny_model(
     settings |= TINY_FAMILIES[f"{_TEXT_MODELS.get(name, name)}ForCausalLM" if name in _VISION else name] | overrides
     if (kinds := settings.get("layer_types")) and len(kinds) != (count := settings["num_hidden_layers"]):
         settings["layer_types"] = (kinds * count)[-count:]
+    for key in settings.keys() & {"layers_block_type", "indexer_types"}:
+        settings[key] = (settings[key] * (count := settings["num_hidden_layers"]))[:count]
     if name in _VISION:
         settings = {"text_config": settings, "vision_config": _VISION[name], "initializer_range": 0.2}
     torch.manual_seed(seed)

@@ -28,6 +28,7 @@ _USUAL_IN_OWN_CODE: dict[str, list[object]] = {
     "topk_method": ["noaux_tc"],
     "moe_layer_freq": [1],
     "qk_norm_type": ["per_layer"],
+    "indexer_rope_interleave": [True],
     "use_routing_bias": [True],
     "shared_intermediate_size": [0],
 }

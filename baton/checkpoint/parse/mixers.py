@@ -85,6 +85,8 @@ def _recurrent(settings: Fields, family: Family) -> RecurrentSpec:
     if family.mixer == "delta_net":
         names = ["num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim"]
         names = [f"linear_{name}" for name in names]
+    elif len(limit := get(settings, "time_step_limit", list)) != 2 or not 0 <= limit[0] <= limit[1]:
+        raise BatonError(f"config.json: time_step_limit must be a low and a high bound, not {limit!r:.60}.")
     spec = RecurrentSpec(*(get(settings, name, int) for name in names))
     if spec.value_heads % spec.key_heads or spec.conv_width < 2:
         raise BatonError(f"config.json: {names[0]} must divide {names[1]}, and {names[4]} must be 2 or more.")

@@ -27,7 +27,7 @@ class StoredWeights:
 
     def __init__(self, files: list[Path], renames: Mapping[str, str] | None = None) -> None:
         """`renames` has the usual word for each that a family's tensor names have in its place."""
-        stored = list_tensors(files)
+        self.stored = stored = list_tensors(files)
         self._tensors = dict(form for each in stored.values() for form in _usual_forms(each, renames or {})) | stored
 
     def __contains__(self, name: str) -> bool:
