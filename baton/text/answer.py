@@ -89,7 +89,7 @@ class Answer:
                 break
             if stops:
                 stops.are_active = len(self.token_ids) > self._min_tokens
-            if token_id not in self._hidden or self._hidden[token_id] in self._tags:
+            if token_id not in self._hidden or any(self._hidden[token_id] in tag for tag in self._tags):
                 new = self._utf8.decode(self._tokenizer.token_bytes(token_id))
                 self._length += len(new)
                 text += new if reader or not stops else stops.push(new)

@@ -23,10 +23,11 @@ from baton.text.history import (
     with_one_system_turn,
     without_system_turns,
 )
-from baton.text.reasoning import THINK_TAGS, Thinking, choose_reasoning
+from baton.text.reasoning import CHANNELS, THINK_TAGS, Thinking, choose_reasoning
 from baton.text.template import ContentFormat, Template
 from baton.text.tokenizer import Tokenizer
 from baton.text.tools import choose_format
+from baton.text.tools.harmony import Harmony
 from baton.text.tools.json_calls import Hermes
 from baton.text.tools.prompt import describe_tools, with_calls_as_text
 
@@ -72,21 +73,25 @@ class ChatTemplate:
             raise BatonError(f"--default-chat-template-kwargs cannot set {min(taken)}.")
         given = tokenizer.pretrained.chat_template if override is None else load_template(override)
         sources = given if isinstance(given, dict) else {"default": given}
-        make = partial(Template, tokenizer.pretrained, content_format=content_format, variables=defaults)
+        reasoning = choose_reasoning("".join(filter(None, map(sources.get, ("default", "tool_use")))), reasoning_format)
+        added, source = tokenizer.added_token_ids, sources.get("tool_use") or sources.get("default") or ""
+        self.call_format = choose_format(source, call_format, added) or Hermes(as_list=True)
+        if reasoning is CHANNELS or isinstance(self.call_format, Harmony):  # neither can be read without the other
+            reasoning, self.call_format = CHANNELS, Harmony()
+        self.reasoning, self.thinks = reasoning or THINK_TAGS, reasoning is not None
+
+        variables = self.reasoning.variables(defaults)
+        make = partial(Template, tokenizer.pretrained, content_format=content_format, variables=variables)
         self._default = make(sources.get("default") or "")
         self._tool_use = make(sources["tool_use"]) if "tool_use" in sources else self._default
         self.source = self._default.source or None
         """Of the template for a chat without tools."""
 
-        source, shows_tools = self._tool_use.source, self._tool_use.shows_tools
-        has_own_format = choose_format(source, call_format if shows_tools else None) is not None
-        self._leaves_calls_to_template = has_own_format or (shows_tools and not parses_calls)
-        self.call_format = choose_format(source, call_format) or Hermes(as_list=True)
-        reasoning = choose_reasoning(self._default.source + source, reasoning_format)
-        self.reasoning, self.thinks = reasoning or THINK_TAGS, reasoning is not None
-        added = tokenizer.added_token_ids
+        shows_tools = self._tool_use.shows_tools
+        self._has_own_format = choose_format(source, call_format if shows_tools else None, added) is not None
+        self._leaves_calls_to_template = self._has_own_format or (shows_tools and not parses_calls)
         self.stop_token_ids = {added[tag] for tag in self.call_format.stop_tags if tag in added}
-        spellings = sorted(tokenizer.special_tokens.values(), key=len, reverse=True)
+        spellings = sorted(tokenizer.reserved_tokens.values(), key=len, reverse=True)
         self._special = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
 
     def encode(self, chat: Chat, max_len: int) -> ChatPrompt:
@@ -96,13 +101,13 @@ class ChatTemplate:
         # through the template in disguise, and are then encoded as the plain text that they are.
         disguise, call_id = _Disguise(self._special), self.call_format.call_id
         turns = [normalize(message, f"messages[{index}]", call_id) for index, message in enumerate(chat.messages)]
-        tools = disguise.apply(list(chat.tools))
+        tools = self.call_format.shown_tools(disguise.apply(list(chat.tools)))
         render = partial(
             template.render,
             tools=tools,
             add_generation_prompt=chat.add_generation_prompt and not chat.continue_final_message,
             continue_final_message=bool(chat.continue_final_message),
-            **disguise.apply(chat.variables),
+            **disguise.apply(self.reasoning.variables(chat.variables)),
         )
         text = self._render_any_form(self._fit(disguise.apply(turns), tools, template), render)
         token_ids = self._tokenizer.encode_chat(text, max_len, disguise.remove if disguise.used else None)
@@ -113,7 +118,9 @@ class ChatTemplate:
         """Whatever the template has no place for becomes text in a place that it has."""
         sets_format = bool(tools) and not self._leaves_calls_to_template
         if sets_format or not template.shows_tool_use(turns):
-            turns = with_calls_as_text(turns, self.call_format)
+            # LFM2's template has a role for results, and expects a call in the assistant's text.
+            keep_results = self._has_own_format and template.shows_results
+            turns = with_calls_as_text(turns, self.call_format, keep_results=keep_results)
         if tools and (sets_format or not template.shows_tools):
             turns = with_instructions(turns, describe_tools([] if template.shows_tools else tools, self.call_format))
         if not template.shows_system:
@@ -132,6 +139,8 @@ class ChatTemplate:
     def _check(self, chat: Chat, template: Template) -> None:
         if not template.source:
             message = "This model has no chat template; give one with --chat-template, or send a plain prompt."
+            if "｜DSML｜" in self._tokenizer.added_token_ids:  # noqa: RUF001
+                message += " DeepSeek publishes only Python code for it; llama.cpp has a template in models/templates."
             raise InvalidRequest(message, "messages")
         if not (chat.messages and isinstance(chat.messages, Sequence)):
             raise InvalidRequest("messages must hold at least one message.", "messages")

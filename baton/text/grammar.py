@@ -4,6 +4,7 @@ import functools
 import json
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,21 +53,36 @@ class GrammarWriter:
         self._lark_parts: dict[str, tuple[str, str]] = {}
         self._names: dict[tuple[str, bool], str] = {}
         self._size = 0
-        self._problem = functools.cache(self._compile)
+        self._problem, self._pieces = functools.cache(self._compile), functools.cache(self._split)
 
     def is_token(self, text: str) -> bool:
         return text in self._tokenizer.added_token_ids
 
-    def tag(self, text: str) -> str:
-        """To llguidance an added token is never text, so it goes by its id."""
-        token_id = self._tokenizer.added_token_ids.get(text)
-        return literal(text) if token_id is None else f"<[{token_id}]>"
+    def has_token(self, markup: str) -> bool:
+        return len(self._pieces(markup)) > 1
+
+    def tag(self, markup: str, text: str = "", after: str = "") -> str:
+        """Markup, or plain text between two runs of it. To llguidance a special token is no text, so it goes by id."""
+        return self._around(markup, after, lambda head, tail: (whole := head + text + tail) and literal(whole))
+
+    def enclosed(self, before: str, terminal: str, after: str) -> str:
+        """Text between two runs of markup. They share a terminal, since apart the text would run on into its end."""
+
+        def middle(head: str, tail: str) -> str:
+            return self.terminal(" ".join(filter(None, (head and literal(head), terminal, tail and literal(tail)))))
+
+        return self._around(before, after, middle)
 
     def text_until(self, tag: str) -> str:
         """Any text, and then the tag."""
-        if self.is_token(tag):
-            return f"{ANY_TEXT} {self.tag(tag)}"
+        if self.has_token(tag):
+            return self.enclosed("", ANY_TEXT, tag)
         return self.rule(f"{ANY_TEXT} {literal(tag)}", "[lazy]")
+
+    def some_of(self, members: list[tuple[str, bool]], separator: str) -> str:
+        """In order, with all that are marked as required."""
+        is_optional = not any(is_required for _, is_required in members)
+        return self._one_or_more(members, literal(separator)) + "?" * is_optional if members else ""
 
     def rule(self, body: str, options: str = "") -> str:
         self._rules[(name := f"rule_{len(self._rules)}") + options] = body
@@ -152,6 +168,40 @@ class GrammarWriter:
         if cause := self._problem(grammar):
             raise unenforceable(field, cause)
         return grammar
+
+    def _around(self, before: str, after: str, middle: Callable[[str, str], str]) -> str:
+        (*first, head), (tail, *last) = self._pieces(before), self._pieces(after)
+        ids = self._tokenizer.added_token_ids
+
+        def spelled(pieces: list[str]) -> list[str]:
+            return [f"<[{ids[piece]}]>" if self._is_special(piece) else literal(piece) for piece in pieces if piece]
+
+        parts = [*spelled(first), *filter(None, [middle(head, tail)]), *spelled(last)]
+        return f"({' '.join(parts)})" if len(parts) > 1 else "".join(parts)
+
+    def _split(self, markup: str) -> list[str]:
+        """Text and special tokens by turns, with text at both ends."""
+        tokens = [token for token in self._tokenizer.added_token_ids if token in markup and self._is_special(token)]
+        pattern = "|".join(map(re.escape, sorted(tokens, key=len, reverse=True)))
+        return re.split(f"({pattern})", markup) if tokens else [markup]
+
+    def _is_special(self, text: str) -> bool:
+        """To llguidance, which takes most added tokens in angle brackets for special too."""
+        with suppress(GrammarError):  # `finish` tells of it
+            token_id = self._tokenizer.added_token_ids.get(text)
+            return token_id is not None and self._compiler.tokenizer.is_special_token(token_id)
+        return False
+
+    def _one_or_more(self, members: list[tuple[str, bool]], separator: str) -> str:
+        """By halves, since llguidance recurses through rules."""
+        if len(members) == 1:
+            return self.rule(members[0][0])
+        halves = members[: len(members) // 2], members[len(members) // 2 :]
+        left, right = (self._one_or_more(half, separator) for half in halves)
+        needs_left, needs_right = (any(is_required for _, is_required in half) for half in halves)
+        return self.rule(
+            f"{left} ({separator} {right}){'' if needs_right else '?'}{'' if needs_left else f' | {right}'}"
+        )
 
     def _repair(self, problem: Callable[[str], str]) -> None:
         for lark, field in self._lark_parts.values():

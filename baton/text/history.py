@@ -111,6 +111,11 @@ def _with_the_user_first(turns: Turns) -> Turns:
     return turns[:start] + [{"role": "user", "content": ""}] * is_greeting + turns[start:]
 
 
+def calls_of(turn: Message) -> list[Any]:
+    calls = turn.get("tool_calls")
+    return calls if turn["role"] == "assistant" and isinstance(calls, list) else []
+
+
 def _one_by_one(turns: Turns) -> Turns:
     """For a template that wants roles to alternate, or only one call in a turn."""
     merged: Turns = []
@@ -122,13 +127,21 @@ def _one_by_one(turns: Turns) -> Turns:
             merged[-1] = merged[-1] | {"content": f"{merged[-1]['content']}\n\n{turn['content']}"}
         else:
             merged.append(turn)
+    return with_single_calls(merged)
+
+
+def with_single_calls(turns: Turns) -> Turns:
+    """Parallel calls become a turn each, with its result after it."""
     simple: Turns = []
-    later_calls: list[Any] = []
-    for turn in merged:
-        if turn["role"] == "tool" and later_calls and simple[-1]["role"] == "tool":
-            simple.append({"role": "assistant", "content": "", "tool_calls": [later_calls.pop(0)]})
-        elif turn["role"] != "tool":
-            calls = turn.get("tool_calls")
-            turn, later_calls = (turn | {"tool_calls": calls[:1]}, calls[1:]) if isinstance(calls, list) else (turn, [])
+    waiting: list[Any] = []
+    for turn in turns:
+        if turn["role"] != "tool":
+            waiting = list(calls_of(turn))
+            turn = turn | {"tool_calls": waiting[:1]} if waiting else turn
+        elif waiting:  # a client may send results in any order
+            ids = [call["id"] for call in waiting]
+            call = waiting.pop(ids.index(turn["tool_call_id"]) if turn.get("tool_call_id") in ids else 0)
+            caller = {"role": "assistant", "content": ""} if simple[-1]["role"] == "tool" else simple.pop()
+            simple.append(caller | {"tool_calls": [call]})
         simple.append(turn)
     return simple

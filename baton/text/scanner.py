@@ -5,7 +5,7 @@ is parsed just as a whole one is.
 """
 
 import re
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from typing import TypeVar
 
 Result = TypeVar("Result")
@@ -17,6 +17,11 @@ _LONGEST_WHITESPACE = 256
 _IN_STRING = re.compile(r'["\\]')
 _IN_CONTAINER = re.compile(r'["{}\[\]<]')
 _AFTER_SCALAR = re.compile(r"[\s,}\]<]")
+
+
+def words(markup: str) -> list[str]:
+    """The pieces of it between which a model may write any whitespace."""
+    return re.findall(r"<[^<>\s]*>?|[^<\s]+", markup)
 
 
 class Scanner:
@@ -42,6 +47,10 @@ class Scanner:
         head = self.ahead[:_LONGEST_WHITESPACE]
         return self.ahead[len(head) - len(head.lstrip()) :]
 
+    def skip_whitespace(self) -> Reading[None]:
+        while (yield from self.peek()).isspace():
+            self.take(1)
+
     def comes(self, literal: str) -> Reading[bool]:
         """Whether it is next, whitespace aside."""
         while len(next_up := self.after_whitespace()) < len(literal) and literal.startswith(next_up) and not self.ended:
@@ -53,6 +62,13 @@ class Scanner:
         if found := (yield from self.comes(literal)):
             self.take(self.ahead.index(literal) + len(literal))
         return found
+
+    def accept_all(self, literals: Iterable[str]) -> Reading[bool]:
+        """Read past each in turn, as far as they come."""
+        for literal in literals:
+            if not (yield from self.accept(literal)):
+                return False
+        return True
 
     def until(self, markers: tuple[str, ...], write: Write) -> Reading[str | None]:
         """Write out the text before the first marker, and read past that marker. None if the text ends first."""
@@ -79,9 +95,8 @@ class Scanner:
 
     def json_value(self, write: Write) -> Reading[bool]:
         """Write out one value as it is spelled. False if the text ends, or a tag begins, before the value does."""
-        while (first := (yield from self.peek())).isspace():
-            self.take(1)
-        if first not in '"{[':
+        yield from self.skip_whitespace()
+        if self.ahead[:1] not in '"{[':
             return bool((yield from self.up_to(_AFTER_SCALAR, write)))
         depth, in_string = 0, False
         while (mark := (yield from self.up_to(_IN_STRING if in_string else _IN_CONTAINER, write))) not in "<":

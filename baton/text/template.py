@@ -5,7 +5,8 @@ from itertools import product
 from typing import Any, Literal
 
 from baton.core.errors import InvalidRequest, first_line
-from baton.text.history import Turns
+from baton.text.history import Turns, calls_of
+from baton.text.tools.interface import to_json
 
 ContentFormat = Literal["auto", "string", "openai"]
 
@@ -28,9 +29,9 @@ class Template:
         self.source, self._pretrained, self._variables = source, pretrained, variables
         self._unsettled_roles = set(_ROLES) if content_format == "auto" else set()
         self._parts_roles = set(_ROLES) if content_format == "openai" else set()
-        self._takes_tools = True
+        self._takes_tools, self._wants_json_text = True, False
         # Of a template that shows no sample at all, little can be known.
-        self.shows_system = self.shows_later_system = self._shows_calls = self._shows_results = True
+        self.shows_system = self.shows_later_system = self._shows_calls = self.shows_results = True
         self.shows_tools = "tools" in source
         for takes_tools, opening in product((True, False), ([_USER], [_SYSTEM, _USER])):
             self._takes_tools = takes_tools
@@ -46,6 +47,8 @@ class Template:
             else turn
             for turn in turns
         ]
+        if self._wants_json_text:
+            turns = list(map(_with_json_text, turns))
         try:
             text: str = self._pretrained.apply_chat_template(
                 turns,
@@ -61,7 +64,7 @@ class Template:
     def shows_tool_use(self, turns: Turns) -> bool:
         """Whether it has a place for the calls and results that this history holds."""
         return all(
-            (self._shows_calls or "tool_calls" not in turn) and (self._shows_results or turn["role"] != "tool")
+            (self._shows_calls or "tool_calls" not in turn) and (self.shows_results or turn["role"] != "tool")
             for turn in turns
         )
 
@@ -72,7 +75,10 @@ class Template:
         self.shows_later_system = self._shows([*opening, later])
         openings = [opening, [_SYSTEM, _USER]] if self.shows_system else [opening]
         self.shows_tools = all(_NAME in self._sample(each) for each in openings)
-        self._shows_results = self._shows([*opening, _CALLER, _RESULT])
+        if not self._sample([*opening, _CALLER, _RESULT]):  # DeepSeek's joins the arguments to a string
+            self._wants_json_text = True
+            self._wants_json_text = bool(self._sample([*opening, _CALLER, _RESULT]))
+        self.shows_results = self._shows([*opening, _CALLER, _RESULT])
         without_calls = self._sample([*opening, _ASSISTANT | {"content": ""}, _RESULT])
         self._shows_calls = self._sample([*opening, _CALLER, _RESULT]) not in ("", without_calls)
 
@@ -94,3 +100,11 @@ class Template:
             return self.render(turns, [_TOOL], add_generation_prompt=True)
         except InvalidRequest:
             return ""
+
+
+def _with_json_text(turn: dict[str, Any]) -> dict[str, Any]:
+    calls = [
+        call | {"function": call["function"] | {"arguments": to_json(call["function"]["arguments"])}}
+        for call in calls_of(turn)
+    ]
+    return turn | {"tool_calls": calls} if calls else turn

@@ -12,7 +12,7 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
-from baton.checkpoint.files import Checkpoint
+from baton.checkpoint.files import Checkpoint, read_json
 from baton.core.errors import BatonError, InvalidRequest, context_length_exceeded, first_line
 
 MAX_TOKENIZED = 2**20
@@ -21,18 +21,24 @@ MAX_TOKENIZED = 2**20
 _WINDOW = 2**16
 _VISIBLE_ASCII = range(33, 127)
 _BYTE_FALLBACK = re.compile("<0x([0-9A-Fa-f]{2})>")
+# DeepSeek does not mark these as special, though they begin its turns.
+_TURN_TOKENS = ("<｜System｜>", "<｜User｜>", "<｜Assistant｜>")  # noqa: RUF001
 
 
 class Tokenizer:
     """Safe to use from several threads."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        from transformers import AutoTokenizer
+        from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
         with TemporaryDirectory() as copy:
             checkpoint.write_clean_copy(Path(copy))
+            # Kimi names a class in its own code, of which tokenizer.json has all that is needed.
+            settings = Path(copy, "tokenizer_config.json")
+            is_kimi = settings.exists() and read_json(settings).get("tokenizer_class") == "TikTokenTokenizer"
+            loader: Any = PreTrainedTokenizerFast if is_kimi else AutoTokenizer
             try:
-                self.pretrained: Any = AutoTokenizer.from_pretrained(copy, trust_remote_code=False)
+                self.pretrained: Any = loader.from_pretrained(copy, trust_remote_code=False)
                 self._backend: tokenizers.Tokenizer = self.pretrained.backend_tokenizer
             except Exception as error:  # the libraries raise every kind
                 raise BatonError(
@@ -42,6 +48,10 @@ class Tokenizer:
         self._backend.no_padding()
         self._added = self._backend.get_added_tokens_decoder()
         self.special_tokens = {token_id: token.content for token_id, token in self._added.items() if token.special}
+        turn_tokens = {token_id: token for token_id, token in self._added.items() if token.content in _TURN_TOKENS}
+        self._backend.add_special_tokens([token.content for token in turn_tokens.values()])
+        self.reserved_tokens = self.special_tokens | {token_id: each.content for token_id, each in turn_tokens.items()}
+        """Those that only a template may write."""
         self.added_token_ids = {token.content: token_id for token_id, token in self._added.items()}
         self._longest_token, self._least_tokens_a_byte = _measure_vocabulary(self._backend.get_vocab())
         self._lock = threading.Lock()
@@ -64,7 +74,7 @@ class Tokenizer:
         if restore is None:
             return ids
         spans = [(0, 0), *encoding.offsets, (len(text), len(text))]
-        borders = [-1, *(index for index, token_id in enumerate(ids) if token_id in self.special_tokens), len(ids)]
+        borders = [-1, *(index for index, token_id in enumerate(ids) if token_id in self.reserved_tokens), len(ids)]
         result = []
         for before, after in pairwise(borders):
             between = text[spans[before + 1][1] : spans[after + 1][0]]

@@ -10,12 +10,13 @@ from baton.text.message import Message, Piece, SecondCall
 from baton.text.reasoning import THINK_TAGS, ReasoningFormat, Thinking
 from baton.text.scanner import Reading, Scanner
 from baton.text.stops import StopStrings
+from baton.text.tools import harmony
 from baton.text.tools.interface import CallFormat, Tool
 
 __all__ = ["Thinking", "Turn", "TurnReader"]
 
-# Text that begins neither as an object nor as a tag of Llama's does.
-_NO_BARE_CALL = r"/\s*([^{<\s]|<[^|])(?s:.*)/"
+# Text that begins neither as a call without its opener nor as a tag of Llama's does.
+_NO_BARE_CALL = r"/\s*([^\%s<\s]|<[^|])(?s:.*)/"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,16 +49,33 @@ class Turn:
         )
 
     def grammar(self, writer: GrammarWriter) -> str:
-        options = [writer.structured(self.shape, self.shape_field)] if self.shape and not self.must_call else []
+        shaped = writer.structured(self.shape, self.shape_field) if self.shape and not self.must_call else ""
+        format, tools = self.call_format, list(self.tools.values())
+        calls = writer.rule(format.grammar(writer, tools, parallel=self.parallel_calls)) if format else ""
+        start = (self._in_channels if self.reasoning.has_channels else self._in_text)(writer, shaped, calls)
+        return writer.finish(start, "tools" if format else self.shape_field)
+
+    def _in_text(self, writer: GrammarWriter, shaped: str, calls: str) -> str:
+        options = [shaped] if shaped else []
         if format := self.call_format:
-            calls = writer.rule(format.grammar(writer, list(self.tools.values()), parallel=self.parallel_calls))
-            if options or self.must_call or format.opener_is_optional:
-                options = options if options or self.must_call else [_NO_BARE_CALL]
-                options.append(f"{writer.tag(format.opener)}{'?' * format.opener_is_optional} {calls}")
+            if options or self.must_call or format.bare_start:
+                options = options if options or self.must_call else [_NO_BARE_CALL % format.bare_start]
+                lead = f"{format.lead}? " if format.lead else ""
+                options.append(f"{lead}{writer.tag(format.opener)}{'?' * bool(format.bare_start)} {calls}")
             else:
                 options = [ANY_TEXT, f"{writer.text_until(format.opener)} {calls}"]
-        start = f"{self.reasoning.grammar(writer, self.thinking)} ({' | '.join(options)})"
-        return writer.finish(start, "tools" if format else self.shape_field)
+        return f"{self.reasoning.grammar(writer, self.thinking)} ({' | '.join(options)})"
+
+    def _in_channels(self, writer: GrammarWriter, shaped: str, calls: str) -> str:
+        rest, is_free = writer.text_until(harmony.NEXT_MESSAGE), not (shaped or self.must_call)
+        answer = "" if self.must_call else f"{shaped or ANY_TEXT} {harmony.ending(writer)}"
+        if self.thinking is Thinking.NEVER:  # the prompt has begun the answer
+            calls = calls and f"{rest if is_free else writer.tag(harmony.NEXT_MESSAGE)} {calls}"
+            return " | ".join(filter(None, (answer, calls)))
+        thought = rest if self.thinking is Thinking.BEGUN else f"({writer.tag(harmony.ANALYSIS)} {rest})?"
+        preamble = f"({writer.tag(harmony.PREAMBLE)} {rest})?" if is_free else ""
+        answer = answer and f"{writer.tag(harmony.FINAL)} {answer}"
+        return f"{thought} {preamble} ({' | '.join(filter(None, (answer, calls)))})"
 
 
 class TurnReader:
@@ -65,7 +83,7 @@ class TurnReader:
 
     def __init__(self, turn: Turn, stops: StopStrings | None = None) -> None:
         self.message = Message(has_tools=bool(turn.call_format), single_call=not turn.parallel_calls)
-        self.tags = (turn.reasoning.opener, turn.reasoning.closer, *(turn.call_format.tags if turn.call_format else ()))
+        self.tags = (*turn.reasoning.tags, *(turn.call_format.tags if turn.call_format else ()))
         self.is_over = False
         """It went on to a call that it may not make."""
         self.reasoning_tokens = 0
@@ -73,7 +91,7 @@ class TurnReader:
         self._awaits_closer, self._stops = False, stops
         self._filter: StopStrings | None = None
         """The stop strings, while what arrives is known to be no reasoning."""
-        self._reading: Reading[None] | None = self._read()
+        self._reading: Reading[None] | None = self._read_channels() if turn.reasoning.has_channels else self._read()
 
     def feed(self, text: str) -> None:
         """One token's text."""
@@ -114,7 +132,9 @@ class TurnReader:
         turn = self._turn
         # Some models write the opening tag although their prompt has it.
         has_tag = turn.thinking is not Thinking.NEVER and (yield from self._accept_opener())
-        if has_tag or self.is_thinking:
+        if (has_tag or self.is_thinking) and turn.reasoning.stays_in_text:
+            yield from self._read_reasoning_as_text()
+        elif has_tag or self.is_thinking:
             yield from self._read_reasoning(has_tag=has_tag)
         else:
             self._begin_filtering()
@@ -136,13 +156,52 @@ class TurnReader:
             self._filter = stops
             self._text.ahead = stops.push(self._text.ahead) + (stops.flush() if self._text.ended else "")
 
+    def _end_filtering(self) -> None:
+        self._filter = None
+        if self._stops:
+            self._text.ahead += self._stops.flush()
+
+    def _read_channels(self) -> Reading[None]:
+        turn, text, message = self._turn, self._text, self.message
+        # A model may begin a message without ending the last. A grammar would not hold such a call to its schema.
+        starts = () if turn.needs_grammar else harmony.HEADER_STARTS
+        header = {Thinking.NEVER: harmony.Header(), Thinking.BEGUN: harmony.Header("analysis")}.get(turn.thinking)
+        while header or (yield from text.peek()):
+            header, was_thinking = header or (yield from harmony.read_header(text)), self.is_thinking
+            name = header.function(turn.tools) if turn.call_format else ""
+            self.is_thinking = header.channel == "analysis" and not name
+            write = message.add_reasoning if self.is_thinking else message.add_text
+            if message.parts and was_thinking == self.is_thinking:
+                write("\n")
+            elif message.parts:
+                message.pass_tag()
+            write(header.stray_text)
+            if not self.is_thinking:
+                self._begin_filtering()
+            if name and turn.call_format:
+                message.begin_call(name)
+                yield from turn.call_format.read(text, message, turn.outlines)
+            elif turn.shape and not self.is_thinking:  # which may well quote a tag
+                return
+            if (end := (yield from text.until((*harmony.ENDS, *starts), write))) in starts:
+                text.ahead = f"{end}{text.ahead}"
+            self._end_filtering()
+            header = None
+
+    def _read_reasoning_as_text(self) -> Reading[None]:
+        reasoning, write = self._turn.reasoning, self.message.add_text
+        self.is_thinking = True
+        write(reasoning.opener)
+        write((yield from self._text.until((reasoning.closer,), write)) or "")
+        self.is_thinking = False
+        self._begin_filtering()
+
     def _read_reasoning(self, *, has_tag: bool) -> Reading[None]:
         turn, text, message, stops = self._turn, self._text, self.message, self._stops
-        self.is_thinking, self._filter = True, None
-        if stops:
-            text.ahead += stops.flush()
-            if has_tag:
-                stops.meet_tag(turn.reasoning.opener)
+        self.is_thinking = True
+        self._end_filtering()
+        if stops and has_tag:
+            stops.meet_tag(turn.reasoning.opener)
         message.pass_tag()
         if has_tag and turn.reasoning.label:
             yield from text.accept(turn.reasoning.label)
@@ -181,7 +240,7 @@ class TurnReader:
 
     def _read_calls(self, format: CallFormat) -> Reading[None]:
         text, message = self._text, self.message
-        is_bare = format.opener_is_optional and (yield from text.comes("{"))
+        is_bare = bool(format.bare_start) and (yield from text.comes(format.bare_start))
         is_lenient = not self._turn.needs_grammar  # a grammar would not hold such a call to its schema
         openers = (format.opener, *([format.inner_opener] if format.inner_opener and is_lenient else []))
         # Text that has a shape may well quote a tag, so there a call can only come first.

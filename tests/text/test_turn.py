@@ -1,9 +1,12 @@
 """Parsing reasoning and tool calls, and the grammars that force them."""
 
+# ruff: noqa: RUF001 - DeepSeek's tags have the wide bar
+
 import json
 import random
 from copy import deepcopy
 from dataclasses import replace
+from typing import get_args
 
 import jsonschema
 import numpy as np
@@ -19,19 +22,25 @@ from baton.core.request import Finish, Output
 from baton.text.answer import Answer
 from baton.text.grammar import GrammarWriter
 from baton.text.message import Kind
-from baton.text.reasoning import THINK_TAGS, THOUGHT_CHANNEL
+from baton.text.parsers import ReasoningParser, ToolParser
+from baton.text.reasoning import THINK_TAGS, THOUGHT_CHANNEL, choose_reasoning
 from baton.text.tokenizer import Tokenizer
 from baton.text.tools import choose_format
 from baton.text.tools.interface import Tool
 from baton.text.turn import Thinking, Turn, TurnReader
 from tests.support.tiny import EOS
-from tests.support.turns import CALLS, FORMATS, WEATHER, with_tag_tokens
+from tests.support.turns import CALLS, WEATHER
+from tests.text.formats import FORMATS, with_tag_tokens
 
 TOOLS = {"weather": Tool("weather", WEATHER), "now": Tool("now", {})}
 
 
+def format_of(name):
+    return choose_format(FORMATS[name][0], "pythonic" if name == "pythonic" else None)
+
+
 def turn_in(format, **options):
-    return Turn(call_format=choose_format(FORMATS[format][0], None), **{"tools": TOOLS} | options)
+    return Turn(call_format=format_of(format), **{"tools": TOOLS} | options)
 
 
 def read(turn, pieces):
@@ -63,6 +72,10 @@ FRAGMENTS = [*'{}[]",:;\\ \n<x', "<think>", "</think>", "<tool_call>", "</tool_c
 FRAGMENTS += ['{"name": "now"', ', "arguments": ', "<function=weather>", "<parameter=city>", "<parameter=days>"]
 FRAGMENTS += ["</parameter>", "</function>", "<|python_tag|>", *(answer for _, answer in FORMATS.values())]
 FRAGMENTS += ["<|tool_call>call:now", "<tool_call|>", '<|"|>', "{a:", "1", "<|channel>", "thought", "<channel|>"]
+FRAGMENTS += ["<|tool_call_start|>[now(", "a='", "'", ")", "=", "\\u00", "e9", "<arg_key>a</arg_key>", "<arg_value>"]
+FRAGMENTS += [
+    half for _, answer in FORMATS.values() for half in (answer[: len(answer) // 2], answer[len(answer) // 2 :])
+]
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=600)
@@ -87,6 +100,31 @@ def test_any_jumble_is_parsed_alike_whole_and_by_character(format, thinking, par
         ("llama 3", ' {"name": "Ada", "parameters": {}}', None),
         ("llama 3", '{"name": "now", "age": 3}', None),
         ("mistral", "[TOOL_CALLS] no", None),
+        ("glm 4.5", "Write <tool_call> or </tool_call>, <tool_call>a b<arg_key>", None),
+        ("glm 4.5", "<tool_call>f<arg_key>a</arg_key><arg_value>[1, ", [("f", '{"a": [1, ')]),
+        ("glm 4.7", "<tool_call> now \n</tool_call>", [("now", "{}")]),
+        ("glm 4.7", "<tool_call>now<arg_key>never closed", [("now", "{}"), (Kind.TEXT, "<arg_key>never closed")]),
+        ("minimax", "<minimax:tool_call>\nno</minimax:tool_call>", None),
+        (
+            "minimax",
+            '<minimax:tool_call><invoke name="now"></invoke><invoke it',
+            [("now", "{}"), (Kind.TEXT, "<invoke it")],
+        ),
+        (
+            "deepseek 3.2",
+            '<｜DSML｜function_calls><｜DSML｜invoke name="f"><｜DSML｜parameter name="a" string="true">1'
+            '</｜DSML｜parameter><｜DSML｜parameter name="b" string="false">1</｜DSML｜parameter>',
+            [("f", '{"a": "1", "b": 1}')],
+        ),
+        (
+            "kimi",
+            "<|tool_calls_section_begin|> <|tool_call_begin|> a.b:c:12 <|tool_call_argument_begin|> <|tool_call_end|>",
+            [("a.b:c", "{}")],
+        ),
+        ("lfm2", "<|tool_call_start|>[]<|tool_call_end|>", None),
+        ("lfm2", "<|tool_call_start|>[now(1, 2)]", [("now", ""), (Kind.TEXT, "1, 2)]")]),
+        ("pythonic", "[len(a), 2]", None),
+        ("pythonic", "[now(), len(a)]", [("now", "{}"), (Kind.TEXT, " len(a)]")]),
         (
             "qwen xml",
             "<tool_call><function=weather><parameter=city>12</parameter><parameter=days>few</parameter></function>",
@@ -120,6 +158,46 @@ def test_an_xml_value_takes_its_type_from_the_schema(schema, written, expected, 
             turn_in("qwen xml", tools={"f": tool}), f"{opener}<function=f>\n{values}</function>\n</tool_call>"
         )
         assert json.loads(arguments) == {"a": expected, "b": expected}
+
+
+@pytest.mark.parametrize(
+    ("written", "expected"),
+    [
+        ("a='it's (\"so\"), 'b', c'", {"a": "it's (\"so\"), 'b', c"}),
+        (r"a='\'\x41\u00e9\U0001F642\n\d\U99999999\x4'", {"a": "'Aé🙂\n\\d\\U99999999\\x4"}),
+        ("a = (1, 'b)', None), from={'c': [True]} ,", {"a": [1, "b)", None], "from": {"c": [True]}}),
+        ('a={"b": "\\"<", "c": null}, d=-1e3', {"a": {"b": '"<', "c": None}, "d": -1000}),
+        ("a=__import__('os').getpid(), b=07", {"a": "__import__('os').getpid()", "b": "07"}),
+    ],
+    ids=["unescaped quotes", "escapes", "literals", "JSON", "no literals"],
+)
+def test_python_values_become_json_however_they_are_split(written, expected):
+    text, turn = f"<|tool_call_start|>[f({written})]<|tool_call_end|>", turn_in("lfm2")
+    [(_, arguments)] = whole = read(turn, [text])
+    assert json.loads(arguments) == expected
+    assert all(read(turn, [text[:cut], text[cut:]]) == whole for cut in range(len(text)))
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_string_streams_and_nothing_of_a_call_that_is_cut_off_is_lost(format):
+    text, turn = FORMATS[format][1], turn_in(format)
+    reader = TurnReader(turn)
+    reader.feed(text[: text.index("rich")])
+    assert [(part.name, piece) for part, piece, _ in reader.take_events()] == [("weather", '{"city": "Zü')]
+    for cut in range(len(text)):
+        kept = "".join(f"{name}{piece}" for name, piece in read(turn, [text[:cut]]))
+        assert all(word in kept for word in ("weather", "Zürich", "now") if word in text[:cut])
+
+
+def test_every_parser_has_a_format():
+    assert all(choose_format("", name) for name in get_args(ToolParser))
+    assert all(choose_reasoning("", name) for name in get_args(ReasoningParser))
+
+
+def test_reasoning_may_stay_in_the_text():
+    turn = turn_in("minimax", thinking=Thinking.BEGUN, reasoning=choose_reasoning("", "minimax_m2_append_think"))
+    text, *calls = read(turn, "Hm.\n</think>\n\nSo.\n" + FORMATS["minimax"][1])
+    assert (text, len(calls)) == ((Kind.TEXT, "<think>Hm.\n</think>\n\nSo."), 2)
 
 
 def test_an_xml_call_ends_the_reasoning_but_a_mention_of_its_tag_does_not():
@@ -217,7 +295,23 @@ def test_what_each_kind_of_turn_allows(vocabulary, format):
     assert not vocabulary.allows(replace(forced, thinking=Thinking.NEVER), thought + written)
 
 
-@pytest.mark.parametrize("format", ["hermes", "qwen xml", "gemma 4"])
+def test_a_grammar_lets_glm_think_on_a_new_line(vocabulary):
+    turn = turn_in("glm 4.5", reasoning=choose_reasoning("", "glm45"), must_call=True)
+    for each in (turn, replace(turn, must_call=False, is_narrowed=True)):
+        assert vocabulary.allows(each, "\n<think>Hm.</think>\n" + FORMATS["glm 4.5"][1])
+
+
+@pytest.mark.parametrize("format", ["glm 4.7", "deepseek 3.2", "lfm2"])
+def test_a_tool_may_take_parameters_that_it_does_not_list(vocabulary, format):
+    schema = {"properties": {"a": {"type": ["string", "null"]}}, "additionalProperties": {"type": "integer"}}
+    turn = turn_in(format, tools={"f": Tool("f", schema, strict=True)}, must_call=True)
+    cases = [{}, {"a": None}, {"a": "", "ab": 1, "c": 2}, {"c": 2}, {"c": "x"}, {"c": 2, "a": "x"}]
+    texts = [turn.call_format.write([{"name": "f", "arguments": each}]).replace("None", "null") for each in cases]
+    assert [vocabulary.allows(turn, text) for text in texts] == [True] * 4 + [False] * 2
+    assert [json.loads(read(turn, text)[0][1]) for text in texts[:4]] == cases[:4]
+
+
+@pytest.mark.parametrize("format", ["hermes", "qwen xml", "gemma 4", "lfm2"])
 @pytest.mark.parametrize("hard", [{"type": "array", "uniqueItems": True}, {"type": "string", "pattern": "(?=a)"}])
 def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(vocabulary, format, hard):
     tool = Tool("f", {"properties": {"x": hard}}, field="tools[3]")

@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from baton.text.grammar import GrammarWriter, literal
+from baton.text.history import Turns, calls_of
 from baton.text.message import Message
 from baton.text.scanner import Reading, Scanner, Write
 from baton.text.tools.gemma_grammar import JSON_NUMBER, QUOTE, ArgumentsGrammar
-from baton.text.tools.interface import CallFormat, Tool
+from baton.text.tools.interface import Call, CallFormat, Tool, to_json
 
 _CALL, _END_CALL = "<|tool_call>", "<tool_call|>"
 _RESULT, _END_RESULT = "<|tool_response>", "<tool_response|>"
@@ -51,14 +52,17 @@ class Gemma4(CallFormat):
         ending = f"{writer.tag(_RESULT)}?" if writer.is_token(_RESULT) else ""
         return f"{call} {more} {ending}"
 
-    def render(self, turns: list[dict[str, Any]], template: Callable[[list[dict[str, Any]]], str]) -> str:
+    def write(self, calls: Sequence[Call]) -> str:
+        return "".join(f"{_CALL}call:{call['name']}{_spelled(call['arguments'])}{_END_CALL}" for call in calls)
+
+    def render(self, turns: Turns, template: Callable[[Turns], str]) -> str:
         """The published template puts what was said before a call after its result, and ends the model's turn there.
 
         The model then has no turn to answer in, so that text goes back to where the model wrote it.
         """
         turns = list(_with_named_results(turns))
-        said = [turn["content"] * (number == 0) for turn in turns for number in range(len(_calls(turn)))]
-        start, *calls = template([turn | {"content": ""} if _calls(turn) else turn for turn in turns]).split(_CALL)
+        said = [turn["content"] * (number == 0) for turn in turns for number in range(len(calls_of(turn)))]
+        start, *calls = template([turn | {"content": ""} if calls_of(turn) else turn for turn in turns]).split(_CALL)
         if len(calls) != len(said):  # some other template, which shows an example or leaves calls out
             return template(turns)
         prompt = start + "".join(text + _CALL + call for text, call in zip(said, calls, strict=True))
@@ -66,19 +70,22 @@ class Gemma4(CallFormat):
         return prompt.replace(_END_RESULT + _TURN, f"{_END_RESULT}{_END_TURN}\n{_TURN}")
 
 
-def _calls(turn: Mapping[str, Any]) -> list[Any]:
-    calls = turn.get("tool_calls")
-    return calls if turn["role"] == "assistant" and isinstance(calls, list) else []
+def _spelled(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return "{" + ",".join(f"{key}:{_spelled(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{','.join(map(_spelled, value))}]"
+    return f"{QUOTE}{value}{QUOTE}" if isinstance(value, str) else to_json(value)
 
 
-def _with_named_results(turns: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+def _with_named_results(turns: Turns) -> Iterator[dict[str, Any]]:
     """The template fails on a result that has neither a name nor a call's id, so each gets a name by its place."""
     names: Iterator[str] = iter(())
     for turn in turns:
         if turn["role"] == "tool":
             yield {"name": next(names, "unknown")} | turn
         else:
-            names = (call["function"]["name"] for call in _calls(turn))
+            names = (call["function"]["name"] for call in calls_of(turn))
             yield turn
 
 

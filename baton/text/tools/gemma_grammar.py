@@ -137,18 +137,7 @@ class ArgumentsGrammar:
             key = self._writer.terminal(f'(/{_BARE_KEY}/{taken}) ":"')
             member = f"{key} {self._any if other is True else self._value(other)}"
             members.append((f'{member} ("," {member})*', False))
-        return f'"{{" {self._some_of(members)}{"" if required else "?"} "}}"' if members else '"{" "}"'
-
-    def _some_of(self, members: list[tuple[str, bool]]) -> str:
-        """One or more, in order, with all that are required. By halves, since llguidance recurses through rules."""
-        if len(members) == 1:
-            return self._writer.rule(members[0][0])
-        halves = members[: len(members) // 2], members[len(members) // 2 :]
-        left, right = map(self._some_of, halves)
-        needs_left, needs_right = (any(is_required for _, is_required in half) for half in halves)
-        return self._writer.rule(
-            f'{left} ("," {right}){"" if needs_right else "?"}{"" if needs_left else f" | {right}"}'
-        )
+        return f'"{{" {self._writer.some_of(members, ",")} "}}"'
 
     def _key(self, name: str) -> str:
         if name == name.strip() and re.fullmatch(_BARE_KEY, name.replace(" ", "")):
@@ -156,10 +145,7 @@ class ArgumentsGrammar:
         return f'({" | ".join(filter(None, self._choices([name])))}) ":"'
 
     def _quoted(self, terminal: str) -> str:
-        quote = self._writer.tag(QUOTE)
-        if self._writer.is_token(QUOTE):
-            return f"{quote} {self._writer.terminal(terminal)} {quote}"
-        return self._writer.terminal(f"{quote} ({terminal}) {quote}")  # apart, the text would run on into its quote
+        return self._writer.enclosed(QUOTE, f"({terminal})", QUOTE)
 
     def _reference(self, pointer: str) -> str:
         if pointer not in self._references:

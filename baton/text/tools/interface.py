@@ -1,13 +1,21 @@
 """What every format of tool calls works with."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from baton.text.grammar import GrammarWriter
+from baton.text.history import Turns
 from baton.text.message import Message
 from baton.text.scanner import Reading, Scanner
+
+Call = Mapping[str, Any]
+"""A `name` and its `arguments`."""
+
+to_json = partial(json.dumps, ensure_ascii=False, default=str)
 
 # Keywords under which a schema may allow properties that it does not list.
 _MORE_PROPERTIES = {"$ref", "allOf", "anyOf", "oneOf", "if", "dependencies", "dependentSchemas"}
@@ -41,11 +49,13 @@ class CallFormat(ABC):
     opener: str
     """The tag that begins a call."""
     tags: tuple[str, ...]
-    """All that must reach the parser, even if they are special tokens."""
+    """Its markup. A special token that is part of one must reach the parser."""
+    lead = ""
+    """A terminal for the newlines that the model writes before its first opener."""
     inner_opener: str | None = None
     """What follows the opener, and begins a call too for a model that forgets that."""
-    opener_is_optional = False
-    """A turn that begins with `{` may be a call."""
+    bare_start = ""
+    """If the opener may be left out: the character with which a turn that is a call begins."""
     after_opener: str | None = None
     """For a model that may call without ending its reasoning: what tells such a call from a mention of the tag."""
     stop_tags: tuple[str, ...] = ()
@@ -66,10 +76,18 @@ class CallFormat(ABC):
     def grammar(self, writer: GrammarWriter, tools: Sequence[Tool], *, parallel: bool) -> str:
         """For all that follows the first opener."""
 
+    @abstractmethod
+    def write(self, calls: Sequence[Call]) -> str:
+        """As `read` reads them and the grammar allows them, for a template that has no place for calls."""
+
+    def shown_tools(self, tools: list[Any]) -> list[Any]:
+        """For a format whose published template fails on some schemas."""
+        return tools
+
     def call_id(self, given: str) -> str:
         """The id of an earlier call, as the chat template wants it."""
         return given
 
-    def render(self, turns: list[dict[str, Any]], template: Callable[[list[dict[str, Any]]], str]) -> str:
+    def render(self, turns: Turns, template: Callable[[Turns], str]) -> str:
         """The prompt, for a format whose published template needs help with a history of calls."""
         return template(turns)

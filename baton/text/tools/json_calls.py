@@ -1,4 +1,4 @@
-"""The formats whose arguments are JSON: Hermes, Llama 3 and Mistral."""
+"""The formats in which a call is a JSON object with its name: Hermes, Nemotron, Llama 3 and Mistral."""
 
 import re
 from collections.abc import Container, Mapping, Sequence
@@ -11,7 +11,7 @@ from pydantic_core import from_json
 from baton.text.grammar import GrammarWriter, literal
 from baton.text.message import Message
 from baton.text.scanner import Reading, Scanner
-from baton.text.tools.interface import CallFormat, Tool
+from baton.text.tools.interface import Call, CallFormat, Tool, to_json
 
 _AFTER_NAME = re.compile(r"[\[{\s]")
 
@@ -19,10 +19,9 @@ _AFTER_NAME = re.compile(r"[\[{\s]")
 class Hermes(CallFormat):
     """`<tool_call>{"name": …, "arguments": {…}}</tool_call>`, which Qwen2.5 and Qwen3 write too."""
 
-    opener, closer = tags = ("<tool_call>", "</tool_call>")
-
-    def __init__(self, *, as_list: bool = False) -> None:
+    def __init__(self, tag: str = "tool_call", *, as_list: bool = False) -> None:
         """A list inside one tag, as SmolLM2 writes it, is always read. With `as_list` a model is held to that form."""
+        self.opener, self.closer = self.tags = f"<{tag}>", f"</{tag}>"
         self.as_list = as_list
 
     def read(self, text: Scanner, message: Message, tools: Mapping[str, Any]) -> Reading[None]:
@@ -37,17 +36,26 @@ class Hermes(CallFormat):
         call = writer.rule(f'"\\n" {call} "\\n" {closer}')
         return f'{call} ("\\n" {writer.tag(self.opener)} {call})*' if parallel else call
 
+    def write(self, calls: Sequence[Call]) -> str:
+        if self.as_list:
+            return f"{self.opener}{to_json(calls)}{self.closer}"
+        return "\n".join(f"{self.opener}\n{to_json(call)}\n{self.closer}" for call in calls)
+
 
 class Llama3(CallFormat):
     """`{"name": …, "parameters": {…}}`. With no tag around it, it is a call only if it names a tool."""
 
-    opener, tags, opener_is_optional = "<|python_tag|>", ("<|python_tag|>",), True
+    opener, tags, bare_start = "<|python_tag|>", ("<|python_tag|>",), "{"
 
     def read(self, text: Scanner, message: Message, tools: Mapping[str, Any]) -> Reading[None]:
         yield from _read_calls(text, message, tools)
 
     def grammar(self, writer: GrammarWriter, tools: Sequence[Tool], *, parallel: bool) -> str:
         return _call_grammar(writer, tools, "parameters")  # its template refuses a past turn with two calls
+
+    def write(self, calls: Sequence[Call]) -> str:
+        objects = (to_json({"name": call["name"], "parameters": call["arguments"]}) for call in calls)
+        return self.opener + "; ".join(objects)
 
 
 class Mistral(CallFormat):
@@ -73,12 +81,17 @@ class Mistral(CallFormat):
 
     def grammar(self, writer: GrammarWriter, tools: Sequence[Tool], *, parallel: bool) -> str:
         if self.names_first:
-            each = (f"{literal(tool.name)} {writer.tag('[ARGS]')} {_arguments(writer, tool)}" for tool in tools)
+            each = (f"{literal(tool.name)} {writer.tag('[ARGS]')} {json_arguments(writer, tool)}" for tool in tools)
             call = writer.rule(" | ".join(each))
             return f"{call} ({writer.tag(self.opener)} {call})*" if parallel else call
         call = _call_grammar(writer, tools, "arguments")
         more = f'(", " {call})*' if parallel else ""
         return f'("[" | " [") {call} {more} "]"'
+
+    def write(self, calls: Sequence[Call]) -> str:
+        if self.names_first:
+            return "".join(f"{self.opener}{call['name']}[ARGS]{to_json(call['arguments'])}" for call in calls)
+        return self.opener + to_json(calls)
 
     def call_id(self, given: str) -> str:
         return given if re.fullmatch("[A-Za-z0-9]{9}", given) else xxhash.xxh3_64_hexdigest(given.encode())[:9]
@@ -86,11 +99,11 @@ class Mistral(CallFormat):
 
 def _call_grammar(writer: GrammarWriter, tools: Sequence[Tool], key: str) -> str:
     heads = (literal(f'{{"name": {literal(tool.name)}, "{key}": ') for tool in tools)
-    calls = (f'{head} {_arguments(writer, tool)} "}}"' for head, tool in zip(heads, tools, strict=True))
+    calls = (f'{head} {json_arguments(writer, tool)} "}}"' for head, tool in zip(heads, tools, strict=True))
     return writer.rule(" | ".join(calls))
 
 
-def _arguments(writer: GrammarWriter, tool: Tool) -> str:
+def json_arguments(writer: GrammarWriter, tool: Tool) -> str:
     return writer.schema(tool.schema, tool.field, strict=tool.strict, otherwise={"type": "object"})
 
 

@@ -8,6 +8,7 @@ from baton.config.sampling import SamplingConfig
 from baton.config.values import as_tuple
 from baton.core.errors import BatonError
 from baton.core.host.network import LOOPBACK
+from baton.text.parsers import ReasoningParser, ToolParser
 
 # A private variable, with which `baton serve` names a Unix socket on which its router also answers, without TLS.
 SUPERVISOR_SOCKET = "_BATON_SUPERVISOR_SOCKET"
@@ -49,12 +50,12 @@ class RouterConfig(SamplingConfig):
     the form that it can read."""
     default_chat_template_kwargs: dict[str, Any] | None = None
     """Variables for the chat template, as JSON. A request's `chat_template_kwargs` override them."""
-    tool_call_parser: Literal["hermes", "qwen3_coder", "qwen3_xml", "llama3_json", "mistral", "gemma4"] | None = None
-    """How the model writes tool calls: hermes, qwen3_coder (or qwen3_xml), llama3_json, mistral or gemma4. By default,
-    the chat template tells."""
-    reasoning_parser: Literal["qwen3", "deepseek_r1", "gemma4"] | None = None
-    """How the model marks its reasoning: qwen3 or deepseek_r1 for `<think>` tags, gemma4 for a thought channel. With
-    one, a guided answer may think first. By default, the chat template tells."""
+    tool_call_parser: ToolParser | None = None
+    """How the model writes tool calls, by vLLM's name for the parser, such as hermes, deepseek_v31, glm47, kimi_k2 or
+    openai. By default, the chat template tells."""
+    reasoning_parser: ReasoningParser | None = None
+    """How the model marks its reasoning, by vLLM's name for the parser, such as qwen3, deepseek_r1, glm45 or
+    openai_gptoss. With one, a guided answer may think first. By default, the chat template tells."""
     routing_policy: Literal["prefix-aware", "least-loaded", "round-robin"] = "prefix-aware"
     """How a worker is chosen within a pool."""
     min_handoff_tokens: int = 256
