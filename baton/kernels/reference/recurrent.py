@@ -26,7 +26,7 @@ def _scan(
     table_starts: Tensor,
 ) -> Tensor:
     """At position 0 a sequence starts from zeros. No sequence reads a block that another writes."""
-    results, parts = [], [part for part in (pool.conv, pool.state) if part.numel()]
+    results, parts = [], [pool.conv, pool.state] if pool.state.numel() else [pool.conv]
     for sequence, (start, end) in enumerate(pairwise(starts.tolist())):
         source, *targets = blocks[table_starts[sequence] : table_starts[sequence + 1]].tolist()
         held = [part[source, layer].clone() if positions[start] else torch.zeros_like(part[0, 0]) for part in parts]
