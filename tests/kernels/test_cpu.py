@@ -83,6 +83,13 @@ def test_attention_with_partial_rope_a_soft_cap_and_sinks(ops):
     check_attention(ops, REFERENCE, torch.float32, 6, AttentionSpec(2, 24), 20, steps, 2e-5, **more)
 
 
+@pytest.mark.parametrize("window", [WHOLE_CONTEXT, 20])
+def test_attention_that_hides_the_first_position(ops, window):
+    check_attention(
+        ops, REFERENCE, torch.float32, 6, AttentionSpec(2, 24), window, attention_steps([2, 50]), 2e-5, first=1
+    )
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_values_are_rounded_as_torch_rounds_them_and_never_overflow(ops, dtype):
     values = torch.cat([torch.randn(58), torch.tensor([1e6, -1e6, 1e-7, 1 + 2**-8, 1 + 3 * 2**-8, 1 + 2**-11])])

@@ -1,4 +1,4 @@
-"""The reference gated delta net against Transformers', the CPU's against the reference, and the pool of states."""
+"""The reference gated delta net against Transformers', the CPU's mixers against theirs, and the pool of states."""
 
 import os
 import subprocess
@@ -9,17 +9,23 @@ import pytest
 import torch
 
 from baton.core.cache_spec import RecurrentSpec
-from baton.kernels.cpu.delta_net import CpuDeltaNet
+from baton.kernels.cpu.recurrent import CpuDeltaNet, CpuMamba2, CpuShortConv
 from baton.kernels.cpu.target import IS_X86
 from baton.kernels.recurrent import DeltaNetWeights, StatePool
 from baton.kernels.reference.recurrent import ReferenceDeltaNet
 from tests.support.delta_net import (
+    DRAFT_STEPS,
     LAYER,
+    STEPS,
     check_delta_net,
     describe,
+    mamba2_inputs,
+    mamba2_weights,
     random_inputs,
     random_weights,
     repeated_inputs,
+    short_conv_inputs,
+    short_conv_weights,
     spoiled_pool,
 )
 from tests.support.gpus import MetaGpu
@@ -64,16 +70,37 @@ def test_the_reference_in_chunks_is_transformers_layer():
     torch.testing.assert_close(torch.cat(results), torch.cat([expected, expected[19:]]), atol=1e-4, rtol=1e-4)
 
 
+def on_tensors(mixer, inputs=1):
+    return lambda *given: torch.from_numpy(mixer(*(x.numpy() for x in given[:inputs]), *given[inputs:]))
+
+
 def on_cpu(weights, threads=2):
-    net = CpuDeltaNet(weights, threads)
-    return lambda qkvz, ba, *rest: torch.from_numpy(net(qkvz.numpy(), ba.numpy(), *rest))
+    return on_tensors(CpuDeltaNet(weights, threads), 2)
+
+
+# The last has a prompt that keeps the states after its last three tokens.
+EVERY_STEP = [*STEPS, *DRAFT_STEPS, [(20, 21, 6, 7, 6, 8)]]
 
 
 @pytest.mark.parametrize("threads", [1, 2, 7])
 @pytest.mark.parametrize("sizes", [(2, 6, 12, 8, 4), (3, 3, 40, 72, 2), (1, 2, 128, 128, 4), (2, 2, 7, 24, 1)], ids=str)
 def test_the_cpu_kernel_is_the_reference(sizes, threads):
     weights = random_weights(RecurrentSpec(*sizes))
-    check_delta_net(on_cpu(weights, threads), weights)
+    check_delta_net(on_cpu(weights, threads), weights, EVERY_STEP)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "threads"), [((2, 6, 12, 8, 4), 7), ((3, 3, 40, 72, 2), 1), ((1, 2, 128, 64, 4), 2)], ids=str
+)
+def test_the_cpu_kernel_of_mamba2(sizes, threads):
+    weights = mamba2_weights(RecurrentSpec(*sizes))
+    check_delta_net(on_tensors(CpuMamba2(weights, threads)), weights, EVERY_STEP, mamba2_inputs)
+
+
+@pytest.mark.parametrize("sizes", [(4, 4, 0, 15, 3), (1, 1, 0, 70, 4), (2, 2, 0, 64, 2)], ids=str)
+def test_the_cpu_kernel_of_a_short_convolution(sizes):
+    weights = short_conv_weights(RecurrentSpec(*sizes))
+    check_delta_net(on_tensors(CpuShortConv(weights)), weights, EVERY_STEP, short_conv_inputs)
 
 
 def test_the_cpu_kernel_on_repeated_tokens_and_saturated_gates():

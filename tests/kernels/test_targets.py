@@ -18,7 +18,7 @@ def python(*args, **env):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("file", ["test_cpu.py", "test_cpu_families.py", "test_cpu_fast_paths.py"])
+@pytest.mark.parametrize("file", sorted(path.name for path in Path(__file__).parent.glob("test_cpu*.py")))
 def test_with_narrow_vectors_and_without_openmp(file):
     """AVX2 where this is an x86, and the workqueue threads that are all that numba has on macOS."""
     env = {"NUMBA_THREADING_LAYER": "workqueue"}

@@ -10,15 +10,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.core.cache_spec import CacheSpec, RecurrentSpec
+from baton.checkpoint.experts_config import ExpertActivation, SigmoidRouting
+from baton.core.cache_spec import CacheSpec, LatentSpec, RecurrentSpec
+from baton.kernels.cpu.activations import gelu, relu2
 from baton.kernels.cpu.arrays import as_array
-from baton.kernels.cpu.delta_net import CpuDeltaNet
-from baton.kernels.cpu.experts import PackedExperts, top_k
+from baton.kernels.cpu.experts import PackedExperts
+from baton.kernels.cpu.experts.routing import SigmoidRouter, top_k
+from baton.kernels.cpu.latent import CpuIndexer, CpuLatentAttention, CpuLatentPool
 from baton.kernels.cpu.layers import fuse
-from baton.kernels.cpu.linear import PackedLinear, gelu
+from baton.kernels.cpu.linear import PackedLinear
 from baton.kernels.cpu.norm import FusedAddLayerNorm, FusedAddNorm, HeadNorm
-from baton.kernels.cpu.packing import Packed, pack_weight
+from baton.kernels.cpu.packing import pack_weight
 from baton.kernels.cpu.paged_kv import CpuAttention
+from baton.kernels.cpu.recurrent import CpuDeltaNet, CpuMamba2, CpuShortConv
 from baton.kernels.cpu.sampling import penalize_rows, sample
 from baton.kernels.cpu.sharing import Share, unshared
 from baton.kernels.cpu.target import HAS_DOT, Array
@@ -30,14 +34,19 @@ from baton.kernels.interface import (
     Embedding,
     Experts,
     FusedLayers,
+    Indexer,
+    LatentAttention,
     Linear,
+    Mixer,
     Penalties,
+    Router,
     Sampling,
     TensorPool,
     with_batch,
 )
-from baton.kernels.recurrent import DeltaNetWeights, StatePool
-from baton.kernels.weight import Weight
+from baton.kernels.latent import IndexerWeights, LatentWeights
+from baton.kernels.recurrent import DeltaNetWeights, Mamba2Weights, ShortConvWeights, StatePool
+from baton.kernels.weight import Expert, Weight
 
 # Numba's workqueue threads, the only kind on macOS, abort the process if two callers use them at once.
 _THREAD_POOL = threading.Lock()
@@ -82,17 +91,18 @@ class CpuOps:
     def gelu_linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
         return partial(self._matrix(weight, bias), activate=gelu)
 
+    def relu2_linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
+        return partial(self._matrix(weight, bias), activate=relu2)
+
+    def sigmoid_router(self, weight: Tensor, bias: Tensor, routing: SigmoidRouting) -> Router:
+        gate = PackedLinear(pack_weight(weight, None, 1, dots=False), len(weight), self._threads)
+        return SigmoidRouter(gate, bias, routing)
+
     def top_k(self, logits: Array, count: int, normalize: bool) -> tuple[Array, Array]:
-        chosen, shares = np.empty((len(logits), count), np.int64), np.empty((len(logits), count), np.float32)
-        top_k(logits, normalize, chosen, shares)
-        return chosen, shares
+        return top_k(logits, count, normalize)
 
-    def experts(self, weights: Iterable[tuple[Weight, Weight]], count: int, activation: Activation = "silu") -> Experts:
-        def pack(gate_up: Weight, down: Weight) -> tuple[Packed, ...]:
-            inputs = [(gate_up, 2)] if activation == "silu" else [(gate_up[half], 1) for half in _halves(gate_up)]
-            return tuple(pack_weight(weight, None, parts, dots=self._dots) for weight, parts in [*inputs, (down, 1)])
-
-        return PackedExperts((pack(*expert[:2]) for expert in weights), count, self._threads, self._share)
+    def experts(self, weights: Iterable[Expert], count: int, activation: ExpertActivation = "silu") -> Experts:
+        return PackedExperts(weights, count, activation, self._threads, self._dots, self._share)
 
     def embedding(self, weight: Tensor) -> Embedding:
         return self._matrix(weight, None)
@@ -113,7 +123,21 @@ class CpuOps:
     def delta_net(self, weights: DeltaNetWeights) -> DeltaNet:
         return with_batch(CpuDeltaNet(weights, self._threads))
 
+    def mamba2(self, weights: Mamba2Weights) -> Mixer:
+        return with_batch(CpuMamba2(weights, self._threads))
+
+    def short_conv(self, weights: ShortConvWeights) -> Mixer:
+        return with_batch(CpuShortConv(weights))
+
+    def latent_attention(self, weights: LatentWeights) -> LatentAttention:
+        return CpuLatentAttention(weights, self._threads, self._share)
+
+    def indexer(self, weights: IndexerWeights) -> Indexer:
+        return CpuIndexer(weights, self._threads)
+
     def make_pool(self, spec: CacheSpec, layers: int, blocks: int, dtype: torch.dtype) -> TensorPool:
+        if isinstance(spec, LatentSpec):
+            return CpuLatentPool(spec, layers, blocks, dtype)
         if isinstance(spec, RecurrentSpec):
             return StatePool(spec, layers, blocks, "cpu")
         return self.attention.make_pool(spec, layers, blocks, dtype)

@@ -14,6 +14,7 @@ STORAGE: dict[torch.dtype, type[np.generic]] = {
     torch.float16: FLOAT16_BITS,
     torch.bfloat16: BFLOAT16_BITS,
     FP8: FP8_BITS,
+    torch.uint8: np.uint8,
 }
 CACHE_LINE = 64
 

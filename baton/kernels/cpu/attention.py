@@ -40,8 +40,8 @@ _BLOCKS_AHEAD = 6
 tile_of_4, full_tile = map(tile_maker, (4, TILE_ROWS))
 
 
-Options = tuple[int, float, float, Array]
-"""The window, scale, soft cap and sinks of `AttentionOptions`. With no sinks, that array is empty."""
+Options = tuple[int, float, float, int, Array]
+"""The window, scale, soft cap, first and sinks of `AttentionOptions`. With no sinks, that array is empty."""
 
 
 class Tokens(NamedTuple):
@@ -133,7 +133,7 @@ def _attend_tiles(
     """A piece is one tile. They are counted by sequence, then by KV head."""
     queries, scores, weights, mixed, visible, shares = scratch
     positions, starts, kv_heads, dim = tokens.positions, tokens.starts, keys.shape[1], queries.shape[1]
-    window, scale, soft_cap, sinks = options[0], np.float32(options[1]), np.float32(options[2]), options[3]
+    window, scale, soft_cap, sinks = options[0], np.float32(options[1]), np.float32(options[2]), options[4]
     group = out.shape[1] // dim // kv_heads
     count = sequence = passed = int64(0)  # a literal would have a type of its own
     for each in range(len(starts) - 1):
@@ -169,7 +169,8 @@ def _attend_tiles(
             if soft_cap:
                 _cap(scores[r], soft_cap, oldest, length)
             sink = sinks[head * group + (first + r) % group] if len(sinks) else np.float32(-np.inf)
-            shares[r] = 1 / _weigh(scores[r], weights[r], sink, oldest, visible[r] - window, visible[r], length)
+            earliest = max(visible[r] - window, min(options[3], visible[r] - 1))
+            shares[r] = 1 / _weigh(scores[r], weights[r], sink, oldest, earliest, visible[r], length)
         if rows > 4:
             _mix(full_tile(0), weights[:rows], values, mixed, *value_span)
         else:
@@ -228,7 +229,7 @@ def _weigh(
 
     The other weights from `oldest` up to `length` become 0.
     """
-    for hidden in (scores[oldest : max(0, first)], scores[end : (length + WIDTH - 1) // WIDTH * WIDTH]):
+    for hidden in (scores[oldest:first], scores[end : (length + WIDTH - 1) // WIDTH * WIDTH]):
         for i in range(len(hidden)):
             hidden[i] = -np.inf
     peaks = splat(sink)

@@ -7,8 +7,8 @@ from llvmlite import ir
 from numba import types
 
 from baton.core.cache_spec import BLOCK_SIZE
-from baton.kernels.cpu.emit import I32, I64, Emitter, instruction
 from baton.kernels.cpu.jit import helper, kernel
+from baton.kernels.cpu.simd.emit import I64, Emitter, instruction
 from baton.kernels.cpu.target import Array
 
 
@@ -22,12 +22,7 @@ def _transpose(emit: Emitter) -> None:
         first, width = emit.pointer(array, array + 1), code.extract_value(emit.array(array).shape, 1)
         return [code.bitcast(code.gep(first, [code.mul(width, I64(i))]), row.as_pointer()) for i in range(size)]
 
-    # Interleaving the first half of the rows with the second turns an element's address by one bit.
-    zips = [ir.VectorType(I32, size)([half + i // 2 + i % 2 * size for i in range(size)]) for half in (0, size // 2)]
-    square = [code.load(pointer, align=2) for pointer in rows(0)]
-    for _ in range(size.bit_length() - 1):
-        pairs = zip(square[: size // 2], square[size // 2 :], strict=True)
-        square = [code.shuffle_vector(low, high, order) for low, high in pairs for order in zips]
+    square = emit.transposed([code.load(pointer, align=2) for pointer in rows(0)])
     for vector, pointer in zip(square, rows(2), strict=True):
         code.store(vector, pointer, align=2)
 

@@ -13,13 +13,13 @@ import numpy as np
 from numba import prange, types
 
 from baton.kernels.cpu.attention import Options, Tokens, attend_pieces, rotate_and_store
-from baton.kernels.cpu.emit import I64, Emitter, instruction
 from baton.kernels.cpu.jit import allocating_helper, helper, kernel
 from baton.kernels.cpu.linear import PackedLinear, multiply_pieces
 from baton.kernels.cpu.norm import FusedAddNorm, HeadNorm, add_norm_rows, head_norm_rows
 from baton.kernels.cpu.paged_kv import plain_options, tokens_of
 from baton.kernels.cpu.pieces import claim, make_tallies
 from baton.kernels.cpu.simd import empty_floats, empty_operand, terms_of
+from baton.kernels.cpu.simd.emit import I64, Emitter, instruction
 from baton.kernels.cpu.target import WIDTH, Array
 from baton.kernels.interface import Batch, DenseLayer, FusedLayers, LayerCache
 
@@ -73,7 +73,13 @@ def _form(layer: DenseLayer | None) -> list[object]:
     if not (layer and (fields := [field for each in _weights(layer) for field in each])):
         return []
     layouts = [(each.dtype, each.shape, each.strides) if isinstance(each, np.ndarray) else each for each in fields]
-    return [*layouts, id(layer.rotary), layer.options.heads, *plain_options(layer.options)[:3], id(layer.options.sinks)]
+    return [
+        *layouts,
+        id(layer.rotary),
+        layer.options.heads,
+        *plain_options(layer.options)[:-1],
+        id(layer.options.sinks),
+    ]
 
 
 def _address(field: object) -> int:

@@ -27,6 +27,7 @@ from baton.kernels.cpu.simd import (
     tile_maker,
     vector_bytes,
 )
+from baton.kernels.cpu.simd.quantized import load_scale, load_terms
 from baton.kernels.cpu.target import BFLOAT16_BITS, BFLOAT16_TERMS, TILE_ROWS, WIDTH, Array
 
 # Rows that go through all of a thread's panels together must stay in its L2 cache.
@@ -165,25 +166,18 @@ def _multiply_tile(
                 sums = add_outer(sums, x, row, k * terms_of(panels), load(panels, (panel, part, k, 0)))
         else:
             for index in range(scales.shape[2]):
-                scale = load(scales, (panel, part, index, 0))
+                scale = load_scale(scales, (panel, part, index, 0))
                 for k in range(index * group, min((index + 1) * group, panels.shape[2])):
                     prefetch(panels, (panel, 0, 0, 0), ahead + k * stride)
-                    sums = add_outer(sums, x, row, k, load(panels, (panel, part, k, 0)) * scale)
+                    terms = load_terms(panels, (panel, part, k, 0))
+                    sums = add_outer(sums, x, row, k * len(terms), terms[0] * scale)
+                    if len(terms) > 1:
+                        sums = add_outer(sums, x, row, k * len(terms) + 1, terms[-1] * scale)
         ahead += panels.shape[2] * stride
     for r in range(len(sums)):
         if row + r < len(x):
             result = sums[r] * gates[r] / (1 + exp(0 - gates[r])) if panels.shape[1] > 1 else sums[r]
             store(out, (row + r, panel * WIDTH), result)
-
-
-@kernel(parallel=False)
-def gelu(x: Array) -> None:
-    """In place, on whole vectors. (1 + tanh(u)) / 2 is the sigmoid of 2u."""
-    for row in range(len(x)):
-        for column in range(0, x.shape[1], WIDTH):
-            value = load(x, (row, column))
-            u = (value + value * value * value * 0.044715) * np.sqrt(2 / np.pi)
-            store(x, (row, column), value / (1 + exp(u * -2)))
 
 
 @kernel(parallel=False)

@@ -7,20 +7,22 @@ from torch import Tensor
 
 from baton.kernels.cpu.arrays import aligned_zeros, as_array
 from baton.kernels.cpu.target import BFLOAT16_PAIRS, BFLOAT16_TERMS, WIDTH, Array
-from baton.kernels.weight import FP8_AS_FLOAT16, Weight
+from baton.kernels.weight import FP8_AS_FLOAT16, MXFP4_GROUP, ExpertWeight, Mxfp4Weight
 
 
 class Packed(NamedTuple):
     panels: Array
     scales: Array | None
-    """For FP8: panels too, with one entry for each `group` inputs."""
+    """Of a quantized weight: panels too, with one entry for each `group` of the others' entries."""
     group: int
     bias: Array
 
 
-def pack_weight(weight: Weight, bias: Tensor | None, parts: int, *, dots: bool) -> Packed:
+def pack_weight(weight: ExpertWeight, bias: Tensor | None, parts: int, *, dots: bool) -> Packed:
     """With `dots`, a bfloat16 weight is laid out for dot instructions, and so its inputs will be rounded."""
     biases = _pack((torch.zeros(len(weight)) if bias is None else bias.float())[:, None], parts)
+    if isinstance(weight, Mxfp4Weight):
+        return Packed(_pack(weight.values, parts), _pack(weight.scales, parts), MXFP4_GROUP // 2, biases)
     if not isinstance(weight, Tensor):
         return Packed(_pack(weight.values, parts), _pack(weight.scales * FP8_AS_FLOAT16, parts), weight.group, biases)
     if dots and weight.dtype == torch.bfloat16 and not weight.shape[1] % 2:

@@ -67,7 +67,7 @@ class CpuKV:
 
 def plain_options(options: AttentionOptions) -> Options:
     sinks = _NO_SINKS if options.sinks is None else options.sinks
-    return options.window, float(options.scale), float(options.soft_cap), sinks
+    return options.window, float(options.scale), float(options.soft_cap), options.first, sinks
 
 
 @functools.lru_cache(maxsize=1)

@@ -10,8 +10,8 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
-from baton.kernels.cpu.emit import I32, I64, Emitter, instruction
 from baton.kernels.cpu.jit import allocating_helper, helper
+from baton.kernels.cpu.simd.emit import I32, I64, Emitter, instruction
 from baton.kernels.cpu.target import IS_X86, Array
 
 _TAKEN, _DONE = 0, 1

@@ -20,7 +20,7 @@ class Scratch(NamedTuple):
     mixed: Array
     """[token, channel], after it."""
     qk: Array
-    """[2 * token, key_dim]: each token's query and then its key, normalized."""
+    """[2 * token, key_dim]: each token's query and then its key."""
     gates: Array
     """[4, token]"""
     out: Array

@@ -1,21 +1,22 @@
 """The delta rule for one value head: S = decay * S + k u', where u = beta * (v - decay * S'k). The output is S'q.
+Mamba2's has no correction: u = beta * v, with dt for beta.
 
 A stream's step is bound by memory, and works in the pool. A prompt is bound by arithmetic, and goes a chunk at a time
 through tile products, on a copy of the state whose panels of WIDTH columns each fit in the L1 cache.
 """
 
-from baton.kernels.cpu.delta_net.masked import load_first, store_first
-from baton.kernels.cpu.delta_net.modes import keep_loops_rolled
-from baton.kernels.cpu.delta_net.scratch import BETA, DECAY, SINCE_START, UNTIL_END, Scratch
 from baton.kernels.cpu.jit import helper
+from baton.kernels.cpu.recurrent.scratch import BETA, DECAY, SINCE_START, UNTIL_END, Scratch
 from baton.kernels.cpu.simd import add_outer, load, prefetch, splat, store, tile_maker, total
+from baton.kernels.cpu.simd.masked import load_first, store_first
+from baton.kernels.cpu.simd.modes import keep_loops_rolled
 from baton.kernels.cpu.target import TILE_ROWS, WIDTH, Array
 
 _pair, _tile = tile_maker(2), tile_maker(TILE_ROWS)
 
 
 @helper
-def step(scratch: Scratch, values: int, source: Array, target: Array, following: Array) -> None:
+def step(scratch: Scratch, values: int, source: Array, target: Array, following: Array, corrects: bool) -> None:
     """One token, whose v starts at that channel. The `following` state is prefetched, half in each pass."""
     keep_loops_rolled()
     qk, (key_dim, value_dim) = scratch.qk, source.shape
@@ -28,7 +29,8 @@ def step(scratch: Scratch, values: int, source: Array, target: Array, following:
             prefetch(following, (0, 0), ahead)
             ahead += 2 * WIDTH
             recalled = add_outer(recalled, qk, 0, i, load_first(source, (i, column), left))
-        update = (load_first(scratch.mixed, (0, values + column), left) - recalled[1] * decay) * beta
+        v = load_first(scratch.mixed, (0, values + column), left)
+        update = (v - recalled[1] * decay if corrects else v) * beta
         store(scratch.out, (0, column), recalled[0] * decay + update * total(overlap))
         for i in range(key_dim):
             prefetch(following, (0, 0), ahead)
@@ -75,7 +77,7 @@ def score(scratch: Scratch, count: int, key_dim: int) -> None:
 
 
 @helper
-def advance(scratch: Scratch, count: int, head: int, key_dim: int, value_dim: int) -> None:
+def advance(scratch: Scratch, count: int, head: int, key_dim: int, value_dim: int, corrects: bool) -> None:
     """A chunk of `count` tokens, for the key head's value head of that number."""
     keep_loops_rolled()
     gates, faded, recalled, updates = scratch.gates, scratch.faded, scratch.recalled, scratch.updates
@@ -96,7 +98,8 @@ def advance(scratch: Scratch, count: int, head: int, key_dim: int, value_dim: in
             seen = load(recalled, (row, 0)) * decay, load(recalled, (row + 1, 0)) * decay
             for earlier in range(token):
                 seen = add_outer(seen, faded, row, earlier, load(updates, (earlier, 0)))
-            update = (load_first(scratch.mixed, (token, values), value_dim - column) - seen[1]) * gates[BETA, token]
+            v = load_first(scratch.mixed, (token, values), value_dim - column)
+            update = (v - seen[1] if corrects else v) * gates[BETA, token]
             store(updates, (token, 0), update)
             store(scratch.out, (token, column), seen[0] + update * faded[row, token])
         for token in range(count):

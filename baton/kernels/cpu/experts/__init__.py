@@ -4,40 +4,73 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+import torch
 from numba import int64, prange, types
 from numba.extending import overload
+from torch import Tensor
 
+from baton.checkpoint.experts_config import ClampedSwiglu, ExpertActivation
+from baton.kernels.cpu.activations import clamped_swiglu, gated_gelu, relu2
 from baton.kernels.cpu.arrays import aligned_zeros
 from baton.kernels.cpu.jit import allocating_helper, kernel
-from baton.kernels.cpu.linear import as_operand, gelu, multiply_panels
-from baton.kernels.cpu.packing import Packed
+from baton.kernels.cpu.linear import as_operand, multiply_panels
+from baton.kernels.cpu.packing import Packed, pack_weight
 from baton.kernels.cpu.sharing import Share
 from baton.kernels.cpu.target import TILE_ROWS, WIDTH, Array
+from baton.kernels.weight import Expert
 
 
 class PackedExperts:
-    """An expert is its fused gate and up with SiLU and then its down; or with GELU, those three apart."""
-
-    def __init__(self, weights: Iterable[tuple[Packed, ...]], count: int, threads: int, share: Share) -> None:
-        self._count = count
-        for index, matrices in enumerate(weights):
+    def __init__(
+        self,
+        weights: Iterable[Expert],
+        count: int,
+        activation: ExpertActivation,
+        threads: int,
+        dots: bool,
+        share: Share,
+    ) -> None:
+        self._count, self._activation = count, activation
+        for index, (up, down, up_bias, down_bias) in enumerate(weights):
+            inner = pack_weight(up, up_bias, 1 if activation == "relu2" else 2, dots=dots)
+            matrices = inner if activation == "silu" else _ungated(inner), pack_weight(down, down_bias, 1, dots=dots)
             if index == 0:
-                self._stacks = [_Stack(each, count, threads) for each in matrices]
-            for stack, matrix in zip(self._stacks, matrices, strict=True):
-                stack.put(index, matrix)
-        for stack in self._stacks:
+                self._up, self._down = (_Stack(each, count, threads) for each in matrices)
+            self._up.put(index, matrices[0])
+            self._down.put(index, matrices[1])
+        for stack in (self._up, self._down):
             stack.packed = stack.packed._replace(panels=share(stack.packed.panels))
 
     def __call__(self, x: Array, chosen: Array, shares: Array) -> Array:
         rows, starts = chosen.copy(), np.zeros(self._count + 1, int)
         sorted_x, out = np.empty((rows.size, x.shape[1]), np.float32), np.zeros(x.shape, np.float32)
-        sort_by_expert(x, rows, starts, sorted_x)
-        inner = self._stacks[0](sorted_x, starts)
-        if len(self._stacks) == 3:
-            gelu(inner)
-            inner *= self._stacks[1](sorted_x, starts)
-        combine(self._stacks[-1](inner, starts), rows, shares, out)
+        sorted_x = sorted_x[: sort_by_expert(x, rows, starts, sorted_x)]
+        combine(self._down(self._activate(self._up(sorted_x, starts)), starts), rows, shares, out)
         return out
+
+    def stacks(self) -> list[Tensor]:
+        arrays = [each for stack in (self._up, self._down) for each in stack.packed if isinstance(each, np.ndarray)]
+        return [torch.from_numpy(each.reshape(self._count, -1).view(np.uint8)) for each in arrays]
+
+    def _activate(self, inner: Array) -> Array:
+        if self._activation == "silu":  # fused with the product
+            return inner
+        if self._activation == "relu2":
+            relu2(inner)
+            return inner
+        out = np.empty((len(inner), inner.shape[1] // 2), np.float32)
+        if isinstance(self._activation, ClampedSwiglu):
+            clamped_swiglu(inner, out, float(self._activation.alpha), float(self._activation.limit))
+        else:
+            gated_gelu(inner, out)
+        return out
+
+
+def _ungated(matrix: Packed) -> Packed:
+    """Each part of a panel as a panel of its own, so that the product applies no SiLU."""
+    return Packed._make(
+        each.reshape(-1, 1, *each.shape[2:]) if isinstance(each, np.ndarray) else each for each in matrix
+    )
 
 
 class _Stack:
@@ -48,44 +81,25 @@ class _Stack:
             return aligned_zeros((count, *one.shape), one.dtype.type)
 
         scales, self._threads = None if like.scales is None else room(like.scales), threads
-        self.packed = like._replace(panels=room(like.panels), scales=scales)
+        self.packed = Packed(room(like.panels), scales, like.group, room(like.bias))
 
     def put(self, expert: int, matrix: Packed) -> None:
-        self.packed.panels[expert] = matrix.panels
+        self.packed.panels[expert], self.packed.bias[expert] = matrix.panels, matrix.bias
         if self.packed.scales is not None:
             self.packed.scales[expert] = matrix.scales
 
     def __call__(self, x: Array, starts: Array) -> Array:
-        out = np.empty((len(x), len(self.packed.bias) * WIDTH), np.float32)
+        out = np.empty((len(x), self.packed.bias.shape[1] * WIDTH), np.float32)
         multiply_groups(as_operand(x, self.packed.panels), starts, *self.packed, out, self._threads)
         return out
 
 
 @kernel(parallel=False)
-def top_k(logits: Array, normalize: bool, rows: Array, shares: Array) -> None:
-    (tokens, active), experts = rows.shape, logits.shape[1]
-    taken_by = np.full(experts, -1)
-    for token in range(tokens):
-        scores = logits[token]
-        for rank in range(active):
-            best = -1
-            for expert in range(experts):
-                if taken_by[expert] != token and (best < 0 or scores[expert] > scores[best]):
-                    best = expert
-            taken_by[best], rows[token, rank] = token, best
-        peak, total = scores[rows[token, 0]], np.float32(0)
-        for expert in range(experts):
-            if taken_by[expert] == token or not normalize:
-                total += np.exp(scores[expert] - peak)
-        for rank in range(active):
-            shares[token, rank] = np.exp(scores[rows[token, rank]] - peak) / total
-
-
-@kernel(parallel=False)
-def sort_by_expert(x: Array, rows: Array, starts: Array, sorted_x: Array) -> None:
+def sort_by_expert(x: Array, rows: Array, starts: Array, sorted_x: Array) -> int:
     """Expert e gets the rows of `sorted_x` from starts[e] up to starts[e + 1].
 
-    `rows` comes as each token's experts, and ends as their rows.
+    `rows` comes as each token's experts, and ends as their rows. Those of other ranks' experts come after all that
+    are filled, whose count is returned.
     """
     tokens, active = rows.shape
     for token in range(tokens):
@@ -99,8 +113,10 @@ def sort_by_expert(x: Array, rows: Array, starts: Array, sorted_x: Array) -> Non
             expert = rows[token, rank]
             starts[expert] -= 1
             rows[token, rank] = row = starts[expert]
-            for i in range(x.shape[1]):
-                sorted_x[row, i] = x[token, i]
+            if expert < len(starts) - 1:
+                for i in range(x.shape[1]):
+                    sorted_x[row, i] = x[token, i]
+    return int(starts[-1])
 
 
 @kernel(parallel=True)
@@ -133,8 +149,8 @@ def _multiply_share(
         if top < bottom:
             tiles = (bottom - top + TILE_ROWS - 1) // TILE_ROWS
             first, end = max(0, low // tiles), min(count, high // tiles)
-            own_scales = _entry(scales, expert)
-            multiply_panels(x[top:bottom], panels[expert], own_scales, group, bias, out[top:bottom], first, end)
+            own_scales, own_bias = _entry(scales, expert), bias[expert]
+            multiply_panels(x[top:bottom], panels[expert], own_scales, group, own_bias, out[top:bottom], first, end)
             low -= count * tiles
             high -= count * tiles
 
@@ -153,6 +169,7 @@ def _choose_entry(array: Any, index: Any) -> Any:
 def combine(results: Array, rows: Array, shares: Array, out: Array) -> None:
     for token in range(len(rows)):
         for rank in range(rows.shape[1]):
-            share, result = shares[token, rank], results[rows[token, rank]]
-            for i in range(out.shape[1]):
-                out[token, i] += share * result[i]
+            if rows[token, rank] < len(results):
+                share, result = shares[token, rank], results[rows[token, rank]]
+                for i in range(out.shape[1]):
+                    out[token, i] += share * result[i]

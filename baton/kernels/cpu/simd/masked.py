@@ -5,7 +5,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from baton.kernels.cpu.emit import FLOATS, I32, I64, VECTOR, WORDS, Emitter, instruction
+from baton.kernels.cpu.simd.emit import FLOATS, I32, I64, VECTOR, WORDS, Emitter, instruction
 from baton.kernels.cpu.target import WIDTH
 
 

@@ -67,8 +67,22 @@ class Emitter:
     def read(self, pointer: Any, element: Any, count: int) -> Any:
         return self.ir.load(self.ir.bitcast(pointer, ir.VectorType(element, count).as_pointer()), align=2)
 
+    def transposed(self, square: list[Any]) -> list[Any]:
+        """Interleaving the first half of the rows with the second turns an element's address by one bit."""
+        size = len(square)
+        zips = [
+            ir.VectorType(I32, size)([half + i // 2 + i % 2 * size for i in range(size)]) for half in (0, size // 2)
+        ]
+        for _ in range(size.bit_length() - 1):
+            pairs = zip(square[: size // 2], square[size // 2 :], strict=True)
+            square = [self.ir.shuffle_vector(low, high, order) for low, high in pairs for order in zips]
+        return square
+
     def widen(self, array: int, index: int, count: int) -> Any:
-        pointer, floats, words = self.pointer(array, index), ir.VectorType(F32, count), ir.VectorType(I32, count)
+        return self.widen_at(array, self.pointer(array, index), count)
+
+    def widen_at(self, array: int, pointer: Any, count: int) -> Any:
+        floats, words = ir.VectorType(F32, count), ir.VectorType(I32, count)
         if self.holds(array, FLOAT16_BITS):
             return self.ir.fpext(self.read(pointer, ir.HalfType(), count), floats)
         if self.holds(array, FP8_BITS):

@@ -6,7 +6,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from baton.kernels.cpu.emit import I32, Emitter, instruction
+from baton.kernels.cpu.simd.emit import I32, Emitter, instruction
 from baton.kernels.cpu.target import IS_X86
 
 _FLUSH_TO_ZERO, _DENORMALS_ARE_ZERO = 0x8000, 0x40

@@ -18,8 +18,8 @@ from numba.core import cgutils
 from numba.extending import overload
 
 from baton.kernels.cpu.arrays import CACHE_LINE
-from baton.kernels.cpu.emit import F32, FLOATS, I16, I32, I64, VECTOR, WORDS, Emitter, instruction
 from baton.kernels.cpu.jit import allocating_helper
+from baton.kernels.cpu.simd.emit import F32, FLOATS, I16, I32, I64, VECTOR, WORDS, Emitter, instruction
 from baton.kernels.cpu.target import BFLOAT16_BITS, BFLOAT16_PAIRS, BFLOAT16_TERMS, FLOAT16_BITS, WIDTH, Array
 
 Vector = Any
@@ -177,7 +177,15 @@ def filled(emit: Emitter) -> Any:
 
 
 @instruction(VECTOR)
+def minimum(emit: Emitter) -> Any:
+    """As `maximum`."""
+    a, b = emit.vector(0), emit.vector(1)
+    return emit.ir.select(emit.ir.fcmp_ordered("<", a, b), a, b)
+
+
+@instruction(VECTOR)
 def maximum(emit: Emitter) -> Any:
+    """If either is NaN, the second."""
     a, b = emit.vector(0), emit.vector(1)
     return emit.ir.select(emit.ir.fcmp_ordered(">", a, b), a, b)
 
