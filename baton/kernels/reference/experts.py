@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -68,7 +69,8 @@ class ReferenceExperts:
         def stacked(index: int, part: ExpertWeight | None) -> ExpertWeight | None:
             if part is None or isinstance(part, Tensor):
                 return part if part is None else put((index, ""), part.to(dtype))
-            return replace(part, values=put((index, "values"), part.values), scales=put((index, "scales"), part.scales))
+            tensors: dict[str, Any] = {name: each for name, each in vars(part).items() if isinstance(each, Tensor)}
+            return replace(part, **tensors | {name: put((index, name), each) for name, each in tensors.items()})
 
         for expert in weights:
             self._experts.append(Expert._make(stacked(*each) for each in enumerate(expert)))
