@@ -13,6 +13,7 @@ from baton.config.eplb import EplbConfig, parse_eplb_config
 from baton.config.profiler import parse_profiler_config
 from baton.config.speculative import parse_speculative_config
 from baton.config.values import as_tuple, is_json_object
+from baton.core.cache_spec import FP8_KV
 from baton.core.errors import BatonError
 from baton.core.parallel import Split
 
@@ -84,6 +85,9 @@ class EngineConfig:
     dtype: Literal["auto", "float32", "float16", "bfloat16", "float", "half"] = "auto"
     """The model's type; auto is the checkpoint's, in 16 bits. On a CPU it is the type of the KV, and with bfloat16 that
     of a product's inputs where the processor is faster so. float32 is the exact mode."""
+    kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3", "bfloat16", "float16"] = "auto"
+    """With fp8 or fp8_e4m3, KV is kept in 8 bits, with the checkpoint's scales if it has them. With the others it has
+    the model's type."""
     load_format: Literal["auto", "safetensors", "dummy"] = "auto"
     """Where weights come from. With dummy they are random and none are downloaded."""
     max_model_len: int | None = None
@@ -192,6 +196,8 @@ class EngineConfig:
 
     @property
     def kv_dtype(self) -> str:
+        if self.kv_cache_dtype.startswith("fp8"):
+            return FP8_KV
         return "float16" if self.dtype == "auto" else self.dtype
 
     @property

@@ -86,8 +86,6 @@ NO_EFFECT = {
 }
 
 REFUSED = {
-    "KV has the model's type; leave it out, and lower --max-model-len if memory is short": """
-        kv-cache-dtype=auto|bfloat16|float16""",
     "Baton reads plain and FP8 checkpoints as they are, and quantizes none; choose one of those and leave it out": """
         quantization=compressed-tensors|none""",
     "weights stay on their device; spread them with --tensor-parallel-size": "cpu-offload-gb=0",

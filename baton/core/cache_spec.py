@@ -11,6 +11,7 @@ from typing import Self
 from baton.core.parallel import Split
 
 BLOCK_SIZE = 16
+FP8_KV = "float8_e4m3fn"
 DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "float8_e4m3fn": 1, "float8_e5m2": 1}
 
 

@@ -15,7 +15,7 @@ from baton.checkpoint.grammar import GrammarCompiler
 from baton.checkpoint.speculative import Speculation, open_speculation
 from baton.config.engine import EngineConfig
 from baton.config.profiler import parse_profiler_config
-from baton.core.cache_spec import BLOCK_SIZE, AttentionSpec
+from baton.core.cache_spec import BLOCK_SIZE, FP8_KV, AttentionSpec
 from baton.core.errors import BatonError
 from baton.core.host.machine import free_memory, usable_cores
 from baton.core.host.phases import phase
@@ -200,7 +200,14 @@ def load_rank(
         experts = None
         if config.enable_expert_parallel and shape.experts and parallel and parallel.split.tensor > 1:
             experts = ExpertParallel(shape.experts.count, config.eplb, ops, parallel)
-        model = load_model(_within(checkpoint, longest), ops, parallel or ALONE, dummy=dummy, expert_parallel=experts)
+        model = load_model(
+            _within(checkpoint, longest),
+            ops,
+            parallel or ALONE,
+            dummy=dummy,
+            expert_parallel=experts,
+            fp8_kv=dtype == FP8_KV,
+        )
         if speculation:
             own = speculation.checkpoint and _within(speculation.checkpoint, longest)
             drafter = load_drafter(replace(speculation, checkpoint=own), model, ops, dummy=dummy)

@@ -1,13 +1,19 @@
 """Self-attention over the paged cache."""
 
+import math
 from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
 
+from baton.core.errors import BatonError
 from baton.kernels.interface import Activations, AttentionOptions, Batch, LayerCache, Linear
 from baton.kernels.weight import Weight, concatenate
 from baton.layers.builder import LayerBuilder
+from baton.layers.weights.sources import StoredWeights
+
+# Its inverse must fit in float16.
+_LEAST_SCALE = 2.0**-15
 
 Caches = Mapping[int, LayerCache]
 """By layer."""
@@ -39,13 +45,19 @@ class Attention:
         kv_heads = build.split.kv_heads(config.num_kv_heads) if config.kv_source is None else range(0)
         self._ops, self._cached_as = ops, index if config.kv_source is None else config.kv_source
         self.rotary = build.rotary(config)
+        source = name.replace(build.layer_name(index), build.layer_name(self._cached_as))
+        k_scale, self._v_scale = (kv_scale(build, source, part) for part in "kv")
+        self.kv_factors = None
+        if (k_scale, self._v_scale) != (1, 1):  # rope is linear, so they may come before it
+            factors = [1.0] * len(heads) + [1 / k_scale] * len(kv_heads) + [1 / self._v_scale] * len(kv_heads)
+            self.kv_factors = ops.from_torch(torch.tensor(factors).repeat_interleave(dim))
         own_sinks = None
         if sinks:
             own_sinks = ops.table(
                 build.tensor(f"{name}.sinks", build.config.num_heads)[heads.start : heads.stop].float()
             )
         self.options = AttentionOptions(
-            len(heads), scale or dim**-0.5, config.window, sinks=own_sinks, first=build.first_position
+            len(heads), (scale or dim**-0.5) * k_scale, config.window, sinks=own_sinks, first=build.first_position
         )
 
         def read(part: str, count: int, own: range, width: int = dim) -> tuple[Weight, Tensor | None]:
@@ -79,7 +91,25 @@ class Attention:
         """Store the batch's KV, and return each head's result."""
         qkv, backend, cache = self.qkv(x), self._ops.attention, caches[self._cached_as]
         qkv = self.head_norm(qkv) if self.head_norm else qkv
+        qkv = qkv if self.kv_factors is None else qkv * self.kv_factors
         if self.rotary is not None:
-            return backend.forward_with_rope(qkv, self.rotary, cache, batch, self.options)
-        q_end, k_end = self._ends
-        return backend.forward(qkv[:, :q_end], qkv[:, q_end:k_end], qkv[:, k_end:], cache, batch, self.options)
+            mixed = backend.forward_with_rope(qkv, self.rotary, cache, batch, self.options)
+        else:
+            q_end, k_end = self._ends
+            mixed = backend.forward(qkv[:, :q_end], qkv[:, q_end:k_end], qkv[:, k_end:], cache, batch, self.options)
+        return mixed if self.kv_factors is None else mixed * self._v_scale
+
+
+def kv_scale(build: LayerBuilder, name: str, part: str) -> float:
+    """What the keys ("k") or values ("v") are divided by before they are stored in FP8.
+
+    It is the checkpoint's, rounded up to a power of two. That costs FP8 no precision, and is exact to apply.
+    """
+    if not (build.fp8_kv and isinstance(weights := build.method.weights, StoredWeights)):
+        return 1
+    spellings = f"{part}_scale", f"{part}_proj.{part}_scale", f"attn.{part}_scale", "kv_scale"
+    if not (found := [f"{name}.{each}" for each in spellings if f"{name}.{each}" in weights]):
+        return 1
+    if not _LEAST_SCALE <= (scale := float(weights.find(*found).read().float().max())) <= 1 / _LEAST_SCALE:
+        raise BatonError(f"the tensor {found[0]} is {scale:g}, which is no scale for KV; leave out --kv-cache-dtype.")
+    return float(2 ** math.ceil(math.log2(scale)))

@@ -47,6 +47,7 @@ class LayerBuilder:
     first_position: int = 0
     """As `AttentionOptions.first`."""
     expert_parallel: ExpertParallel | None = None
+    fp8_kv: bool = False
     _rotaries: dict[object, Activations] = field(default_factory=dict)
     _rotary_lock: Lock = field(default_factory=Lock)
 

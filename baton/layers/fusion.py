@@ -36,7 +36,7 @@ def fuse_layers(ops: Ops, layers: Mapping[int, PreNormLayer], breaks: Collection
 
 def _dense_form(layer: PreNormLayer) -> DenseLayer | None:
     own, mlp = layer.attention, layer.mlp
-    if not (isinstance(mlp, GatedMlp) and isinstance(own, Attention)) or own.gate:
+    if not (isinstance(mlp, GatedMlp) and isinstance(own, Attention)) or own.gate or own.kv_factors is not None:
         return None
     attention = own.qkv, own.head_norm, own.rotary, own.options, own.out
     return DenseLayer(layer.attention_norm, *attention, layer.mlp_norm, mlp.up, mlp.down)

@@ -20,9 +20,10 @@ def load_model(
     *,
     dummy: bool = False,
     expert_parallel: ExpertParallel | None = None,
+    fp8_kv: bool = False,
 ) -> CausalLM:
     build = make_builder(checkpoint, ops, collectives, dummy=dummy)
-    return _model_class(checkpoint)(replace(build, expert_parallel=expert_parallel))
+    return _model_class(checkpoint)(replace(build, expert_parallel=expert_parallel, fp8_kv=fp8_kv))
 
 
 def make_builder(checkpoint: Checkpoint, ops: Ops, collectives: Collectives = ALONE, *, dummy: bool) -> LayerBuilder:

@@ -100,6 +100,8 @@ class Tuning:
     """Each worker's KV pool in 16-token blocks. By default, what the GPU or the profile has room for."""
     gpu_memory_utilization: float = EngineConfig.gpu_memory_utilization
     """The share of a GPU's memory that a worker may use."""
+    kv_cache_dtype: Literal["auto", "fp8"] = "auto"
+    """With fp8, KV takes half the memory and half the network. With a --profile, fit that with the same flag."""
     kv_transfer: Literal["auto", "store"] = "auto"
     """Whether workers pull KV from each other, or hand it off only through the store."""
     routing_policy: Literal["prefix-aware", "least-loaded", "round-robin"] = RouterConfig.routing_policy

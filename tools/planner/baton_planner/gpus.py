@@ -50,8 +50,8 @@ def choose_gpu(config: HardwareConfig) -> DataSheet:
     return replace(sheet or DataSheet(config.gpu or "GPU", 0, 0, 0, _PCIE_4), **figures)  # type: ignore[arg-type]
 
 
-def estimate_cost(sheet: DataSheet, model: ModelConfig, gpus: int) -> StepCost:
-    work = Arithmetic(model, "bfloat16", "bfloat16", gpus)
+def estimate_cost(sheet: DataSheet, model: ModelConfig, gpus: int, kv_dtype: str = "bfloat16") -> StepCost:
+    work = Arithmetic(model, "bfloat16", kv_dtype, gpus)
     bandwidth, flops = gpus * sheet.bandwidth * 1e9 * _BANDWIDTH_SHARE, gpus * sheet.tflops * 1e12
     # In a ring, each GPU sends its activations nearly twice over.
     ring_seconds = 2 * (gpus - 1) / gpus * 2 * model.hidden_size / (sheet.link * 1e9 * _LINK_SHARE)

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from baton.checkpoint.model_config import ModelConfig
 from baton.config.engine import TOKEN_BUDGET
-from baton.core.cache_spec import BLOCK_SIZE, CacheGroup, RecurrentSpec, SlidingWindowSpec
+from baton.core.cache_spec import BLOCK_SIZE, FP8_KV, CacheGroup, RecurrentSpec, SlidingWindowSpec
 from baton.core.errors import BatonError
 from baton.engine.kv_cache.capacity import longest_request
 from baton_bench.config import user_path
@@ -77,10 +77,12 @@ def make_setup(model: ModelConfig, hardware: HardwareConfig, tuning: Tuning, siz
     if profiles:
         first, kinds = profiles[0], measured_kinds(profiles, model, tuning, sizes or set())
         name, device, threads, kv_dtype = first.hardware, first.device, first.threads, first.kv_dtype
+        if (kv_dtype == FP8_KV) != (tuning.kv_cache_dtype == "fp8"):
+            raise BatonError("give --kv-cache-dtype fp8 if the profile was fitted with it, and only then.")
     else:
         sheet = choose_gpu(hardware)
         kinds, notes = estimated_kinds(sheet, model, tuning, sizes or set())
-        name, device, threads, kv_dtype = sheet.name, "cuda", 1, "bfloat16"
+        name, device, threads, kv_dtype = sheet.name, "cuda", 1, replace(tuning.engine(), dtype="bfloat16").kv_dtype
     if hardware.local and (device != "cpu" or len(profiles) > 1):
         raise BatonError("--local is for workers that share a CPU; give it one --profile from that machine.")
     return Setup(

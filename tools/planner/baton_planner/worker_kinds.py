@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from baton.checkpoint.model_config import ModelConfig
-from baton.core.cache_spec import BLOCK_SIZE
+from baton.core.cache_spec import BLOCK_SIZE, FP8_KV
 from baton.core.errors import BatonError
 from baton.core.host.machine import GpuMemory
 from baton.core.step_cost import StepCost, Window
@@ -60,7 +60,7 @@ def estimated_kinds(
             continue
         windows = Arithmetic(model, engine.dtype, engine.kv_dtype, size).windows
         pools = pool_configs(model, capacity, engine.kv_dtype)
-        kinds[size] = WorkerKind(estimate_cost(sheet, model, size), windows, pools)
+        kinds[size] = WorkerKind(estimate_cost(sheet, model, size, engine.kv_dtype), windows, pools)
     if at_fault := sizes & set(faults) or (not kinds and set(faults)):
         raise BatonError(f"on {max(at_fault)} x {sheet.name}, {faults[max(at_fault)]}")
     if not faults or sizes:
@@ -69,9 +69,9 @@ def estimated_kinds(
 
 
 def _measured_kind(profile: Profile, model: ModelConfig, tuning: Tuning) -> WorkerKind:
-    size, dtype = profile.tensor_parallel_size, profile.kv_dtype
+    size, dtype = profile.tensor_parallel_size, "bfloat16" if profile.kv_dtype == FP8_KV else profile.kv_dtype
     blocks = tuning.num_gpu_blocks_override or profile.kv_tokens // BLOCK_SIZE
     engine = replace(tuning.engine(), device=profile.device, dtype=dtype, tensor_parallel_size=size)
     model.check_split(engine.split)
-    windows = Arithmetic(model, dtype, dtype, size).windows if profile.heeds_windows else ()
+    windows = Arithmetic(model, dtype, profile.kv_dtype, size).windows if profile.heeds_windows else ()
     return WorkerKind(profile.cost, windows, pools_with(blocks, engine, model))

@@ -40,7 +40,7 @@ class Profile(_Record):
     shape: dict[str, int]
     device: Literal["cpu", "cuda"]
     hardware: str
-    kv_dtype: Literal["float32", "float16", "bfloat16"]
+    kv_dtype: Literal["float32", "float16", "bfloat16", "float8_e4m3fn"]
     tensor_parallel_size: _Count
     kv_tokens: Annotated[_Count, Field(ge=16)]
     """Of the first cache group's pool, from which the others follow."""
