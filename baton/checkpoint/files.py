@@ -16,6 +16,7 @@ from baton.checkpoint.fields import Fields, get
 from baton.checkpoint.model_config import ModelConfig
 from baton.checkpoint.overrides import apply_overrides
 from baton.checkpoint.parse import parse_model_config
+from baton.checkpoint.quantization import parse_formats
 from baton.config.engine import ModelChoice
 from baton.core.errors import BatonError, first_line
 from baton.core.host.phases import phase
@@ -71,7 +72,7 @@ class Checkpoint:
 
     @cached_property
     def raw_config(self) -> dict[str, Any]:
-        return apply_overrides(read_json(self.folder / "config.json"), self.overrides)
+        return apply_overrides(_read_config(self.folder), self.overrides)
 
     @cached_property
     def weight_names(self) -> list[str]:
@@ -163,10 +164,8 @@ def open_checkpoint(
     on_hub = (local := _local_folder("model", model)) is None
     folder = local or download(model, [*_TEXT_FILES, _WEIGHT_INDEX, _MODELOPT_CONFIG, _ADAPTER_CONFIG], choice.revision)
     parse = parse or partial(parse_model_config, model_impl=choice.model_impl)
-    config = parse(apply_overrides(read_json(folder / "config.json"), overrides))
+    config = parse(apply_overrides(_read_config(folder), overrides))
     checkpoint = Checkpoint(folder, config, find_tokenizer(choice), overrides, choice.download_dir, choice.model_impl)
-    if (folder / _MODELOPT_CONFIG).exists():  # older versions say nothing in config.json
-        raise BatonError("the quantization 'modelopt' is not supported; choose a model with fp8 or compressed-tensors.")
     if checkpoint.raw_config.get("transformers_weights") not in (None, _WEIGHTS, _WEIGHT_INDEX):
         raise BatonError(f"config.json: transformers_weights is not supported; name the weights {_WEIGHTS}.")
     if (folder / _ADAPTER_CONFIG).exists() and (on_hub or any(folder.glob("adapter_model.*"))):
@@ -186,6 +185,19 @@ def find_tokenizer(choice: ModelChoice) -> Path | None:
     if not (folder / "tokenizer.json").is_file():
         raise BatonError(f"the tokenizer {name!r} has no tokenizer.json; give --tokenizer one that has.")
     return folder
+
+
+def _read_config(folder: Path) -> dict[str, Any]:
+    """Older versions of ModelOpt say nothing in config.json, or leave there how the model was quantized before."""
+    raw = read_json(folder / "config.json")
+    if (path := folder / _MODELOPT_CONFIG).exists():
+        settings = {"quantization_config": read_json(path) | {"quant_method": "modelopt"}}
+        try:
+            parse_formats(settings)
+        except BatonError as error:
+            raise BatonError(f"{_MODELOPT_CONFIG}: {str(error).removeprefix('config.json').lstrip(': ')}") from error
+        raw |= settings
+    return raw
 
 
 def _local_folder(kind: str, name: str) -> Path | None:

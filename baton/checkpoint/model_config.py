@@ -4,10 +4,11 @@ import math
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
+from statistics import fmean
 
 from baton.checkpoint.experts_config import ExpertsConfig
 from baton.checkpoint.fields import Fields, get_optional
-from baton.checkpoint.quantization import Fp8Config
+from baton.checkpoint.quantization import Fp8Config, WeightFormats
 from baton.checkpoint.registry import Family
 from baton.checkpoint.rope_config import RopeConfig
 from baton.core.cache_spec import (
@@ -86,6 +87,8 @@ class ModelConfig:
     """All of the text model's fields, for what only one family reads."""
     mxfp4: bool = False
     """Whether the experts are."""
+    formats: WeightFormats | None = None
+    """Of any other quantized checkpoint. If some of its matrices are FP8, `fp8` is set too."""
 
     @property
     def num_layers(self) -> int:
@@ -165,7 +168,8 @@ class ModelConfig:
     def num_parameters(self) -> int:
         """Without norms, biases and convolutions."""
         routers = len(self.experts.layers) * self.experts.count if self.experts else 0
-        return self._in_projections + (self.vocab_size + routers) * self.hidden_size + self.looked_up_parameters
+        tables = (self.vocab_size + routers) * self.hidden_size + self.looked_up_parameters
+        return sum(self._projections.values()) + tables
 
     @property
     def looked_up_parameters(self) -> int:
@@ -179,18 +183,23 @@ class ModelConfig:
         experts = self.experts
         return len(experts.layers) * experts.count * experts.parameters_each if experts else 0
 
+    @property
+    def weight_bits(self) -> int:
+        """Of its narrowest matrices."""
+        if self.formats and self.formats.schemes:
+            return min(scheme.bits for scheme in self.formats.schemes)
+        return 4 if self.mxfp4 else 8 if self.fp8 else 8 * DTYPE_BYTES[self.dtype]
+
     def weight_bytes(self, dtype: str) -> int:
         """In memory, where all that is not quantized has this type."""
-        quantized = self._in_projections if self.fp8 else self.expert_parameters * self.mxfp4
-        return (
-            math.ceil(quantized * self.bytes_per_weight(dtype)) + (self.num_parameters - quantized) * DTYPE_BYTES[dtype]
-        )
+        plain = self.num_parameters - sum(count for count, _ in self._quantized.values())
+        return math.ceil(sum(count * size for count, size in self._quantized.values())) + plain * DTYPE_BYTES[dtype]
 
     def bytes_per_weight(self, dtype: str) -> float:
-        """Of an expert, with its share of any scales."""
-        if self.fp8:
-            return 1 + DTYPE_BYTES["float32"] / (self.fp8.block[1] if self.fp8.block else self.hidden_size)
-        return _MXFP4_BYTES if self.mxfp4 else DTYPE_BYTES[dtype]
+        """Of an expert, or without experts of a projection, with its share of any scales. It is a mean over layers."""
+        names = [name for name in self._projections if ".experts." in name] or [*self._projections]
+        sizes = [self._quantized[name][1] if name in self._quantized else DTYPE_BYTES[dtype] for name in names]
+        return fmean(sizes, [self._projections[name] for name in names]) if names else DTYPE_BYTES[dtype]
 
     def _stage_bounds(self, stages: int) -> list[int]:
         """The first stage gets no more than any other, since it also has the embedding and the head."""
@@ -207,19 +216,48 @@ class ModelConfig:
         return min(sources, default=self.num_layers - 1)
 
     @cached_property
-    def _in_projections(self) -> int:
-        rows = 3 * self.num_layers * self.size("hidden_size_per_layer_input")
+    def _quantized(self) -> dict[str, tuple[int, float]]:
+        """The parameters of the projections that are, and the bytes of each one."""
+        if formats := self.formats:
+            head = {} if self.tied_embeddings else {"lm_head": self.vocab_size * self.hidden_size}
+            found = ((name, count, formats.scheme_of(name)) for name, count in (self._projections | head).items())
+            return {name: (count, each.bytes_per_weight(self.hidden_size)) for name, count, each in found if each}
+        if self.fp8:
+            size = 1 + DTYPE_BYTES["float32"] / (self.fp8.block[1] if self.fp8.block else self.hidden_size)
+            return {name: (count, size) for name, count in self._projections.items()}
+        in_experts = {name: count for name, count in self._projections.items() if ".experts." in name}
+        return {name: (count, _MXFP4_BYTES) for name, count in in_experts.items()} if self.mxfp4 else {}
+
+    @cached_property
+    def _projections(self) -> dict[str, int]:
+        """The parameters of those that checkpoints quantize alike, by the name of one of them."""
+        found, hidden = {}, self.hidden_size
         is_gated = not self.has_learned_positions and "relu2" not in self.family.activations
-        rows, in_latent = rows + (2 + is_gated) * sum(self.mlp_sizes[: self.num_layers]), 0
-        if self.experts and self.experts.width != self.hidden_size:
-            rows += 2 * len(self.experts.layers) * self.experts.width
-        for layer in self.layers:
-            if isinstance(layer, RecurrentSpec):
-                gates = {"delta_net": 2, "mamba2": 1}.get(self.family.mixer or "", layer.value_dim)
-                rows += layer.key_heads * layer.conv_channels + layer.value_heads * (2 * layer.value_dim + gates)
-            elif layer and layer.latent:
-                in_latent += layer.latent.parameters(self.hidden_size, self.num_heads)
-            elif layer:
-                heads = (2 + self.family.gated_attention) * self.num_heads
-                rows += (heads + 2 * layer.num_kv_heads * (layer.kv_source is None)) * layer.head_dim
-        return rows * self.hidden_size + in_latent + self.expert_parameters
+        for index, layer in enumerate(self.layers):
+            own = self._mixer(layer) | {"per_layer_projection": 3 * self.size("hidden_size_per_layer_input") * hidden}
+            mlp = "mlp"
+            if (experts := self.experts) and index in experts.layers:
+                down = experts.count * experts.intermediate_size * experts.width
+                own["mlp.experts.0.up_proj"] = experts.count * experts.parameters_each - down
+                own["mlp.experts.0.down_proj"] = down
+                own["mlp.fc2_latent_proj"] = 2 * experts.width * hidden * (experts.width != hidden)
+                mlp = "mlp" if self.settings.get("enable_moe_block") else "mlp.shared_experts"
+            own[f"{mlp}.down_proj"] = self.mlp_sizes[index] * hidden
+            own[f"{mlp}.up_proj"] = (1 + is_gated) * self.mlp_sizes[index] * hidden
+            found |= {f"model.layers.{index}.{name}": count for name, count in own.items() if count}
+        return found
+
+    def _mixer(self, layer: LayerConfig) -> dict[str, int]:
+        """The projections of a layer's attention, or of what it has in its place."""
+        hidden, heads = self.hidden_size, self.num_heads
+        if layer is None:
+            return {}
+        if isinstance(layer, RecurrentSpec):
+            gates = {"delta_net": 2, "mamba2": 1}.get(self.family.mixer or "", layer.value_dim)
+            rows = layer.key_heads * layer.conv_channels + layer.value_heads * (2 * layer.value_dim + gates)
+            return {"linear_attn.out_proj": rows * hidden}
+        if latent := layer.latent:
+            out = heads * latent.value_dim * hidden
+            return {"self_attn.kv_a_proj_with_mqa": latent.parameters(hidden, heads) - out, "self_attn.o_proj": out}
+        qkv = (1 + self.family.gated_attention) * heads + 2 * layer.num_kv_heads * (layer.kv_source is None)
+        return {"self_attn.q_proj": qkv * layer.head_dim * hidden, "self_attn.o_proj": heads * layer.head_dim * hidden}

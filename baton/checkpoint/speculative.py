@@ -87,7 +87,7 @@ def _shape(method: str, target: ModelConfig, raw: Fields) -> ModelConfig:
             raise BatonError(f"{draft.architecture} cannot draft, since its state cannot be rolled back.")
         return draft
     if method == "medusa":  # its tensors tell the rest
-        return replace(target, layers=(), experts=None, fp8=None, mxfp4=False)
+        return replace(target, layers=(), experts=None, fp8=None, mxfp4=False, formats=None)
     # A head's layer is Llama's, whatever its target is.
     as_llama = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "layer_types": None}
     head = parse_model_config(get(raw, "transformer_layer_config", dict, raw) | as_llama)

@@ -5,7 +5,8 @@ import pytest
 from baton import BatonError
 from baton.checkpoint.model_config import WHOLE_CONTEXT
 from baton.checkpoint.parse import parse_model_config
-from baton.checkpoint.quantization import Fp8Config
+from baton.checkpoint.quantization import Fp8Config, parse_quantization
+from tests.support.formats import AUTO_ROUND, AWQ, GPTQ, NVFP4, PACK, compressed, group
 from tests.support.fp8 import LAYOUTS
 
 # Qwen3-235B-A22B's sizes.
@@ -36,6 +37,44 @@ def test_fp8_weights_are_planned_at_a_byte_each_and_their_scales():
     config = parse_model_config(quantized(LAYOUTS["block"], weight_block_size=[128, 128]))
     tables = 2 * 151936 * 4096
     assert config.weight_bytes("bfloat16") == pytest.approx((235e9 - tables) * (1 + 4 / 128) + 2 * tables, rel=2e-3)
+
+
+_TABLE, _EXPERTS = 151936 * 4096, 94 * 128 * 3 * 1536 * 4096
+_ATTENTION, _ROUTERS = 94 * 2 * (64 + 4) * 128 * 4096, 94 * 128 * 4096
+_INT4, _NVFP4 = 0.5 + 2 / 32, 0.5 + 2 / 16 + 4 / 4096
+# Kimi K2.5's.
+_ONLY_EXPERTS = ["lm_head", "re:.*self_attn.*", "re:.*shared_experts.*", r"re:.*mlp\.(gate|up|gate_up|down)_proj.*"]
+_BY_LAYER = {f"model.language_model.layers.{n}.mlp.experts": {"quant_algo": "W4A16_NVFP4"} for n in range(47)}
+
+
+@pytest.mark.parametrize(
+    ("settings", "experts", "attention", "head"),
+    [
+        (compressed(group(PACK)), _INT4, _INT4, _INT4),
+        (compressed(group(PACK)) | {"ignore": _ONLY_EXPERTS}, _INT4, 2, 2),
+        (AWQ | {"modules_to_not_convert": ["mlp.gate", "self_attn"]}, _INT4 + 1 / 32, 2, 2),
+        (GPTQ | {"dynamic": {"+:.*attn.*": {"bits": 8}}}, _INT4, _INT4 + 0.5, _INT4),
+        (AUTO_ROUND | {"sym": True, "extra_config": {".*self_attn.*": {"bits": 16}}}, _INT4, 2, 2),
+        (NVFP4 | {"ignore": ["lm_head", "model.language_model.layers.*.self_attn*"]}, _NVFP4, 2, 2),
+        (NVFP4 | {"quant_algo": "MIXED_PRECISION", "quantized_layers": _BY_LAYER}, (_NVFP4 + 2) / 2, 2, 2),
+    ],
+)
+def test_only_the_matrices_that_a_config_names_are_planned_as_quantized(settings, experts, attention, head):
+    config = parse_model_config(quantized(settings))
+    expected = experts * _EXPERTS + attention * _ATTENTION + (head + 2) * _TABLE + 2 * _ROUTERS
+    assert config.weight_bytes("bfloat16") == pytest.approx(expected)
+    assert config.bytes_per_weight("bfloat16") == pytest.approx(experts)
+
+
+def test_a_multimodal_model_may_keep_its_quantization_in_its_text_config():
+    raw = {"model_type": "kimi_k25", "text_config": {"quantization_config": compressed(group(PACK))}}
+    assert parse_model_config(raw).weight_bits == 4
+
+
+def test_a_model_that_can_only_be_fp8_takes_modelopts_and_refuses_other_formats():
+    assert parse_quantization(quantized(NVFP4, quant_algo="FP8")) == Fp8Config(None)
+    with pytest.raises(BatonError, match="awq with int4 weights is not supported"):
+        parse_quantization(quantized(AWQ))
 
 
 def test_older_compressed_tensors_configs():
@@ -104,14 +143,32 @@ def test_yarn_lengthens_the_context():
         (GPT2 | {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         (GPT2 | {"n_head": 7}, "n_head must divide"),
         (GPT2 | {"quantization_config": CHANNEL}, "FP8 is not supported for GPT-2"),
-        (quantized({"quant_method": "awq"}), "'awq' is not .*fp8 or compressed-tensors"),
+        (GPT2 | {"quantization_config": GPTQ}, "gptq is not supported for GPT-2"),
+        (quantized({"quant_method": "bitsandbytes"}), "'bitsandbytes' is not .*fp8 or compressed-tensors"),
+        (quantized(AWQ, version="gemv"), "AWQ packing 'gemv' is not"),
+        (quantized(AWQ, backend="llm-awq"), "'llm-awq' is not"),
+        (quantized(AWQ, bits=8), "AWQ bit width 8 is not"),
+        (quantized(GPTQ, bits=3), "GPTQ bit width 3 is not"),
+        (quantized(GPTQ, dynamic={"+:.*mlp": {"bits": 2}}), "GPTQ bit width 2 is not"),
+        (quantized(GPTQ, dynamic={"-:(": {}}), "not a regular expression"),
+        (quantized(GPTQ, group_size=8), "group size 8 is not"),
+        (quantized(GPTQ, checkpoint_format="marlin"), "'marlin' is not"),
+        (quantized(GPTQ, is_marlin_format=True), "is_marlin_format is not"),
+        (quantized(GPTQ, pack_dtype="int16"), "'int16' is not"),
+        (quantized(AUTO_ROUND, packing_format="auto_round:llm_compressor"), "'auto_round:llm_compressor' is not"),
+        (quantized(AUTO_ROUND, extra_config={"lm_head": {"data_type": "mx_fp"}}), "'mx_fp' is not"),
+        (quantized(AUTO_ROUND, rotation_config={"block_size": 32}), "rotation_config is not"),
+        (quantized(NVFP4, quant_algo="NVFP4_AWQ"), "'NVFP4_AWQ' is not"),
+        (quantized(NVFP4, pre_quant_scale=True), "pre_quant_scale is not"),
+        (quantized(NVFP4, quant_algo="MIXED_PRECISION", quantized_layers={"a": {"quant_algo": "MXFP8"}}), "'MXFP8'"),
         (quantized(LAYOUTS["block"], fmt="e5m2"), "'e5m2' is not .*e4m3"),
         (quantized(LAYOUTS["block"], weight_block_size=[128]), "two positive numbers"),
-        (with_weights(type="int"), "'int8' is not .*float8"),
-        (with_weights(num_bits=4), "'float4' is not .*float8"),
+        (with_weights(type="int", num_bits=2), "'int2' is not .*int8 or int4"),
+        (with_weights(type="int", strategy="block"), "integer strategy 'block' is not"),
+        (with_weights(num_bits=4, group_size=64), "FP4 group size 64 is not"),
         (with_weights(strategy="group"), "'group' is not .*tensor or channel or block"),
         (with_weights(symmetric=False), "symmetry"),
-        (quantized(CHANNEL, format="pack-quantized"), "'pack-quantized' is not .*float-quantized"),
+        (quantized(CHANNEL, format="marlin-24"), "'marlin-24' is not .*float-quantized"),
         (quantized(CHANNEL, sparsity_config={"format": "sparse-24-bitmask"}), "'sparse-24-bitmask' is not"),
         (quantized(CHANNEL, transform_config={"config_groups": {"u": {}}}), "transforms"),
     ],

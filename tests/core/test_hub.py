@@ -107,7 +107,7 @@ def test_offline_the_cache_serves_what_it_has(hub, monkeypatch):
     [
         {"architectures": ["TinyForCausalLM"], "auto_map": {"AutoModel": "modeling_tiny.Tiny"}},
         {"rope_parameters": {"rope_type": "longrope"}},
-        {"quantization_config": {"quant_method": "gptq"}},
+        {"quantization_config": {"quant_method": "bitsandbytes"}},
     ],
     ids=str,
 )

@@ -46,9 +46,8 @@ def test_a_range_of_a_matrix_is_that_range_of_the_whole(folder, layout):
     if layout:
         quantize(folder, layout)
     checkpoint = open_checkpoint(str(folder), weights=True)
-    fp8 = checkpoint.config.fp8
     for weights in (StoredWeights(checkpoint.weight_files), DummyWeights("float32")):
-        method = linear_method(weights, fp8)
+        method = linear_method(weights, checkpoint.config)
         whole = method.read(DOWN, (60, 100))
         assert isinstance(whole, torch.Tensor) == (layout is None)
         for rows in (ALL, slice(20, 50)):

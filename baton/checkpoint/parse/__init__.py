@@ -6,7 +6,7 @@ from baton.checkpoint.model_config import AttentionConfig, ModelConfig
 from baton.checkpoint.parse.long_tail import parse_long_tail
 from baton.checkpoint.parse.mixers import parse_layers
 from baton.checkpoint.parse.mlps import parse_experts, parse_mlp_sizes
-from baton.checkpoint.quantization import is_mxfp4, parse_quantization
+from baton.checkpoint.quantization import is_mxfp4, parse_formats
 from baton.checkpoint.registry import FAMILIES, find_architecture
 from baton.checkpoint.rope_config import tidy_rope
 from baton.core.errors import BatonError
@@ -42,7 +42,7 @@ def parse_model_config(raw: Fields, model_impl: str = "auto") -> ModelConfig:
         return parse_long_tail(raw)
     family = FAMILIES[architecture]
     mxfp4 = family.model_type == "gpt_oss" and is_mxfp4(raw)
-    fp8 = None if mxfp4 else parse_quantization(raw) or parse_quantization(text)
+    fp8, formats = (None, None) if mxfp4 else parse_formats(raw)
     _check_first(text)
     settings = read_settings(family.model_type, tidy_rope(raw))
     _require_usual(settings, _USUAL)
@@ -52,8 +52,9 @@ def parse_model_config(raw: Fields, model_impl: str = "auto") -> ModelConfig:
     usual_dtype = "bfloat16" if mxfp4 else "float32"  # gpt-oss names none
     dtype = get(raw, "dtype", str, get(raw, "torch_dtype", str, get(text, "dtype", str, usual_dtype)))
     require_supported("weight type", dtype, ("float32", "float16", "bfloat16"))
-    if fp8 and (name := {"gpt2": "GPT-2", "gpt_oss": "gpt-oss"}.get(family.model_type)):
-        raise BatonError(f"FP8 is not supported for {name}; choose the checkpoint that its makers published.")
+    if (fp8 or formats) and (name := {"gpt2": "GPT-2", "gpt_oss": "gpt-oss"}.get(family.model_type)):
+        what = formats.packing if formats else "FP8"
+        raise BatonError(f"{what} is not supported for {name}; choose the checkpoint that its makers published.")
 
     hidden_size, layers = get(settings, "hidden_size", int), parse_layers(settings, family)
     attention = [layer for layer in layers if isinstance(layer, AttentionConfig)]
@@ -83,6 +84,7 @@ def parse_model_config(raw: Fields, model_impl: str = "auto") -> ModelConfig:
         experts=experts,
         settings=settings,
         mxfp4=mxfp4,
+        formats=formats,
     )
 
 

@@ -65,6 +65,9 @@ def kv_namespace(checkpoint: Checkpoint, config: EngineConfig, head: Checkpoint 
         ]
     if model.fp8:
         identity["fp8"] = model.fp8.block
+    if formats := model.formats:
+        rules = [[name.pattern, s and [s.kind, s.group, s.symmetric, s.actorder]] for name, s in formats.rules]
+        identity["formats"] = [formats.packing, rules]
     if checkpoint.overrides:
         identity["hf_overrides"] = json.dumps(checkpoint.overrides, sort_keys=True)
     if head:

@@ -1,110 +1,34 @@
-"""A linear method for each weight format. It reads a rank's slice of a matrix, as a `Weight` that kernels multiply."""
-
-import math
-
-import torch
-from torch import Tensor
+"""Chooses the linear method for a checkpoint's weight format."""
 
 from baton.checkpoint.model_config import ModelConfig
-from baton.checkpoint.quantization import Fp8Config
-from baton.core.errors import BatonError
-from baton.kernels.weight import FP8, MXFP4_GROUP, ExpertWeight, Fp8Weight, Mxfp4Weight, Weight, dequantize
-from baton.layers.weights.sources import ALL, DummyWeights, StoredWeights, Weights
+from baton.layers.weights.formats.awq import AwqLinearMethod
+from baton.layers.weights.formats.compressed_tensors import CompressedTensorsLinearMethod
+from baton.layers.weights.formats.dummy import DummyLinearMethod
+from baton.layers.weights.formats.fp8 import Fp8LinearMethod
+from baton.layers.weights.formats.gptq import GptqLinearMethod
+from baton.layers.weights.formats.modelopt import ModelOptLinearMethod
+from baton.layers.weights.formats.mxfp4 import Mxfp4LinearMethod
+from baton.layers.weights.formats.packed import PackedLinearMethod
+from baton.layers.weights.formats.plain import LinearMethod
+from baton.layers.weights.sources import DummyWeights, Weights
 
-# The matrices that published checkpoints quantize.
-_PROJECTIONS = ("_proj.weight", "_qkv.weight", "_qkvz.weight", "_z.weight", "_mqa.weight")
+__all__ = ["LinearMethod", "linear_method"]
 
-
-class LinearMethod:
-    """For weights that are not quantized."""
-
-    def __init__(self, weights: Weights) -> None:
-        self.weights = weights
-
-    def read(self, name: str, shape: tuple[int, ...], rows: slice = ALL, columns: slice = ALL) -> Weight:
-        """A range of a tensor whose whole has this shape."""
-        values = self.weights.get(name, shape, rows, columns)
-        if values.dtype == FP8:
-            raise BatonError(
-                f"the tensor {name} is FP8, which needs a matrix and a quantization_config in config.json."
-            )
-        return values
-
-    def read_stacked(self, name: str, shape: tuple[int, int, int], expert: int, columns: slice = ALL) -> ExpertWeight:
-        """One of a stack of [experts, outputs, inputs], which gpt-oss stores with the inputs first."""
-        count, outputs, inputs = shape
-        return (
-            dequantize(self.read(name, (count, inputs, outputs), slice(expert, expert + 1)))[0]
-            .T[:, columns]
-            .contiguous()
-        )
-
-
-class Mxfp4LinearMethod(LinearMethod):
-    """Only stacks of experts are MXFP4."""
-
-    def read_stacked(self, name: str, shape: tuple[int, int, int], expert: int, columns: slice = ALL) -> ExpertWeight:
-        """`columns` must be whole groups."""
-        grid, own = (*shape[:2], shape[2] // MXFP4_GROUP), slice(expert, expert + 1)
-        if isinstance(self.weights, DummyWeights):
-            size = (*grid[1:], MXFP4_GROUP // 2)
-            codes = (127.5 + 127.5 * self.weights.uniform(f"{name}.{expert}", size)).byte()
-            values = self.weights.tiled(codes, size, ALL, ALL)
-            scales = torch.full(grid[1:], 125 + round(math.log2(self.weights.spread(shape))), dtype=torch.uint8)
-        else:
-            values = self.weights.get(f"{name}_blocks", (*grid, MXFP4_GROUP // 2), own)[0]
-            scales = self.weights.get(f"{name}_scales", grid, own)[0]
-        if not values.dtype == scales.dtype == torch.uint8:
-            raise BatonError(f"the tensors {name}_blocks and {name}_scales must be U8, as MXFP4 is stored.")
-        groups = slice(*(bound // MXFP4_GROUP for bound in columns.indices(shape[2])[:2]))
-        return Mxfp4Weight(values[:, groups].flatten(1).contiguous(), scales[:, groups].contiguous())
-
-
-class Fp8LinearMethod(LinearMethod):
-    """Any matrix may have been left in 16 bits. One that was not comes with the scales of its range."""
-
-    def __init__(self, weights: Weights, config: Fp8Config) -> None:
-        super().__init__(weights)
-        self._block = config.block
-
-    def read(self, name: str, shape: tuple[int, ...], rows: slice = ALL, columns: slice = ALL) -> Weight:
-        weights, first = self.weights, 0
-        if isinstance(weights, DummyWeights) and name.endswith(_PROJECTIONS):
-            values = weights.tiled(weights.uniform(name, shape).to(FP8), shape, rows, columns)
-            block = shape[0], self._block[1] if self._block else shape[1]
-            grid = torch.full((1, math.ceil(shape[1] / block[1])), weights.spread(shape))
-        elif isinstance(weights, StoredWeights) and weights.find(name).dtype == "F8_E4M3" and len(shape) == 2:
-            index, count = weights.find(name).place
-            values, first = weights.get(name, shape, rows, columns), index * shape[0]
-            grid, block = self._scales(weights, name, count * shape[0], shape[1])
-        else:
-            return super().read(name, shape, rows, columns)
-        return _with_scales(values, grid, block, range(first, first + shape[0])[rows], range(shape[1])[columns])
-
-    def _scales(self, weights: StoredWeights, name: str, rows: int, columns: int) -> tuple[Tensor, tuple[int, int]]:
-        """A grid of scales, and the rows and columns that each covers. Despite its name, `_inv` multiplies too."""
-        stored = weights.find(f"{name}_scale_inv", f"{name}_scale")
-        for height, width in [(rows, columns), (1, columns), *([self._block] if self._block else [])]:
-            grid = math.ceil(rows / height), math.ceil(columns / width)
-            if (*stored.shape, 1, 1)[: max(2, len(stored.shape))] == grid:
-                return stored.read().float().view(grid), (height, width)
-        raise BatonError(
-            f"the tensor {stored.name} is {list(stored.shape)}, which is not one scale for a {[rows, columns]} matrix, "
-            f"for each of its rows, or for each block that config.json names."
-        )
+_BY_PACKING: dict[str, type[PackedLinearMethod]] = {
+    "compressed-tensors": CompressedTensorsLinearMethod,
+    "modelopt": ModelOptLinearMethod,
+    "awq": AwqLinearMethod,
+    "gptq": GptqLinearMethod,
+    "gptq_v2": GptqLinearMethod,
+}
 
 
 def linear_method(weights: Weights, config: ModelConfig) -> LinearMethod:
-    if config.fp8:
-        return Fp8LinearMethod(weights, config.fp8)
-    return Mxfp4LinearMethod(weights) if config.mxfp4 else LinearMethod(weights)
-
-
-def _with_scales(values: Tensor, grid: Tensor, block: tuple[int, int], rows: range, columns: range) -> Fp8Weight:
-    """`values` are these rows and columns of a matrix in which each block has a scale in `grid`."""
-    height, width = block
-    in_one_block = columns[0] // width == columns[-1] // width
-    # Where the range starts inside a block, smaller groups keep every group within one block.
-    group = len(columns) if in_one_block else math.gcd(width, columns.start)
-    each_row = grid[torch.arange(rows.start, rows.stop) // height]
-    return Fp8Weight(values, each_row[:, torch.arange(columns.start, columns.stop, group) // width], group)
+    if config.mxfp4:
+        return Mxfp4LinearMethod(weights)
+    unpacked = Fp8LinearMethod(weights, config.fp8) if config.fp8 else LinearMethod(weights)
+    if not config.formats:
+        return unpacked
+    if isinstance(weights, DummyWeights):
+        return DummyLinearMethod(weights, config.formats, unpacked)
+    return _BY_PACKING[config.formats.packing](weights, config.formats, unpacked)

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,8 +16,10 @@ from baton.core.errors import BatonError, first_line
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F8_E4M3": torch.float8_e4m3fn}
 _DTYPES |= {"F64": torch.float64}
+FLOATS = tuple(_DTYPES)
+_DTYPES |= {"I64": torch.int64, "I32": torch.int32, "I8": torch.int8, "U8": torch.uint8}
 # By the end of a tensor's name: an EAGLE head's map of tokens, and MXFP4 experts.
-_INTEGER_DTYPES = {("d2t",): {"I64": torch.int64, "I32": torch.int32}, ("_blocks", "_scales"): {"U8": torch.uint8}}
+_INTEGER_DTYPES = {("d2t",): ("I64", "I32"), ("_blocks", "_scales"): ("U8",)}
 READ_BYTES = 32 * 2**20
 _READERS = 8
 
@@ -33,12 +35,24 @@ class StoredTensor:
     place: tuple[int, int] = (0, 1)
     """Which of how many equal runs of rows it is, in a fused matrix whose scales cover them all."""
 
-    def read(self, rows: slice = slice(None)) -> Tensor:
+    def check(self, shape: tuple[int, ...], dtypes: Collection[str] = ()) -> "StoredTensor":
+        """Without `dtypes` it must hold plain numbers, so that codes are never taken for weights."""
+        integers = next((own for ends, own in _INTEGER_DTYPES.items() if self.name.endswith(ends)), ())
+        if dtypes and self.dtype not in dtypes:
+            raise BatonError(f"the tensor {self.name} is {self.dtype}, but its format has {' or '.join(dtypes)}.")
+        if not dtypes and self.dtype not in FLOATS + integers:
+            raise BatonError(
+                f"the tensor {self.name} is {self.dtype}; Baton reads {', '.join(FLOATS)}, and what the "
+                "quantization_config in config.json describes."
+            )
+        if self.shape != shape:
+            raise BatonError(f"the tensor {self.name} is {list(self.shape)}, but config.json implies {list(shape)}.")
+        return self
+
+    def read(self, rows: slice = slice(None), dtypes: Collection[str] = ()) -> Tensor:
         """Only the bytes of these rows are read."""
-        known = _DTYPES | next((own for ends, own in _INTEGER_DTYPES.items() if self.name.endswith(ends)), {})
-        if self.dtype not in known:
-            raise BatonError(f"the tensor {self.name} is {self.dtype}; Baton reads {', '.join(_DTYPES)}.")
-        dtype, (start, end, _) = known[self.dtype], rows.indices(self.shape[0] if self.shape else 1)
+        self.check(self.shape, dtypes)
+        dtype, (start, end, _) = _DTYPES[self.dtype], rows.indices(self.shape[0] if self.shape else 1)
         row_bytes = math.prod(self.shape[1:]) * dtype.itemsize
         content = torch.empty((end - start) * row_bytes, dtype=torch.uint8)
         buffer, first = content.numpy().data, self.offset + start * row_bytes

@@ -12,42 +12,46 @@ import xxhash
 from torch import Tensor
 
 from baton.core.errors import BatonError
-from baton.layers.weights.shards import StoredTensor, list_tensors
+from baton.layers.weights.shards import FLOATS, StoredTensor, list_tensors
 
 ALL = slice(None)
 # Dummy values repeat, since drawing billions would take minutes. A prime period keeps the rows apart.
 _DUMMY_PERIOD = 1_000_003
 _COMPARED_ROWS = 4096
 _TEXT_MODEL = re.compile(r"(model\.)?(language_model\.)?(model\.)?")
-_FUSED_EXPERTS = re.compile(r"(.*\bexperts)\.(gate_up|up|down)_proj(_scale|_scale_inv)?")
+_FUSED_EXPERTS = re.compile(r"(.*\bexperts)\.(gate_up|up|down)_proj(?:[._]weight)?(?:_packed)?")
+_BESIDE_EXPERTS = ("_scale", "_scale_inv", "_scale_2", "_global_scale", "_zero_point", "_g_idx")
+_PACKED = re.compile(r"\.(weight_packed|qweight)$")
 
 
 class StoredWeights:
-    """Tensors that no layer asks for, such as `inv_freq` or a vision tower's, are never read."""
+    """Tensors that no layer asks for, such as `inv_freq` or a vision tower's, are never read.
+
+    A matrix is found as `weight` even if it is packed, and each expert's apart even if they are stored as one.
+    """
 
     def __init__(self, files: list[Path], renames: Mapping[str, str] | None = None) -> None:
         """`renames` has the usual word for each that a family's tensor names have in its place."""
         self.stored = stored = list_tensors(files)
-        self._tensors = dict(form for each in stored.values() for form in _usual_forms(each, renames or {})) | stored
+        usual = {_usual_name(name, renames or {}): tensor for name, tensor in stored.items()} | stored
+        packed = {_PACKED.sub(".weight", name): tensor for name, tensor in usual.items()}
+        self._tensors = dict(_experts_apart(usual)) | packed | usual
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
     def get(self, name: str, shape: tuple[int, ...], rows: slice = ALL, columns: slice = ALL) -> Tensor:
         """A range of a tensor whose whole has this shape."""
-        stored = self.find(name)
-        if stored.shape != shape:
-            raise BatonError(
-                f"the tensor {stored.name} is {list(stored.shape)}, but config.json implies {list(shape)}."
-            )
         # Whole rows are read even for some columns: one large read is faster than a small one for each row.
-        return stored.read(rows)[..., columns].contiguous()
+        return self.find(name).check(shape).read(rows)[..., columns].contiguous()
 
     def differ(self, first: str, second: str) -> bool:
         """Whether both are there, with other values."""
         if first not in self or second not in self:
             return False
         a, b = self.find(first), self.find(second)
+        if a.dtype not in FLOATS or b.dtype not in FLOATS:
+            return True
         pieces = (slice(row, row + _COMPARED_ROWS) for row in range(0, a.shape[0], _COMPARED_ROWS))
         return a.shape != b.shape or not all(torch.equal(a.read(r).float(), b.read(r).float()) for r in pieces)
 
@@ -96,16 +100,32 @@ class DummyWeights:
 Weights = StoredWeights | DummyWeights
 
 
-def _usual_forms(tensor: StoredTensor, renames: Mapping[str, str]) -> Iterator[tuple[str, StoredTensor]]:
-    """It under the names that a plain text model's checkpoint has, in which each expert's matrices lie apart."""
-    bare = _TEXT_MODEL.sub("", ".".join(renames.get(word, word) for word in tensor.name.split(".")), count=1)
-    name = bare if bare.startswith("lm_head.") else f"model.{bare}"
-    yield name, tensor
-    if (fused := _FUSED_EXPERTS.fullmatch(name)) and len(tensor.shape) == 3:
-        parts, (experts, rows, columns), scale = fused[2].split("_"), tensor.shape, fused[3] or ""
-        pieces = 1 if scale else len(parts)  # a block of scales may reach from the gate into the up projection
-        size, shape = tensor.num_bytes // max(1, experts * pieces), (rows // pieces, columns)
-        for expert, (index, part) in product(range(0 if rows % pieces else experts), enumerate(parts)):
-            offset = tensor.offset + (expert * pieces + index % pieces) * size
-            own = replace(tensor, offset=offset, num_bytes=size, shape=shape, place=(index, len(parts)))
-            yield f"{fused[1]}.{expert}.{part}_proj.weight{scale}", own
+def _usual_name(name: str, renames: Mapping[str, str]) -> str:
+    """As a plain text model's checkpoint has it."""
+    bare = _TEXT_MODEL.sub("", ".".join(renames.get(word, word) for word in name.split(".")), count=1)
+    return bare if bare.startswith("lm_head.") else f"model.{bare}"
+
+
+def _experts_apart(tensors: Mapping[str, StoredTensor]) -> Iterator[tuple[str, StoredTensor]]:
+    """Each expert's matrices and their scales, where one tensor has all of a layer's."""
+    for name, stack in tensors.items():
+        if not (fused := _FUSED_EXPERTS.fullmatch(name)) or len(stack.shape) != 3:
+            continue
+        stem, parts, (experts, rows, columns) = f"{fused[1]}.{fused[2]}_proj", fused[2].split("_"), stack.shape
+        spellings = product(_BESIDE_EXPERTS, (stem, f"{stem}_weight", f"{stem}.weight"))
+        beside = {ending: tensors[start + ending] for ending, start in spellings if start + ending in tensors}
+        for expert, (index, part) in product(range(0 if rows % len(parts) else experts), enumerate(parts)):
+            own, place = f"{fused[1]}.{expert}.{part}_proj.weight", (index, len(parts))
+            piece = _piece(stack, expert * len(parts) + index, experts * len(parts))
+            yield own, replace(piece, shape=(rows // len(parts), columns), place=place)
+            # These stay whole, since a block of scales may reach from the gate into the up projection.
+            for ending, tensor in beside.items():
+                if tensor.shape[:1] == (experts,):
+                    yield own + ending, replace(_piece(tensor, expert, experts), shape=tensor.shape[1:], place=place)
+                elif math.prod(tensor.shape) == 1:
+                    yield own + ending, tensor
+
+
+def _piece(tensor: StoredTensor, index: int, count: int) -> StoredTensor:
+    size = tensor.num_bytes // count
+    return replace(tensor, offset=tensor.offset + index * size, num_bytes=size)

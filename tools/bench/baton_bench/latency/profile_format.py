@@ -44,7 +44,7 @@ def shape_of(model: ModelConfig) -> dict[str, int]:
         "experts": model.experts.count if model.experts else 0,
         "active_experts": model.experts.active if model.experts else 0,
         "expert_size": model.experts.intermediate_size if model.experts else 0,
-        "weight_bits": 4 if model.mxfp4 else 8 if model.fp8 else 32 if model.dtype == "float32" else 16,
+        "weight_bits": model.weight_bits,
         **later_shape(model),
     }
 

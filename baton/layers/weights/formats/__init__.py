@@ -1,0 +1,1 @@
+"""A linear method for each weight format."""
