@@ -14,8 +14,9 @@ import torch
 from safetensors.torch import load_file
 
 from baton.kernels.reference import ReferenceOps
+from baton.layers.weights.shards import list_tensors
 from tests.support import tools_recipes
-from tests.support.formats import ALL_OPS, last_logits, load, resident_bytes
+from tests.support.formats import ALL_OPS, ENDS, last_logits, load, resident_bytes
 from tests.support.logits import TOKENS
 from tests.versions.test_environments import CACHE
 
@@ -24,7 +25,6 @@ pytestmark = [pytest.mark.full, pytest.mark.timeout(3600)]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOOLS = ["llmcompressor==0.15.0", "auto-round==0.16.1", "nvidia-modelopt==0.49.0"]
 HOME = CACHE / "quantizers"
-ENDS = [1, 20, 55, 56, 57, 58]
 
 
 def run(*command):
@@ -62,12 +62,13 @@ def written_by(recipe):
 def test_logits_are_those_of_the_tools_own_dequantized_weights_which_stay_packed(recipe, ops, record_property):
     folder = written_by(recipe)
     model = load(folder, ALL_OPS[ops]())
-    logits, expected = last_logits(model, ENDS), load_file(folder / "logits")["logits"][[end - 1 for end in ENDS]]
+    logits, expected = last_logits(model), load_file(folder / "logits")["logits"][[end - 1 for end in ENDS]]
     record_property("largest difference", float((logits - expected).abs().max()))
-    torch.testing.assert_close(logits, expected, atol=1e-3, rtol=0)
+    torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
 
-    # The reference widens the matrices that are not quantized to the type that it computes in.
-    held = load(folder, ReferenceOps(dtype=torch.bfloat16)) if ops == "reference" else model
-    ratio = resident_bytes(held) / sum(path.stat().st_size for path in folder.glob("*.safetensors"))
+    files = list(folder.glob("*.safetensors"))
+    if ops == "reference":  # it holds what is not quantized in the type that it computes in
+        model = load(folder, ReferenceOps(dtype=list_tensors(files)["model.embed_tokens.weight"].read(slice(1)).dtype))
+    ratio = resident_bytes(model) / sum(path.stat().st_size for path in files)
     record_property("resident over stored", ratio)
     assert ratio == pytest.approx(1, abs=0.15)

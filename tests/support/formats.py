@@ -5,6 +5,7 @@ import shutil
 from array import array
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import pairwise
 from threading import Barrier
 
 import numpy as np
@@ -32,6 +33,8 @@ from tests.support.tiny import edit_json
 ALL_OPS = {"reference": ReferenceOps}
 # Two ranks get whole groups of 32.
 SIZES = {"hidden_size": 64, "num_attention_heads": 4, "head_dim": 32, "intermediate_size": 192}
+# Of two chunks of `TOKENS` and a step of decode.
+ENDS = 40, 57, 58
 _E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
@@ -185,13 +188,13 @@ def load(folder, ops, collectives=ALONE, **options):
     return load_model(open_checkpoint(str(folder), weights=False), ops, collectives, **options)
 
 
-def last_logits(model, ends=(40, 57, 58)):
-    """Of the whole vocabulary, after each of these counts of `TOKENS`. The model may be one rank of several."""
+def last_logits(model):
+    """Of the whole vocabulary, after each of `ENDS`. The model may be one rank of several."""
     groups, device = model.config.rank_groups(model.split), Device()
     cache = KVCache(model.ops, device, groups, [4] * len(groups), "float32")
     runner = Runner(model, model.ops, device, cache, StepLimits(64, 1, 64), model.config.vocab_size)
     sequence = Sequence(make_request(TOKENS), TOKENS, tables=[BlockTable(array("i", range(4))) for _ in groups])
-    spans = zip((0, *ends), ends, strict=False)
+    spans = pairwise((0, *ENDS))
     return torch.cat([runner.forward([Chunk(sequence, *span, samples=True)]).logits().clone() for span in spans])
 
 

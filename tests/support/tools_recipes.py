@@ -6,6 +6,7 @@ Beside each checkpoint it saves Transformers' logits for the tokens, from the we
 The tools get their scales in float32, since they round the result to the type of the scales.
 """
 
+import gc
 import json
 import shutil
 import sys
@@ -66,13 +67,13 @@ def auto_round(model, tokenizer, folder, *, export, bits, group_size, sym):
     from auto_round.export.export_to_awq.utils import dequantize_gemm
     from auto_round_extension.torch import qlinear_torch, qlinear_torch_zp
 
+    gc.freeze()  # it collects after every layer, which would take most of the time
     options = {"bits": bits, "group_size": group_size, "sym": sym, "iters": 0, "disable_opt_rtn": True}
     AutoRound(model, tokenizer, device_map="cpu", **options).quantize_and_save(str(folder / "out"), format=export)
     for path in next(folder.rglob("config.json")).parent.iterdir():
         path.rename(folder / path.name)
     shutil.rmtree(folder / "out")
-    written = json.loads((folder / "config.json").read_text())["quantization_config"]
-    kernel = qlinear_torch if written.get("packing_format") == "auto_round" else qlinear_torch_zp
+    kernel = qlinear_torch if "gptqmodel" in export else qlinear_torch_zp
 
     def dequantized(_name, module, own):
         if "awq" in export:
@@ -118,10 +119,11 @@ RECIPES = {
         llmcompressor, groups={ATTENTION: ("FP8_DYNAMIC", {}), MLP: ("W4A16", {"group_size": 64})}
     ),
     "autoround-gptq4": partial(auto_round, export="auto_gptq", bits=4, group_size=32, sym=True),
-    "autoround-gptq8-asym": partial(auto_round, export="auto_gptq", bits=8, group_size=64, sym=False),
+    "autoround-gptq4-asym": partial(auto_round, export="auto_gptq", bits=4, group_size=64, sym=False),
+    "autoround-gptq8": partial(auto_round, export="auto_gptq", bits=8, group_size=64, sym=True),
     "autoround-awq": partial(auto_round, export="auto_awq", bits=4, group_size=64, sym=False),
     "autoround-own": partial(auto_round, export="auto_round", bits=4, group_size=64, sym=True),
-    "autoround-own-asym": partial(auto_round, export="auto_round", bits=4, group_size=32, sym=False),
+    "autoround-own-v2": partial(auto_round, export="auto_round:gptqmodel", bits=4, group_size=32, sym=False),
     "modelopt-fp8": partial(modelopt, preset="FP8_DEFAULT_CFG"),
     "modelopt-nvfp4": partial(modelopt, preset="NVFP4_DEFAULT_CFG"),
     "modelopt-mixed": partial(modelopt, preset="W4A16_NVFP4_CFG", attention="FP8_DEFAULT_CFG"),
