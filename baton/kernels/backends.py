@@ -45,7 +45,12 @@ def create_gpu_ops(gpu: Gpu, dtype: torch.dtype, shares: list[Share]) -> tuple[O
     obstacle = _w8a8_obstacle(gpu, TritonOps(gpu, dtype, failed, w8a8=True), reference, shares)
     if any(share.model.fp8 for share in shares):
         log.info("FP8 products are %s", f"W8A16: {obstacle}" if obstacle else "W8A8 in large steps, else W8A16")
-    return TritonOps(gpu, dtype, failed, w8a8=not obstacle), failed
+    ops = TritonOps(gpu, dtype, failed, w8a8=not obstacle, grouped=True)
+    with_experts = [share for share in shares if share.model.experts and dtype == torch.bfloat16]
+    if fault := next(filter(None, (find_fault("grouped_mm", ops, reference, share) for share in with_experts)), None):
+        log.warning("Torch's grouped products failed their check, so experts use Baton's own kernel: %s", fault)
+        return TritonOps(gpu, dtype, failed, w8a8=not obstacle), failed
+    return ops, failed
 
 
 def _w8a8_obstacle(gpu: Gpu, ops: Ops, reference: ReferenceOps, shares: list[Share]) -> str | None:

@@ -31,8 +31,8 @@ def quick_interpreter(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def interpreter_rounds_fp8(monkeypatch):
-    """Its own rounding loses the carry into the exponent."""
+def interpreter_rounds(monkeypatch):
+    """Its own rounding to FP8 loses the carry into the exponent, and to bfloat16 it only cuts bits off."""
     if torch.cuda.is_available():
         return
     from triton.runtime import interpreter
@@ -40,6 +40,8 @@ def interpreter_rounds_fp8(monkeypatch):
     def convert(values, source, target, rounding, own=interpreter._convert_float):
         if target.is_fp8e4nv():
             return torch.tensor(values).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+        if target.is_bf16() and source.is_fp32():
+            return torch.tensor(values).bfloat16().view(torch.uint16).numpy()
         return own(values, source, target, rounding)
 
     monkeypatch.setattr(interpreter, "_convert_float", convert)

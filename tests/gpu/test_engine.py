@@ -92,7 +92,7 @@ def test_a_wrong_or_broken_kernel_is_reported_and_replaced(gpu, checkpoint, orac
     def fail_to_compile(*_):
         raise RuntimeError("ptxas fatal\nmore")
 
-    monkeypatch.setattr(cuda.linear, "activate_and_multiply", lambda x, *_: x.chunk(2, dim=1)[1])
+    monkeypatch.setattr(cuda.linear, "apply_activation", lambda x, *_: x.chunk(2, dim=1)[1])
     monkeypatch.setattr(cuda.paged_kv, "TritonKV", fail_to_compile)
     engine = make_engine(checkpoint, on=gpu, max_num_seqs=4, max_num_batched_tokens=24)
     assert (engine.failed_kernels, engine.stats().kernel_fallbacks) == (["gated_linear", "attention"], 2)

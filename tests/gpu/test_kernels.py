@@ -3,18 +3,17 @@
 import pytest
 import torch
 
-from baton.checkpoint.model_config import WHOLE_CONTEXT, ExpertsConfig
+from baton.checkpoint.model_config import WHOLE_CONTEXT
 from baton.core.cache_spec import AttentionSpec
 from baton.kernels.cuda import TritonOps
 from baton.kernels.interface import AttentionOptions, LayerCache
 from baton.kernels.reference import ReferenceOps
-from baton.kernels.self_check import TOLERANCES, make_batch, relative_error
+from baton.kernels.self_check import TOLERANCES, make_batch
 from tests.support.kernels import (
     SAMPLING_CASES,
     attention_steps,
     check_attention,
     check_every_fp8_value,
-    check_experts,
     make_sampling,
     random_weight,
 )
@@ -38,7 +37,7 @@ def assert_close(actual, expected):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("width", [75, 4096])
-def test_add_norm_and_silu(gpu, dtype, width):
+def test_add_norm_and_activations(gpu, dtype, width):
     ours, reference = both(gpu, dtype)
     weight, residual, update = torch.randn(width), *(ours.from_torch(torch.randn(3, width)) for _ in range(2))
     updated = residual.clone()
@@ -51,6 +50,8 @@ def test_add_norm_and_silu(gpu, dtype, width):
         assert_close(
             ours.gated_linear(weight, None, activation)(x), reference.gated_linear(weight, None, activation)(x)
         )
+    for rows in (x, x.repeat(6, 1)):
+        assert_close(ours.relu2_linear(weight / 2)(rows), reference.relu2_linear(weight / 2)(rows))
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -84,31 +85,6 @@ def test_products_of_a_few_rows_with_a_bias_and_a_gate(gpu, dtype, storage):
     assert_close(ours.gated_linear(weight, bias)(x), reference.gated_linear(weight, bias)(x))
 
 
-@pytest.mark.parametrize("group", first(1, [128, 384]))
-def test_experts_with_fp8_activations(gpu, group):
-    ours, reference = TritonOps(gpu, torch.bfloat16, w8a8=True), ReferenceOps(gpu.torch_device, torch.bfloat16)
-    weights = [(random_weight(2 * 32, 384, group), random_weight(384, 32, group)) for _ in range(2)]
-    x = ours.from_torch(torch.randn(41, 384) * torch.logspace(-1, 1, 41)[:, None])
-    routes = ours.top_k(ours.from_torch(torch.randn(41, 2)), 2, True)
-    actual, expected = (each.experts(weights, 2)(x, *routes) for each in (ours, reference))
-    assert 0.01 < max(map(relative_error, actual, expected)) < 0.1
-
-
-@pytest.mark.parametrize(
-    ("dtype", "storage", "normalize", "token_counts"),
-    [
-        (torch.bfloat16, torch.bfloat16, False, [1, 70]),
-        pytest.param(torch.float16, 32, True, [1, 20, 400], marks=pytest.mark.full),
-        pytest.param(torch.float32, torch.float32, True, [1, 40], marks=pytest.mark.full),
-    ],
-    ids=str,
-)
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, about NaN
-def test_experts(gpu, dtype, storage, normalize, token_counts):
-    config = ExpertsConfig(5, 3, 40, normalize, ())
-    check_experts(*both(gpu, dtype), storage, config, 48, token_counts, TOLERANCES[dtype])
-
-
 @pytest.mark.parametrize(
     ("dtype", "heads", "kv_heads", "head_dim", "window"),
     first(
@@ -137,6 +113,13 @@ def test_attention_on_ragged_batches_in_shuffled_dirty_blocks(gpu, dtype, heads,
 def test_attention_with_partial_rope_a_soft_cap_and_sinks(gpu):
     steps, more = [*attention_steps([2, 17, 100]), {2: (99, 100)}], {"turning": 8, "soft_cap": 1.5, "sinks": True}
     check_attention(*both(gpu, torch.float32), torch.float32, 6, AttentionSpec(2, 24), 20, steps, 5e-5, **more)
+
+
+def test_attention_that_hides_the_first_position(gpu):
+    steps = [{0: (0, 1), 1: (0, 70)}, {0: (1, 2), 1: (70, 71)}]
+    check_attention(
+        *both(gpu, torch.float16), torch.float16, 2, AttentionSpec(1, 24), WHOLE_CONTEXT, steps, 5e-3, first=1
+    )
 
 
 @pytest.mark.full

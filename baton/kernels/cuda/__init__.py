@@ -5,12 +5,18 @@ Every offset is 64-bit, because a real pool passes 2**31 elements. A number that
 """
 
 from collections.abc import Collection, Iterable
+from functools import cache
 
 import torch
 from torch import Tensor
 
+from baton.checkpoint.experts_config import ExpertActivation, SigmoidRouting
+from baton.kernels.cuda.attention_plan import Plans
 from baton.kernels.cuda.elementwise import add_norm, head_norm
-from baton.kernels.cuda.experts import TritonExperts, top_k
+from baton.kernels.cuda.experts import TritonExperts
+from baton.kernels.cuda.experts.routing import SigmoidRouter, top_k
+from baton.kernels.cuda.latent.attention import TritonLatentAttention
+from baton.kernels.cuda.latent.indexer import TritonIndexer
 from baton.kernels.cuda.linear import TritonLinear, place
 from baton.kernels.cuda.paged_kv import TritonAttention
 from baton.kernels.cuda.recurrent import TritonDeltaNet, TritonMamba2, TritonShortConv
@@ -21,25 +27,34 @@ from baton.kernels.interface import (
     AddNorm,
     DeltaNet,
     Experts,
+    Indexer,
+    LatentAttention,
     Linear,
     Mixer,
     Penalties,
+    Router,
     Sampling,
     with_batch,
 )
+from baton.kernels.latent import IndexerWeights, LatentWeights
 from baton.kernels.recurrent import DeltaNetWeights, Mamba2Weights, ShortConvWeights
 from baton.kernels.reference import ReferenceOps
-from baton.kernels.weight import Weight
+from baton.kernels.weight import Expert, Weight
 
 
 class TritonOps(ReferenceOps):
-    def __init__(self, gpu: Gpu, dtype: torch.dtype, without: Collection[str] = (), *, w8a8: bool = False) -> None:
+    def __init__(
+        self, gpu: Gpu, dtype: torch.dtype, without: Collection[str] = (), *, w8a8: bool = False, grouped: bool = False
+    ) -> None:
         """The reference stands in for the kernels named in `without`.
 
-        With `w8a8`, many rows are quantized to FP8 before they meet FP8 weights.
+        With `w8a8`, many rows are quantized to FP8 before they meet FP8 weights. With `grouped`, experts use
+        torch's grouped products on many rows, where those suit.
         """
         super().__init__(gpu.torch_device, dtype, None if "attention" in without else TritonAttention(gpu))
-        self._gpu, self._without, self._w8a8 = gpu, without, w8a8
+        self._gpu, self._without, self._w8a8, self._grouped = gpu, without, w8a8, grouped
+        self._latent_plans = Plans()
+        self._scratch = cache(lambda *shape: torch.empty(shape, dtype=torch.int32, device=gpu.torch_device))
 
     def linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
         return super().linear(weight, bias) if "linear" in self._without else self._linear(weight, bias, None)
@@ -47,15 +62,25 @@ class TritonOps(ReferenceOps):
     def gated_linear(self, weight: Weight, bias: Tensor | None = None, activation: Activation = "silu") -> Linear:
         return (super().gated_linear if "gated_linear" in self._without else self._linear)(weight, bias, activation)
 
+    def relu2_linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
+        if "relu2_linear" in self._without:
+            return super().relu2_linear(weight, bias)
+        return self._linear(weight, bias, "relu2")
+
+    def sigmoid_router(self, weight: Tensor, bias: Tensor, routing: SigmoidRouting) -> Router:
+        if "experts" in self._without:
+            return super().sigmoid_router(weight, bias, routing)
+        return SigmoidRouter(weight, bias, routing, self._gpu, self.dtype)
+
     def top_k(self, logits: Tensor, count: int, normalize: bool) -> tuple[Tensor, Tensor]:
         if "experts" in self._without:
             return super().top_k(logits, count, normalize)
         return top_k(logits, count, normalize, self._gpu.info)
 
-    def experts(self, weights: Iterable[tuple[Weight, Weight]], count: int, activation: Activation = "silu") -> Experts:
+    def experts(self, weights: Iterable[Expert], count: int, activation: ExpertActivation = "silu") -> Experts:
         if "experts" in self._without:
             return super().experts(weights, count, activation)
-        return TritonExperts(weights, count, activation, self._gpu, self.dtype, w8a8=self._w8a8)
+        return TritonExperts(weights, count, activation, self._gpu, self.dtype, w8a8=self._w8a8, grouped=self._grouped)
 
     def rms_norm(self, weight: Tensor, eps: float) -> Linear:
         if "norm" in self._without:
@@ -90,13 +115,23 @@ class TritonOps(ReferenceOps):
             return super().short_conv(weights)
         return with_batch(TritonShortConv(weights, self._gpu))
 
+    def latent_attention(self, weights: LatentWeights) -> LatentAttention:
+        if "latent_attention" in self._without:
+            return super().latent_attention(weights)
+        return TritonLatentAttention(weights, self._latent_plans, self._gpu, self.dtype)
+
+    def indexer(self, weights: IndexerWeights) -> Indexer:
+        if "latent_attention" in self._without:  # each backend's attention reads only its own selections
+            return super().indexer(weights)
+        return TritonIndexer(weights, self._scratch, self._gpu)
+
     def penalize(self, logits: Tensor, penalties: Penalties) -> None:
         (super().penalize if "sample" in self._without else penalize)(logits, penalties)
 
     def sample(self, logits: Tensor, sampling: Sampling) -> Tensor:
         return (super().sample if "sample" in self._without else sample)(logits, sampling)
 
-    def _linear(self, weight: Weight, bias: Tensor | None, activation: Activation | None) -> Linear:
+    def _linear(self, weight: Weight, bias: Tensor | None, activation: ExpertActivation | None) -> Linear:
         shift = None if bias is None else self.from_torch(bias)
         placed = place(weight, self._gpu.torch_device, self.dtype)
         return TritonLinear(placed, shift, activation, self._gpu.info, self._w8a8)

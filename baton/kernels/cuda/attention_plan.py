@@ -5,7 +5,9 @@ is split among several programs, so that neither a small batch nor one long cont
 made on the GPU, and its size depends on the batch's shape alone, as a CUDA graph needs.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 import triton
@@ -29,7 +31,25 @@ class Division(NamedTuple):
     """The smallest share, since each one adds a part to write and merge."""
 
 
-def plan_attention(batch: Batch, tables: BlockTables, division: Division) -> Tensor:
+Planner = Callable[[Division], Tensor]
+
+
+class Plans:
+    """Keeps each for as long as its step's tables live."""
+
+    def __init__(self) -> None:
+        self._plans: WeakKeyDictionary[BlockTables, dict[Division, Tensor]] = WeakKeyDictionary()
+
+    def planner(self, batch: Batch, tables: BlockTables) -> Planner:
+        def plan(division: Division) -> Tensor:
+            if division not in (plans := self._plans.setdefault(tables, {})):
+                plans[division] = _plan_attention(batch, tables, division)
+            return plans[division]
+
+        return plan
+
+
+def _plan_attention(batch: Batch, tables: BlockTables, division: Division) -> Tensor:
     """A row for each program's job. The first `parts` are for tiles that are split, and spare ones have no tokens."""
     tokens, sequences = len(batch.positions), len(batch.starts) - 1
     tiles = min(sequences, tokens // division.shortest)

@@ -1,13 +1,13 @@
-"""The residual add fused with RMSNorm, RMSNorm on heads, a gate's activation with its multiply, and FP8 activations."""
+"""The residual add fused with RMSNorm, RMSNorm on heads, an MLP's activation, and FP8 activations."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.kernels.cuda.common import activate, wait_for_inputs
+from baton.checkpoint.experts_config import ExpertActivation
+from baton.kernels.cuda.common import activate, describe_activation, wait_for_inputs
 from baton.kernels.device import GpuInfo
-from baton.kernels.interface import Activation
 from baton.kernels.weight import FP8, Fp8Weight
 
 _GATE_SPAN = 2048
@@ -39,11 +39,18 @@ def head_norm(x: Tensor, weight: Tensor, eps: float, gpu_info: GpuInfo) -> Tenso
     return x
 
 
-def activate_and_multiply(gate_and_up: Tensor, activation: Activation, gpu_info: GpuInfo) -> Tensor:
-    rows, width = len(gate_and_up), gate_and_up.shape[1] // 2
-    out = gate_and_up.new_empty(rows, width)
-    _activate_and_multiply[rows, triton.cdiv(width, _GATE_SPAN)](
-        gate_and_up, out, WIDTH=width, SPAN=_GATE_SPAN, ACTIVATION=activation, launch_pdl=gpu_info.has_pdl
+def apply_activation(
+    x: Tensor,
+    activation: ExpertActivation,
+    gpu_info: GpuInfo,
+    experts: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    """With `experts`, each row first gets its expert's `bias`, and a row whose expert is negative is skipped."""
+    constants = describe_activation(activation)
+    out = x.new_empty(len(x), width := x.shape[1] // constants["SIDES"])
+    _activate[len(x), triton.cdiv(width, _GATE_SPAN)](
+        x, experts, bias, out, WIDTH=width, SPAN=_GATE_SPAN, **constants, launch_pdl=gpu_info.has_pdl
     )
     return out
 
@@ -115,14 +122,31 @@ def _head_norm(
 
 
 @triton.jit
-def _activate_and_multiply(
-    gate_and_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, SPAN: tl.constexpr, ACTIVATION: tl.constexpr
+def _activate(
+    x: tl.tensor,
+    experts: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    SPAN: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    SIDES: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
 ) -> None:
     wait_for_inputs()
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * SPAN + tl.arange(0, SPAN)
-    inside, source = columns < WIDTH, gate_and_up + row * 2 * WIDTH + columns
-    gate, up = tl.load(source, inside, 0.0).to(tl.float32), tl.load(source + WIDTH, inside, 0.0).to(tl.float32)
-    tl.store(out + row * WIDTH + columns, (activate(gate, ACTIVATION) * up).to(out.dtype.element_ty), inside)
+    inside, source = columns < WIDTH, x + row * SIDES * WIDTH + columns
+    if experts is not None:
+        expert = tl.load(experts + row)
+        inside &= expert >= 0
+    TO_UP: tl.constexpr = (SIDES - 1) * WIDTH
+    gate, up = tl.load(source, inside, 0.0).to(tl.float32), tl.load(source + TO_UP, inside, 0.0).to(tl.float32)
+    if bias is not None:
+        shift = bias + expert * SIDES * WIDTH + columns
+        gate += tl.load(shift, inside, 0.0).to(tl.float32)
+        up += tl.load(shift + TO_UP, inside, 0.0).to(tl.float32)
+    tl.store(out + row * WIDTH + columns, activate(gate, up, ACTIVATION, ALPHA, LIMIT).to(out.dtype.element_ty), inside)
 
 
 @triton.jit(do_not_specialize=["rows"])

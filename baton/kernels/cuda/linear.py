@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from baton.kernels.cuda.elementwise import activate_and_multiply, quantize
+from baton.checkpoint.experts_config import ExpertActivation
+from baton.kernels.cuda.elementwise import apply_activation, quantize
 from baton.kernels.cuda.matmul import multiply
 from baton.kernels.device import GpuInfo
-from baton.kernels.interface import Activation
 from baton.kernels.weight import Fp8Weight, Weight
 
 # Up to this many rows, a product is mostly reading weights, which our kernel can begin before its inputs come.
@@ -23,7 +23,7 @@ _BLOCK = 128
 class TritonLinear:
     weight: Weight
     bias: Tensor | None
-    activation: Activation | None
+    activation: ExpertActivation | None
     gpu_info: GpuInfo
     w8a8: bool
 
@@ -36,7 +36,7 @@ class TritonLinear:
             out = out if self.bias is None else out.add_(self.bias)
         else:
             return multiply(x.contiguous(), weight, x.dtype, self.gpu_info, bias=self.bias, activation=self.activation)
-        return activate_and_multiply(out, self.activation, self.gpu_info) if self.activation else out
+        return apply_activation(out, self.activation, self.gpu_info) if self.activation else out
 
 
 def place(weight: Weight, device: torch.device, dtype: torch.dtype) -> Weight:

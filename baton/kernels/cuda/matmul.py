@@ -1,7 +1,7 @@
-"""Our own matrix products: of a few rows, with prefetching; with FP8 weights; and with each row's expert.
+"""Our own matrix products: of a few rows, with prefetching; with FP8 or MXFP4 weights; and with each row's expert.
 
 FP8 weights are upcast in registers unless the activations are FP8 too, so any GPU that Triton supports runs them.
-A scale multiplies the sum over its group of columns, not each weight.
+An FP8 scale multiplies the sum over its group of columns, not each weight.
 """
 
 from dataclasses import dataclass
@@ -11,24 +11,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.kernels.cuda.common import INTERPRETED, Tiling, activate, product, wait_for_inputs
+from baton.checkpoint.experts_config import ExpertActivation
+from baton.kernels.cuda.common import INTERPRETED, Tiling, activate, describe_activation, product, wait_for_inputs
+from baton.kernels.cuda.narrow import SCALE_GROUP, mxfp4_product, upcast_fp8
 from baton.kernels.device import GpuInfo
-from baton.kernels.interface import Activation
-from baton.kernels.weight import FP8_AS_FLOAT16, Fp8Weight, Weight
+from baton.kernels.weight import ExpertWeight, Fp8Weight, Mxfp4Weight, Weight
 
 # While it waits for its inputs, a program asks the L2 cache for this much of each of its rows of weights.
 PREFETCH_BYTES = 2048
 _CACHE_LINE = tl.constexpr(128)
-_FP8_AS_FLOAT16 = tl.constexpr(FP8_AS_FLOAT16)
-# Four FP8 values to bfloat16: each one's bits move into place, and 2**120 makes up for the exponent's other bias.
-_FP8_TO_BFLOAT16 = tl.constexpr("""{
-.reg .b32 low, high, rest, factor, zero;
-mov.b32 factor, 0x7b807b80; mov.b32 zero, 0x80008000;
-prmt.b32 low, $2, 0, 0x1404; prmt.b32 high, $2, 0, 0x3424;
-and.b32 rest, low, 0x7f007f00; shr.u32 rest, rest, 4; lop3.b32 low, low, 0x80008000, rest, 0xEA;
-and.b32 rest, high, 0x7f007f00; shr.u32 rest, rest, 4; lop3.b32 high, high, 0x80008000, rest, 0xEA;
-fma.rn.bf16x2 $0, low, factor, zero; fma.rn.bf16x2 $1, high, factor, zero;
-}""")
+# Zeros fill a row of MXFP4 scales up to a multiple of this, so that any tile reads its own with one aligned load.
+MXFP4_SCALE_STEP = 16
 
 
 @dataclass(frozen=True)
@@ -54,26 +47,27 @@ def choose_tiling(rows: int, x_size: int, weight_size: int, *, routed: bool) -> 
 
 def multiply(
     x: Weight,
-    weight: Weight,
+    weight: ExpertWeight,
     dtype: torch.dtype,
     gpu_info: GpuInfo,
     *,
     bias: Tensor | None = None,
-    activation: Activation | None = None,
+    activation: ExpertActivation | None = None,
     routes: Routes | None = None,
-    shares: Tensor | None = None,
     tiling: Tiling | None = None,
 ) -> Tensor:
-    """With an `activation`, the first half of the weight's rows is a gate on the second. Scales lie group by group.
+    """If the `activation` has a gate, that is the first half of the weight's rows. FP8 scales lie group by group.
 
-    With `routes`, `weight` has a matrix for each expert and the result a row for each pair. Then `x` has a row for each
-    token, or with `shares`, by which the results are multiplied, one for each pair.
+    With `routes`, `weight` and `bias` have an entry for each expert, and the result a row for each pair. Then `x` has a
+    row for each token if there is an activation, and otherwise one for each pair.
     """
-    (x, x_scales), (values, scales) = _parts(x), _parts(weight)
-    (outputs, inputs), experts = values.shape[-2:], len(routes.counts) if routes else 1
+    (x, x_scales), (values, scales), constants = _parts(x), _parts(weight), describe_activation(activation)
+    outputs, inputs, experts = values.shape[-2], x.shape[1], len(routes.counts) if routes else 1
     group = min(weight.group, inputs) if isinstance(weight, Fp8Weight) else inputs
     rows = routes.pairs.shape[1] * routes.active if routes else len(x)
-    out = x.new_empty(rows, outputs // 2 if activation else outputs, dtype=dtype)
+    out = x.new_empty(rows, outputs // constants["SIDES"], dtype=dtype)
+    if isinstance(weight, Fp8Weight) and x_scales is None:
+        values = values.view(torch.int8)
 
     tiling = tiling or choose_tiling(triton.cdiv(rows, experts), x.itemsize, values.itemsize, routed=bool(routes))
     depth = max(32, min(tiling.depth, triton.next_power_of_2(group)))
@@ -82,8 +76,7 @@ def multiply(
     tiles = min(rows, (rows + experts * (tiling.rows - 1)) // tiling.rows)
     ahead = min(PREFETCH_BYTES, 1 << (inputs * values.itemsize).bit_length() - 1)
     _multiply[(tiles * triton.cdiv(outputs, tiling.columns),)](
-        *(x, x_scales, values if scales is None or x_scales is not None else values.view(torch.int8), scales),
-        *(bias, shares, out),
+        *(x, x_scales, values, scales, bias, out),
         *((routes.pairs, routes.counts, routes.pairs.shape[1]) if routes else (None, None, rows)),
         len(x),
         OUTPUTS=outputs,
@@ -91,8 +84,9 @@ def multiply(
         GROUP=group,
         EXPERTS=experts,
         EXPERT_SPAN=triton.next_power_of_2(experts),
-        PAIRS_PER_ROW=routes.active if routes and shares is None else 1,
-        ACTIVATION=activation,
+        PAIRS_PER_ROW=routes.active if routes and activation else 1,
+        SCALE_ROW=weight.scales.stride(-2) if isinstance(weight, Mxfp4Weight) else 0,
+        **constants,
         ROWS=tiling.rows,
         COLUMNS=tiling.columns,
         DEPTH=depth,
@@ -104,7 +98,7 @@ def multiply(
     return out
 
 
-def _parts(matrix: Weight) -> tuple[Tensor, Tensor | None]:
+def _parts(matrix: ExpertWeight) -> tuple[Tensor, Tensor | None]:
     return (matrix, None) if isinstance(matrix, Tensor) else (matrix.values, matrix.scales)
 
 
@@ -115,7 +109,6 @@ def _multiply(
     weight: tl.tensor,
     scales: tl.tensor,
     bias: tl.tensor,
-    shares: tl.tensor,
     out: tl.tensor,
     pairs: tl.tensor,
     counts: tl.tensor,
@@ -127,7 +120,11 @@ def _multiply(
     EXPERTS: tl.constexpr,
     EXPERT_SPAN: tl.constexpr,
     PAIRS_PER_ROW: tl.constexpr,
+    SCALE_ROW: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    SIDES: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -137,11 +134,12 @@ def _multiply(
     STRIPS: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
     GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
     STEPS: tl.constexpr = (GROUP + DEPTH - 1) // DEPTH
-    SIDES: tl.constexpr = 1 if ACTIVATION is None else 2  # a gate lies beside what it multiplies
+    IS_MXFP4: tl.constexpr = SCALE_ROW > 0
+    WEIGHT_ROW: tl.constexpr = INPUTS // 2 if IS_MXFP4 else INPUTS
     tile, first_column = tl.program_id(0) // STRIPS, tl.program_id(0) % STRIPS * (COLUMNS // SIDES)
-    each = tl.arange(0, COLUMNS)
+    each = tl.arange(0, COLUMNS)  # a gate lies beside what it multiplies
     columns = tl.minimum(first_column + each // SIDES, OUTPUTS // SIDES - 1) + each % SIDES * (OUTPUTS // SIDES)
-    weight_at = weight + columns.to(tl.int64)[:, None] * INPUTS
+    weight_at = weight + columns.to(tl.int64)[:, None] * WEIGHT_ROW
     if LINES_AHEAD > 0 and not INTERPRETED:
         lines = weight_at + tl.arange(0, LINES_AHEAD)[None, :] * (
             8 * _CACHE_LINE // weight.dtype.element_ty.primitive_bitwidth
@@ -162,7 +160,7 @@ def _multiply(
         places = (tile - tl.sum(tl.where(is_earlier, tiles, 0))) * ROWS + tl.arange(0, ROWS)
         is_row = places < tl.load(counts + expert)
         rows = tl.load(pairs + expert * tokens + places, is_row, 0).to(tl.int64)
-        weight_at += expert * OUTPUTS * INPUTS
+        weight_at += expert * OUTPUTS * WEIGHT_ROW
 
     sources = rows // PAIRS_PER_ROW
     x_at, total = x + (sources * INPUTS)[None, :], tl.zeros([COLUMNS, ROWS], tl.float32)
@@ -171,39 +169,34 @@ def _multiply(
         at = step // STEPS * GROUP + within
         is_even: tl.constexpr = GROUP % DEPTH == 0 and INPUTS % GROUP == 0
         exists = tl.full([DEPTH], 1, tl.int1) if is_even else (within < GROUP) & (at < INPUTS)
-        left = tl.load(weight_at + at[None, :], exists[None, :], 0.0)
         right = tl.load(x_at + at[:, None], exists[:, None] & is_row[None, :], 0.0)
-        if left.dtype == tl.int8:
-            left = _upcast(left, right.dtype)
-        if GROUPS == 1:
-            total = product(left, right, total)
+        if IS_MXFP4:
+            bytes_at = step * (DEPTH // 2) + tl.arange(0, DEPTH // 2)[None, :]
+            groups = step * (DEPTH // SCALE_GROUP) + tl.arange(0, DEPTH // SCALE_GROUP)[None, :]
+            exponents = tl.load(scales + (expert * OUTPUTS + columns)[:, None] * SCALE_ROW + groups)
+            total = mxfp4_product(tl.load(weight_at + bytes_at, bytes_at < WEIGHT_ROW, 0), exponents, right, total)
         else:
-            group = step // STEPS
-            scaled = product(left, right) * tl.load(scales + (expert * GROUPS + group) * OUTPUTS + columns)[:, None]
-            if x_scales is not None:
-                scaled *= tl.load(x_scales + group * x_rows + sources, is_row, 0.0)[None, :]
-            total += scaled
+            left = tl.load(weight_at + at[None, :], exists[None, :], 0.0)
+            if left.dtype == tl.int8:
+                left = upcast_fp8(left, right.dtype)
+            if GROUPS == 1:
+                total = product(left, right, total)
+            else:
+                group = step // STEPS
+                scaled = product(left, right) * tl.load(scales + (expert * GROUPS + group) * OUTPUTS + columns)[:, None]
+                if x_scales is not None:
+                    scaled *= tl.load(x_scales + group * x_rows + sources, is_row, 0.0)[None, :]
+                total += scaled
 
-    if GROUPS == 1 and scales is not None:
+    if GROUPS == 1 and scales is not None and not IS_MXFP4:
         total *= tl.load(scales + expert * OUTPUTS + columns)[:, None]
         if x_scales is not None:
             total *= tl.load(x_scales + sources, is_row, 0.0)[None, :]
     if bias is not None:
-        total += tl.load(bias + columns).to(tl.float32)[:, None]
-    if shares is not None:
-        total *= tl.load(shares + rows, is_row, 0.0)[None, :]
+        total += tl.load(bias + expert * OUTPUTS + columns).to(tl.float32)[:, None]
     result = tl.trans(total).to(out.dtype.element_ty)
     if ACTIVATION is not None:
-        gate, up = tl.split(tl.reshape(result, [ROWS, COLUMNS // 2, 2]))
-        result = (activate(gate.to(tl.float32), ACTIVATION) * up.to(tl.float32)).to(out.dtype.element_ty)
+        gate, up = tl.split(tl.reshape(result, [ROWS, COLUMNS // 2, 2])) if SIDES == 2 else (result, result)
+        result = activate(gate.to(tl.float32), up.to(tl.float32), ACTIVATION, ALPHA, LIMIT).to(out.dtype.element_ty)
     kept = (first_column + tl.arange(0, COLUMNS // SIDES))[None, :]
     tl.store(out + rows[:, None] * (OUTPUTS // SIDES) + kept, result, is_row[:, None] & (kept < OUTPUTS // SIDES))
-
-
-@triton.jit
-def _upcast(fp8_bits: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    if dtype == tl.bfloat16 and not INTERPRETED:
-        result = tl.inline_asm_elementwise(_FP8_TO_BFLOAT16, "=r,=r,r", [fp8_bits], tl.bfloat16, is_pure=True, pack=4)
-    else:  # sign extension fills the top two bits, and the second must be cleared
-        result = (((fp8_bits.to(tl.int16) << 7) & ~0x4000).to(tl.float16, bitcast=True) * _FP8_AS_FLOAT16).to(dtype)
-    return result

@@ -1,7 +1,6 @@
 """The Triton attention backend. Its pool is [keys and values, layer, block, head, token, head_dim]."""
 
 from collections.abc import Sequence
-from weakref import WeakKeyDictionary
 
 import torch
 import triton
@@ -10,18 +9,17 @@ from torch import Tensor
 
 from baton.core.cache_spec import BLOCK_SIZE, AttentionSpec
 from baton.kernels.cuda.attention import choose_launches, paged_attention
-from baton.kernels.cuda.attention_plan import Division, plan_attention
-from baton.kernels.cuda.common import wait_for_inputs
+from baton.kernels.cuda.attention_plan import Plans
+from baton.kernels.cuda.common import limited, wait_for_inputs
 from baton.kernels.device import Gpu
-from baton.kernels.interface import AttentionOptions, Batch, BlockTables, LayerCache
+from baton.kernels.interface import AttentionOptions, Batch, LayerCache
 
 _COPY_SPAN = 2048
 
 
 class TritonAttention:
     def __init__(self, gpu: Gpu) -> None:
-        self._gpu = gpu
-        self._plans: WeakKeyDictionary[BlockTables, dict[Division, Tensor]] = WeakKeyDictionary()
+        self._gpu, self._plans = gpu, Plans()
 
     def make_pool(self, spec: AttentionSpec, layers: int, blocks: int, dtype: torch.dtype) -> "TritonKV":
         return TritonKV(spec, layers, blocks, dtype, self._gpu.torch_device)
@@ -52,12 +50,7 @@ class TritonAttention:
             num_warps=1 if group * half <= 1024 else 4,
             launch_pdl=gpu_info.has_pdl,
         )
-
-        def plan(division: Division) -> Tensor:
-            if division not in (plans := self._plans.setdefault(tables, {})):
-                plans[division] = plan_attention(batch, tables, division)
-            return plans[division]
-
+        plan = self._plans.planner(batch, tables)
         launches = choose_launches(group, dim, keys.itemsize, gpu_info, decode=len(qkv) < len(batch.starts))
         return paged_attention(qkv, keys, values, tables.blocks, options, launches, plan, gpu_info)
 
@@ -130,13 +123,8 @@ def _rotate_and_store(
             tl.store(keys + target + dims, tl.load(key + dims, stays), stays)
         if HALF > 0:
             a, b = tl.load(key + low, turns, 0.0).to(tl.float32), tl.load(key + HALF + low, turns, 0.0).to(tl.float32)
-            tl.store(keys + target + low, _limited(a * cos - b * sin, LARGEST).to(dtype), turns)
-            tl.store(keys + target + HALF + low, _limited(b * cos + a * sin, LARGEST).to(dtype), turns)
-
-
-@triton.jit
-def _limited(x: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
-    return tl.where(x > LARGEST, LARGEST, tl.where(x < -LARGEST, -LARGEST, x))
+            tl.store(keys + target + low, limited(a * cos - b * sin, LARGEST).to(dtype), turns)
+            tl.store(keys + target + HALF + low, limited(b * cos + a * sin, LARGEST).to(dtype), turns)
 
 
 @triton.jit(do_not_specialize=["num_blocks"])

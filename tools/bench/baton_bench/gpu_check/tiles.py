@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 
 import torch
 from triton.runtime.errors import OutOfResources
@@ -10,14 +10,15 @@ from triton.runtime.errors import OutOfResources
 from baton.checkpoint.parse import parse_model_config
 from baton.core.cache_spec import BLOCK_SIZE
 from baton.kernels.cuda.attention import choose_launches, paged_attention
-from baton.kernels.cuda.attention_plan import plan_attention
+from baton.kernels.cuda.attention_plan import Plans
 from baton.kernels.cuda.common import Tiling
-from baton.kernels.cuda.experts import TritonExperts, top_k
+from baton.kernels.cuda.experts import TritonExperts
+from baton.kernels.cuda.experts.routing import top_k
 from baton.kernels.cuda.linear import place
 from baton.kernels.cuda.matmul import choose_tiling, multiply
 from baton.kernels.interface import AttentionOptions
 from baton.kernels.self_check import make_batch
-from baton.kernels.weight import FP8, Fp8Weight, Weight
+from baton.kernels.weight import FP8, Expert, Fp8Weight, Weight
 from baton_bench.gpu_check.bench import Bench, Finding
 
 # Calls take turns at this many copies of their data, or the GPU's cache would serve them.
@@ -72,7 +73,7 @@ def _attention(bench: Bench, what: str, spans: list[tuple[int, int]]) -> Finding
         AttentionOptions(model.num_heads, dim**-0.5),
     )
     *_, launch = choose_launches(model.num_heads // kv_heads, dim, pools.itemsize, gpu.info, decode=end - start == 1)
-    plan = cache(partial(plan_attention, batch, batch.tables[0]))
+    plan = Plans().planner(batch, batch.tables[0])
 
     def attend(tiling: Tiling, number: int) -> None:
         (keys, values), launches = pools[number % _COPIES], [launch._replace(tiling=tiling)]
@@ -105,7 +106,7 @@ def _experts(bench: Bench, tokens: int) -> Finding:
     count, active, hidden = model["num_experts"], model["num_experts_per_tok"], model["hidden_size"]
     pair = bench.randn(2 * model["moe_intermediate_size"], hidden), bench.randn(hidden, model["moe_intermediate_size"])
     experts, x = (
-        TritonExperts([pair] * count, count, "silu", bench.gpu, bench.dtype, w8a8=False),
+        TritonExperts([Expert(*pair)] * count, count, "silu", bench.gpu, bench.dtype),
         bench.randn(tokens, hidden),
     )
     chosen, shares = top_k(bench.randn(tokens, count), active, True, bench.gpu.info)

@@ -1,0 +1,1 @@
+"""Latent attention (MLA) and its sparse indexer, over the reference's `LatentPool`."""

@@ -1,0 +1,86 @@
+"""The positions of a row's best scores, in one pass and with no sort.
+
+Scores that beat the cut so far join a list of candidates. When that fills up, bisection finds a new cut, and only the
+best stay. The list is always in order of position, which settles ties.
+"""
+
+import triton
+import triton.language as tl
+
+from baton.kernels.cuda.common import wait_for_inputs
+
+_BELOW_ALL = tl.constexpr(-(2**31))
+
+
+def candidate_room(top_k: int) -> int:
+    return max(64, 4 * int(triton.next_power_of_2(top_k)))
+
+
+@triton.jit
+def ordered_bits(scores: tl.tensor) -> tl.tensor:
+    """Integers that compare as the scores do. Both zeros become 0."""
+    bits = scores.to(tl.int32, bitcast=True)
+    return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
+
+
+@triton.jit(do_not_specialize=["begin", "first"])
+def select_best(
+    scores: tl.tensor,
+    candidates: tl.tensor,
+    chosen: tl.tensor,
+    counts: tl.tensor,
+    owners: tl.tensor,
+    positions: tl.tensor,
+    begin: tl.int32,
+    first: tl.int32,
+    LONGEST: tl.constexpr,
+    TOP_K: tl.constexpr,
+    ROOM: tl.constexpr,
+) -> None:
+    """For one token. It has two rows of `candidates`: their scores, and their positions."""
+    wait_for_inputs()
+    row = tl.program_id(0).to(tl.int64)
+    token = begin + row
+    if tl.load(owners + token) < 0:
+        return
+    own, span, best = tl.load(positions + token).to(tl.int32), tl.arange(0, ROOM // 2), tl.arange(0, ROOM // 4)
+    oldest, listed = tl.minimum(own, first), candidates + row * 2 * ROOM
+    tl.store(counts + token, tl.minimum(own + 1 - oldest, TOP_K))
+    if own + 1 - oldest <= TOP_K:  # it has no scores
+        tl.store(chosen + token * TOP_K + best, oldest + best, best < TOP_K)
+        return
+
+    count, cut = tl.zeros([], tl.int32), tl.full([], _BELOW_ALL, tl.int32)
+    for base in range(0, own + 1, ROOM // 2):
+        seen = base + span
+        values = tl.load(scores + row * LONGEST + seen, seen < LONGEST, _BELOW_ALL)
+        count += _append(listed + count, values, seen, (values > cut) & (seen >= oldest) & (seen <= own), ROOM)
+        if (count > ROOM // 2) | (base + ROOM // 2 > own):
+            count, cut = _keep_best(listed, count, TOP_K, ROOM)
+    tl.store(chosen + token * TOP_K + best, tl.load(listed + ROOM + best), best < TOP_K)
+
+
+@triton.jit
+def _append(at: tl.tensor, values: tl.tensor, positions: tl.tensor, kept: tl.tensor, ROOM: tl.constexpr) -> tl.tensor:
+    places = tl.cumsum(kept.to(tl.int32)) - 1
+    tl.debug_barrier()  # they may have been read from the same places
+    tl.store(at + places, values, kept)
+    tl.store(at + ROOM + places, positions, kept)
+    tl.debug_barrier()
+    return tl.sum(kept.to(tl.int32))
+
+
+@triton.jit
+def _keep_best(listed: tl.tensor, count: tl.tensor, TOP_K: tl.constexpr, ROOM: tl.constexpr) -> tl.tuple:
+    """Returns the new count and cut."""
+    each = tl.arange(0, ROOM)
+    values = tl.where(each < count, tl.load(listed + each), _BELOW_ALL)
+    # At least TOP_K reach the cut. It rises until no more do, or only those that tie with it.
+    cut, step, reaching = tl.full([], _BELOW_ALL, tl.int64), tl.full([], 2**31, tl.int64), tl.full([], ROOM, tl.int32)
+    while (step > 0) & (reaching > TOP_K):
+        higher = tl.sum((values >= (cut + step).to(tl.int32)).to(tl.int32))
+        cut, reaching = tl.where(higher >= TOP_K, cut + step, cut), tl.where(higher >= TOP_K, higher, reaching)
+        step //= 2
+    is_above, is_tied = values > cut.to(tl.int32), values == cut.to(tl.int32)
+    fits = tl.cumsum(is_tied.to(tl.int32)) <= TOP_K - tl.sum(is_above.to(tl.int32))
+    return _append(listed, values, tl.load(listed + ROOM + each), is_above | (is_tied & fits), ROOM), cut.to(tl.int32)

@@ -1,0 +1,91 @@
+"""Trials of the operations that take each token by itself."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from baton.checkpoint.experts_config import ClampedSwiglu
+from baton.checkpoint.registry import SILU
+from baton.kernels.interface import Penalties, Sampling
+from baton.kernels.self_check.trial import Trial
+from baton.kernels.weight import MXFP4_GROUP, Expert
+
+# For one matrix, so that a product takes each of its tiles.
+_ROW_COUNTS = (3, 40, 70)
+
+
+def norm(trial: Trial) -> Iterator[Tensor]:
+    ops, model = trial.ops, trial.model
+    weight, residual, update = trial.random(model.hidden_size), *trial.random(2, 3, model.hidden_size)
+    residual = residual.clone()
+    yield ops.add_norm(weight, model.norm_eps)(residual, update.clone())
+    yield residual
+    yield ops.rms_norm(weight, model.norm_eps)(residual)
+    for kv_heads, dim in trial.attention_kinds:
+        head_norm = ops.head_norm(trial.random(trial.heads + kv_heads, dim), model.norm_eps)
+        yield head_norm(trial.random(3, (trial.heads + 2 * kv_heads) * dim))
+
+
+def linear(trial: Trial) -> Iterator[Tensor]:
+    layer = trial.ops.linear(trial.weight(48, trial.model.hidden_size), trial.random(48))
+    for rows in _ROW_COUNTS:
+        yield layer(trial.random(rows, trial.model.hidden_size))
+
+
+def gated_linear(trial: Trial) -> Iterator[Tensor]:
+    weight = trial.weight(2 * len(trial.split.share(trial.model.intermediate_size)), 16)
+    layer = trial.ops.gated_linear(weight, None, "silu" if trial.model.family.activations == SILU else "gelu")
+    for rows in _ROW_COUNTS[:2]:
+        yield layer(trial.random(rows, 16))
+
+
+def relu2_linear(trial: Trial) -> Iterator[Tensor]:
+    layer = trial.ops.relu2_linear(trial.weight(len(trial.split.share(trial.model.intermediate_size)), 16))
+    for rows in _ROW_COUNTS[:2]:
+        yield layer(trial.random(rows, 16))
+
+
+def experts(trial: Trial) -> Iterator[Tensor]:
+    """As many as the model has, but narrow: at full size they would be gigabytes. The last is on another rank."""
+    if not (config := trial.model.experts):
+        return
+    if config.sigmoid_routing:
+        weight = (trial.on_host(config.count, trial.model.hidden_size) / trial.model.hidden_size**0.5).to(trial.dtype)
+        router = trial.ops.sigmoid_router(weight, trial.on_host(config.count) / 4, config.sigmoid_routing)
+        few = trial.random(_ROW_COUNTS[0], trial.model.hidden_size)  # among many, rounding would tip some choice
+        for rows in _ROW_COUNTS:
+            chosen, shares = router(few.repeat(rows // len(few), 1))
+            yield from (chosen.long(), shares)
+
+    sizes = len(trial.split.share(config.intermediate_size)), config.width
+    inner, width = (min(size + -size % MXFP4_GROUP, 256) for size in sizes)
+    shapes = (inner if config.activation == "relu2" else 2 * inner, width), (width, inner)
+
+    def expert() -> Expert:
+        up, down = ((trial.mxfp4_weight if trial.model.mxfp4 else trial.weight)(*shape) for shape in shapes)
+        if isinstance(config.activation, ClampedSwiglu):
+            return Expert(up, down, trial.on_host(len(up)) / 2, trial.on_host(len(down)) / 2)
+        return Expert(up, down)
+
+    here = max(1, config.count - 1)
+    layer = trial.ops.experts((expert() for _ in range(here)), here, config.activation)
+    for tokens in (3, *(rows * config.count // config.active for rows in _ROW_COUNTS[1:])):
+        routes = trial.ops.top_k(2 * trial.random(tokens, config.count), config.active, config.normalize)
+        yield layer(trial.random(tokens, width), *routes)
+
+
+def products(trial: Trial) -> Iterator[Tensor]:
+    yield from linear(trial)
+    yield from experts(trial)
+
+
+def sample(trial: Trial) -> Iterator[Tensor]:
+    columns = [0.0, 1.0, 0.7, 1.0], [0, 0, 20, 0], [1.0, 1.0, 0.8, 1.0], [0.0, 0.0, 0.0, 0.05], [0, -7, 2**40, 3]
+    sampling = Sampling(*(torch.tensor(column, device=trial.device) for column in columns))
+    logits = 3 * trial.random(4, trial.vocab_size).float()
+    yield trial.ops.sample(logits, sampling)
+    counts = trial.random(2, trial.vocab_size).abs().int()
+    amounts = [3, 1], [0, 1], [1.3, 1.0], [0.0, 0.5], [0.0, -0.25]
+    trial.ops.penalize(logits, Penalties(counts, *(torch.tensor(each, device=logits.device) for each in amounts)))
+    yield logits
