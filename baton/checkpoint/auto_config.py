@@ -6,7 +6,8 @@ import json
 import math
 import os
 import sys
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,11 @@ _UNDECLARED = ("head_dim", "is_causal")
 _LEFT_OUT = {"model_type", "architectures", "dtype", "torch_dtype", "quantization_config", "auto_map", "num_labels"}
 _LEFT_OUT |= {"vision_config", "audio_config", "bos_token_id", "eos_token_id", "pad_token_id", "id2label", "label2id"}
 _LEFT_OUT |= {"use_cache", "pretraining_tp", "initializer_range", "attention_dropout", "generator", "decoder"}
+# A model cannot be built with a default token that its vocabulary lacks, and Transformers warns of the others.
+_BUILT_WITH = {"bos_token_id", "eos_token_id", "pad_token_id"}
+# These choose other code than the model's plain one, or more results.
+_NOT_BUILT_WITH = {"attn_implementation", "experts_implementation", "fusion_config", "compression_config"}
+_NOT_BUILT_WITH |= {"return_dict", "output_attentions", "output_hidden_states", "output_router_logits"}
 
 
 def block_torch() -> None:
@@ -30,15 +36,40 @@ def block_torch() -> None:
 
 
 def read_settings(model_type: str, raw: Fields) -> Fields:
-    """The text model's fields. A key that the family does not have is left out, since Transformers ignores it.
+    """The text model's fields. A key that the family does not have is left out, since Transformers ignores it."""
+    return _remembered(_ask_transformers, model_type, raw)
 
-    The result is kept on disk, which spares every later worker the seconds that importing Transformers takes.
-    """
-    question = json.dumps([version("transformers"), Path(__file__).read_text(encoding="utf-8"), model_type, raw])
+
+def read_any_settings(model_type: str, raw: Fields) -> Fields:
+    """The same for a model that runs Transformers' code, with its `text_type`. Empty for a type that it lacks."""
+    return _remembered(_ask_about_any, model_type, raw)
+
+
+def build_config(model_type: str, raw: Fields) -> Any:
+    """Transformers' own config, from which it builds the model."""
+    from transformers import CONFIG_MAPPING, AutoConfig
+
+    def own_fields(fields: Fields, config_class: Any) -> Fields:
+        accepted = _accepted(fields, config_class, _LEFT_OUT - _BUILT_WITH)
+        return {key: value for key, value in accepted.items() if key not in _NOT_BUILT_WITH and key[:1] != "_"}
+
+    with _refusing():
+        fields = own_fields(json.loads(json.dumps(raw), object_hook=_untag_float), CONFIG_MAPPING[model_type])
+        if text := fields.get("text_config"):
+            named = text.get("model_type") if text.get("model_type") in CONFIG_MAPPING else model_type
+            fields["text_config"] = own_fields(text, CONFIG_MAPPING[named])
+            fields["text_config"] |= {"model_type": text["model_type"]} if "model_type" in text else {}
+        return AutoConfig.for_model(model_type, **fields)
+
+
+def _remembered(ask: Callable[[str, Fields], Fields], model_type: str, raw: Fields) -> Fields:
+    """The answer is kept on disk, which spares every later worker the seconds that importing Transformers takes."""
+    source = Path(__file__).read_text(encoding="utf-8")
+    question = json.dumps([version("transformers"), source, ask.__name__, model_type, raw])
     memo = cache_folder("configs") / hashlib.sha256(question.encode()).hexdigest()
     with suppress(OSError, ValueError):
         return dict(json.loads(memo.read_bytes()))
-    settings = json.dumps(_ask_transformers(model_type, json.loads(json.dumps(raw), object_hook=_untag_float)))
+    settings = json.dumps(ask(model_type, json.loads(json.dumps(raw), object_hook=_untag_float)))
     with suppress(OSError):
         memo.write_text(settings, encoding="utf-8")
     return dict(json.loads(settings))
@@ -69,30 +100,50 @@ def _ask_transformers(model_type: str, raw: Fields) -> Fields:
     hidden_size, heads = raw.get("hidden_size", 0), raw.get("num_attention_heads", 1)
     if is_uneven := model_type == "llama" and hidden_size % heads:
         raw["hidden_size"] = hidden_size // heads * heads  # Transformers refuses it, though nothing needs it even
-    try:
-        whole = AutoConfig.for_model(model_type, **_accepted(raw, CONFIG_MAPPING[model_type]))
-        config = whole.get_text_config()
-        if hasattr(config, "rope_parameters"):  # as building a model does, which takes in rope fields that lie outside
-            config.standardize_rope_params()
-        given = config.to_dict()
-        # Some families name the same size otherwise, and say so in `attribute_map`.
-        names = [*(field.name for field in dataclasses.fields(config)), *config.attribute_map, *_UNDECLARED]
-        settings = {name: given.get(name, given.get(config.attribute_map.get(name, name))) for name in names}
-        overrides = {int(layer): fields for layer, fields in given.get("per_layer_config", {}).items()}
-    except Exception as error:  # each config class raises what it likes
-        raise BatonError(f"Transformers refuses config.json: {' '.join(str(error).split()):.300}") from error
-    if is_uneven:
-        settings["hidden_size"] = hidden_size
-    return settings | {
-        "tie_word_embeddings": config.tie_word_embeddings or whole.tie_word_embeddings,
-        "per_layer_config": overrides,
+    with _refusing():
+        settings = _text_settings(AutoConfig.for_model(model_type, **_accepted(raw, CONFIG_MAPPING[model_type])))
+    return settings | {"hidden_size": hidden_size} if is_uneven else settings
+
+
+def _ask_about_any(model_type: str, raw: Fields) -> Fields:
+    from transformers import CONFIG_MAPPING
+
+    if model_type not in CONFIG_MAPPING:
+        return {}
+    whole = build_config(model_type, raw)
+    with _refusing():
+        config, settings = whole.get_text_config(), _text_settings(whole)
+        # Some configs work these out, and do not declare them.
+        derived = ["num_hidden_layers", "num_key_value_heads", *["sliding_window"] * ("layer_types" in settings)]
+        settings |= {name: getattr(config, name, None) for name in derived if name not in settings}
+    return settings | {"text_type": config.model_type, "is_encoder_decoder": whole.is_encoder_decoder}
+
+
+def _text_settings(whole: Any) -> Fields:
+    config = whole.get_text_config()
+    if hasattr(config, "rope_parameters"):  # as building a model does, which takes in rope fields that lie outside
+        config.standardize_rope_params()
+    given = config.to_dict()
+    # Some families name the same size otherwise, and say so in `attribute_map`.
+    names = [*(field.name for field in dataclasses.fields(config)), *config.attribute_map, *_UNDECLARED]
+    return {name: given.get(name, given.get(config.attribute_map.get(name, name))) for name in names} | {
+        "tie_word_embeddings": any(getattr(each, "tie_word_embeddings", False) for each in (config, whole)),
+        "per_layer_config": {int(layer): fields for layer, fields in given.get("per_layer_config", {}).items()},
         "is_multimodal": whole is not config,
     }
 
 
-def _accepted(raw: Fields, config_class: Any) -> Fields:
+@contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # each config class raises what it likes
+        raise BatonError(f"Transformers refuses config.json: {' '.join(str(error).split()):.300}") from error
+
+
+def _accepted(raw: Fields, config_class: Any, left_out: set[str] = _LEFT_OUT) -> Fields:
     """Transformers checks types strictly, but files that people edit have 1 for 1.0, and null for a default."""
-    fields = {key: value for key, value in raw.items() if key not in _LEFT_OUT}
+    fields = {key: value for key, value in raw.items() if key not in left_out}
     for field in dataclasses.fields(config_class):
         if field.name in fields and fields[field.name] is None and "None" not in str(field.type):
             del fields[field.name]

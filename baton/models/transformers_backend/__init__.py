@@ -1,0 +1,1 @@
+"""Runs Transformers' own model code over Baton's paged attention and kernels."""
