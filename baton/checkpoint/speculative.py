@@ -37,6 +37,8 @@ def open_speculation(engine: EngineConfig, target: Checkpoint) -> Speculation | 
         parse = partial(_shape, config.method, target.config)
         if config.method == "draft_model":
             _check_vocabulary(find(weights=False), target)
+        elif target.config.family.model.startswith("transformers"):
+            raise BatonError(f"{config.method} cannot draft for Transformers' code; choose ngram or draft_model.")
         else:
             _require_one_stage(engine, config)
         return Speculation(config, find(weights=not engine.dummy_weights, parse=parse))

@@ -67,7 +67,7 @@ class Drafter:
         cache = KVCache(ops, device, model.config.cache_groups, [blocks], dtype)
         runner = Runner(model, ops, device, cache, limits, vocab_size)
         runner.warm_up()
-        if graphs and isinstance(device, Gpu):
+        if graphs and model.config.family.graphs and isinstance(device, Gpu):
             runner.capture_graphs(device)
         return DraftModelProposer(runner, drafts, limits.tokens, model.config.max_len)
 
