@@ -12,6 +12,8 @@ from tests.support.turns import CALLS, TOOLS, WEATHER
 from tests.text.formats import FORMATS, with_tag_tokens
 from tests.text.test_harmony import PREAMBLE, TEMPLATE, THOUGHT
 
+pytestmark = pytest.mark.full
+
 SCRIPTS = {
     name: ("{{ messages | tojson }}{{ tools }}" + clue, f"<think>Hm.</think>One moment.\n{calls}", CALLS)
     for name, (clue, calls) in FORMATS.items()
@@ -26,9 +28,7 @@ def checkpoint(tiny_model, tmp_path_factory):
     return open_checkpoint(str(with_tag_tokens(tiny_model, tmp_path_factory.mktemp("tags"))), weights=False)
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(each, marks=[pytest.mark.full] * (each != "harmony")) for each in SCRIPTS]
-)
+@pytest.mark.parametrize("name", SCRIPTS)
 def test_each_api_gets_reasoning_text_and_calls(checkpoint, name):
     template, script, calls = SCRIPTS[name]
     with replaying(checkpoint, "--chat-template", template) as replay:
