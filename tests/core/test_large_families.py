@@ -41,8 +41,7 @@ def test_deepseek_v3s_pool_holds_576_values_a_token_and_layer_on_every_rank(ops)
     [group] = model.rank_groups(Split(8, rank=3))
     assert group.block_bytes("bfloat16") == 2 * 576 * 61 * BLOCK_SIZE
     pool = ops.make_pool(group.spec, 61, 3, torch.bfloat16)
-    held = [each for value in vars(pool).values() for each in (value if isinstance(value, list) else [value])]
-    assert sum(getattr(each, "nbytes", 0) for each in held) == 3 * group.block_bytes("bfloat16")
+    assert sum(part.nbytes for part in pool.parts) == 3 * group.block_bytes("bfloat16")
 
 
 def test_only_layers_with_an_indexer_keep_its_keys_and_every_stage_starts_with_one():
