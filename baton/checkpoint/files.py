@@ -16,6 +16,7 @@ from baton.checkpoint.fields import Fields, get
 from baton.checkpoint.model_config import ModelConfig
 from baton.checkpoint.overrides import apply_overrides
 from baton.checkpoint.parse import parse_model_config
+from baton.checkpoint.tiktoken import RANKS, converted
 from baton.config.engine import ModelChoice
 from baton.core.errors import BatonError, first_line
 from baton.core.host.phases import phase
@@ -30,10 +31,11 @@ _MEDUSA_WEIGHTS = "medusa_lm_head.safetensors"
 _WEIGHT_INDEX = "model.safetensors.index.json"
 # A multimodal checkpoint may keep its chat template only here, where a tokenizer does not look.
 _PROCESSOR_FILES = ["chat_template.json", "processor_config.json"]
+_TOKENIZERS = ["tokenizer.json", RANKS]
 _TEXT_FILES = [
     "config.json",
     "generation_config.json",
-    "tokenizer.json",
+    *_TOKENIZERS,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
@@ -94,7 +96,10 @@ class Checkpoint:
 
     @property
     def tokenizer_file(self) -> Path:
-        return _existing(self.tokenizer_folder / "tokenizer.json")
+        folder = self.tokenizer_folder
+        if (folder / RANKS).is_file() and not (folder / "tokenizer.json").exists():
+            return converted(folder / RANKS, _optional_json(folder / "tokenizer_config.json"))
+        return _existing(folder / "tokenizer.json")
 
     @cached_property
     def tokenizer_digest(self) -> str:
@@ -123,7 +128,7 @@ class Checkpoint:
         for path in {self.tokenizer_file, *(path for pattern in _TEXT_FILES for path in source.glob(pattern))}:
             if path.suffix == ".json":
                 read_json(path)
-            copy = target / path.relative_to(source)
+            copy = target / (path.relative_to(source) if path != self.tokenizer_file else path.name)
             copy.parent.mkdir(exist_ok=True)
             copy.write_text(read_text(path), encoding="utf-8")
         # Beside additional templates, Transformers sees a default one only if that is a file too.
@@ -147,7 +152,7 @@ class Checkpoint:
 
     @property
     def _has_tokenizer(self) -> bool:
-        return (self.tokenizer_folder / "tokenizer.json").exists()
+        return any((self.tokenizer_folder / name).exists() for name in _TOKENIZERS)
 
 
 def open_checkpoint(
@@ -183,7 +188,7 @@ def find_tokenizer(choice: ModelChoice) -> Path | None:
     if name == choice.model and not revision:
         return None
     folder = _local_folder("tokenizer", name) or _download(choice.download_dir, name, _TEXT_FILES, revision)
-    if not (folder / "tokenizer.json").is_file():
+    if not any((folder / each).is_file() for each in _TOKENIZERS):
         raise BatonError(f"the tokenizer {name!r} has no tokenizer.json; give --tokenizer one that has.")
     return folder
 

@@ -165,7 +165,7 @@ def test_data_parallel_workers_may_have_prefill_workers_beside_them():
 
 def test_all_problems_come_at_once_and_none_guesses_at_a_name():
     line = "serve --max-model-length 9 --enable-lora --dtype int3 --port 70000 --max-num-seqs 0 --threads 0 -dp 2"
-    line += " --decode 3 --tool-call-parser pythonic --worker-id w --hf-overrides [] --root-path"
+    line += " --decode 3 --tool-call-parser xlam --worker-id w --hf-overrides [] --root-path"
     found = problems(line, BATON_SEED="x")
     assert [problem.split()[0] for problem in found] == [
         *("--max-model-length", "--worker-id", "--data-parallel-size", "BATON_SEED:", "--enable-lora", "--dtype"),

@@ -51,7 +51,6 @@ def folder(ranks, tiny_model, tmp_path_factory):
     (folder / "tokenizer_config.json").write_text(json.dumps(SETTINGS))
     (folder / "tokenization_kimi.py").write_text("raise SystemExit('the code was run')")
     edit_json(shutil.copy(tiny_model / "config.json", folder / "config.json"), vocab_size=SIZE + 256)
-    shutil.copy(converted(folder / RANKS, SETTINGS), folder)
     return folder
 
 
