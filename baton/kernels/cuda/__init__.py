@@ -54,7 +54,7 @@ class TritonOps(ReferenceOps):
         super().__init__(gpu.torch_device, dtype, None if "attention" in without else TritonAttention(gpu))
         self._gpu, self._without, self._w8a8, self._grouped = gpu, without, w8a8, grouped
         self._latent_plans = Plans()
-        self._scratch = cache(lambda *shape: torch.empty(shape, dtype=torch.int32, device=gpu.torch_device))
+        self._scratch = cache(lambda size: torch.empty(size, dtype=torch.int32, device=gpu.torch_device))
 
     def linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
         return super().linear(weight, bias) if "linear" in self._without else self._linear(weight, bias, None)

@@ -1,6 +1,6 @@
 """Our own matrix products: of a few rows, with prefetching; with FP8 or MXFP4 weights; and with each row's expert.
 
-FP8 weights are upcast in registers unless the activations are FP8 too, so any GPU that Triton supports runs them.
+Those are upcast in registers unless the activations are FP8 too, so any GPU that Triton supports runs them.
 An FP8 scale multiplies the sum over its group of columns, not each weight.
 """
 
@@ -13,15 +13,15 @@ from torch import Tensor
 
 from baton.checkpoint.experts_config import ExpertActivation
 from baton.kernels.cuda.common import INTERPRETED, Tiling, activate, describe_activation, product, wait_for_inputs
-from baton.kernels.cuda.narrow import SCALE_GROUP, mxfp4_product, upcast_fp8
+from baton.kernels.cuda.narrow import MXFP4_BLOCK, PackedMxfp4, upcast_fp8, upcast_mxfp4
 from baton.kernels.device import GpuInfo
-from baton.kernels.weight import ExpertWeight, Fp8Weight, Mxfp4Weight, Weight
+from baton.kernels.weight import Fp8Weight, Weight
 
 # While it waits for its inputs, a program asks the L2 cache for this much of each of its rows of weights.
 PREFETCH_BYTES = 2048
 _CACHE_LINE = tl.constexpr(128)
-# Zeros fill a row of MXFP4 scales up to a multiple of this, so that any tile reads its own with one aligned load.
-MXFP4_SCALE_STEP = 16
+
+Matrix = Weight | PackedMxfp4
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def choose_tiling(rows: int, x_size: int, weight_size: int, *, routed: bool) -> 
 
 def multiply(
     x: Weight,
-    weight: ExpertWeight,
+    weight: Matrix,
     dtype: torch.dtype,
     gpu_info: GpuInfo,
     *,
@@ -56,7 +56,7 @@ def multiply(
     routes: Routes | None = None,
     tiling: Tiling | None = None,
 ) -> Tensor:
-    """If the `activation` has a gate, that is the first half of the weight's rows. FP8 scales lie group by group.
+    """If the `activation` has a gate, that is the first half of the weight's rows. Scales lie group by group.
 
     With `routes`, `weight` and `bias` have an entry for each expert, and the result a row for each pair. Then `x` has a
     row for each token if there is an activation, and otherwise one for each pair.
@@ -71,7 +71,9 @@ def multiply(
 
     tiling = tiling or choose_tiling(triton.cdiv(rows, experts), x.itemsize, values.itemsize, routed=bool(routes))
     depth = max(32, min(tiling.depth, triton.next_power_of_2(group)))
-    stage_bytes = depth * (tiling.rows * x.itemsize + tiling.columns * values.itemsize)
+    if isinstance(weight, PackedMxfp4):
+        group = depth = MXFP4_BLOCK
+    stage_bytes = depth * (tiling.rows * x.itemsize + tiling.columns * values.itemsize * values.shape[-1] // inputs)
     # An upper bound: each expert may end in a part-filled tile.
     tiles = min(rows, (rows + experts * (tiling.rows - 1)) // tiling.rows)
     ahead = min(PREFETCH_BYTES, 1 << (inputs * values.itemsize).bit_length() - 1)
@@ -85,7 +87,7 @@ def multiply(
         EXPERTS=experts,
         EXPERT_SPAN=triton.next_power_of_2(experts),
         PAIRS_PER_ROW=routes.active if routes and activation else 1,
-        SCALE_ROW=weight.scales.stride(-2) if isinstance(weight, Mxfp4Weight) else 0,
+        WEIGHT_ROW=values.shape[-1],
         **constants,
         ROWS=tiling.rows,
         COLUMNS=tiling.columns,
@@ -98,7 +100,7 @@ def multiply(
     return out
 
 
-def _parts(matrix: ExpertWeight) -> tuple[Tensor, Tensor | None]:
+def _parts(matrix: Matrix) -> tuple[Tensor, Tensor | None]:
     return (matrix, None) if isinstance(matrix, Tensor) else (matrix.values, matrix.scales)
 
 
@@ -120,7 +122,7 @@ def _multiply(
     EXPERTS: tl.constexpr,
     EXPERT_SPAN: tl.constexpr,
     PAIRS_PER_ROW: tl.constexpr,
-    SCALE_ROW: tl.constexpr,
+    WEIGHT_ROW: tl.constexpr,
     ACTIVATION: tl.constexpr,
     SIDES: tl.constexpr,
     ALPHA: tl.constexpr,
@@ -134,8 +136,7 @@ def _multiply(
     STRIPS: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
     GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
     STEPS: tl.constexpr = (GROUP + DEPTH - 1) // DEPTH
-    IS_MXFP4: tl.constexpr = SCALE_ROW > 0
-    WEIGHT_ROW: tl.constexpr = INPUTS // 2 if IS_MXFP4 else INPUTS
+    IS_MXFP4: tl.constexpr = weight.dtype.element_ty == tl.int16
     tile, first_column = tl.program_id(0) // STRIPS, tl.program_id(0) % STRIPS * (COLUMNS // SIDES)
     each = tl.arange(0, COLUMNS)  # a gate lies beside what it multiplies
     columns = tl.minimum(first_column + each // SIDES, OUTPUTS // SIDES - 1) + each % SIDES * (OUTPUTS // SIDES)
@@ -165,18 +166,21 @@ def _multiply(
     sources = rows // PAIRS_PER_ROW
     x_at, total = x + (sources * INPUTS)[None, :], tl.zeros([COLUMNS, ROWS], tl.float32)
     for step in range(GROUPS * STEPS):  # no step crosses from one group into the next
-        within = step % STEPS * DEPTH + tl.arange(0, DEPTH)
-        at = step // STEPS * GROUP + within
-        is_even: tl.constexpr = GROUP % DEPTH == 0 and INPUTS % GROUP == 0
-        exists = tl.full([DEPTH], 1, tl.int1) if is_even else (within < GROUP) & (at < INPUTS)
-        right = tl.load(x_at + at[:, None], exists[:, None] & is_row[None, :], 0.0)
         if IS_MXFP4:
-            bytes_at = step * (DEPTH // 2) + tl.arange(0, DEPTH // 2)[None, :]
-            groups = step * (DEPTH // SCALE_GROUP) + tl.arange(0, DEPTH // SCALE_GROUP)[None, :]
-            exponents = tl.load(scales + (expert * OUTPUTS + columns)[:, None] * SCALE_ROW + groups)
-            total = mxfp4_product(tl.load(weight_at + bytes_at, bytes_at < WEIGHT_ROW, 0), exponents, right, total)
+            quarter = tl.arange(0, DEPTH // 4)
+            words = tl.load(weight_at + (step * (DEPTH // 4) + quarter)[None, :])
+            exponents = tl.load(scales + (expert * GROUPS + step) * OUTPUTS + columns)
+            for part in tl.static_range(4):
+                at = (step * DEPTH + part * (DEPTH // 4) + quarter)[:, None]
+                right = tl.load(x_at + at, (at < INPUTS) & is_row[None, :], 0.0)
+                total = product(upcast_mxfp4(words, exponents, part, right.dtype), right, total)
         else:
+            within = step % STEPS * DEPTH + tl.arange(0, DEPTH)
+            at = step // STEPS * GROUP + within
+            is_even: tl.constexpr = GROUP % DEPTH == 0 and INPUTS % GROUP == 0
+            exists = tl.full([DEPTH], 1, tl.int1) if is_even else (within < GROUP) & (at < INPUTS)
             left = tl.load(weight_at + at[None, :], exists[None, :], 0.0)
+            right = tl.load(x_at + at[:, None], exists[:, None] & is_row[None, :], 0.0)
             if left.dtype == tl.int8:
                 left = upcast_fp8(left, right.dtype)
             if GROUPS == 1:

@@ -1,11 +1,9 @@
 """A mixture of experts. Its grids depend on the batch's shape alone, as a CUDA graph needs."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any
 
 import torch
-import triton
 from torch import Tensor
 
 from baton.checkpoint.experts_config import ExpertActivation
@@ -13,10 +11,11 @@ from baton.kernels.cuda.common import Tiling
 from baton.kernels.cuda.elementwise import quantize
 from baton.kernels.cuda.experts.grouped import run_grouped, suits_grouped_mm
 from baton.kernels.cuda.experts.pairs import list_pairs, sum_pairs
+from baton.kernels.cuda.experts.stack import ExpertStack
 from baton.kernels.cuda.linear import FEW_FP8_ROWS
-from baton.kernels.cuda.matmul import MXFP4_SCALE_STEP, multiply
+from baton.kernels.cuda.matmul import Matrix, multiply
 from baton.kernels.device import Gpu
-from baton.kernels.weight import Expert, ExpertWeight, Fp8Weight, Weight
+from baton.kernels.weight import Expert, Fp8Weight, Weight
 
 # With more rows than this for each expert, arithmetic outweighs the copies that torch's grouped products need.
 _FEW_GROUPED_ROWS = 64
@@ -35,13 +34,8 @@ class TritonExperts:
         grouped: bool = False,
     ) -> None:
         self._count, self._activation, self._gpu, self._w8a8 = count, activation, gpu, w8a8
-        self._memory: list[Tensor] = []
-        for index, expert in enumerate(weights):
-            if index == 0:
-                self._stack = Expert._make(None if part is None else self._room(part, dtype) for part in expert)
-            for target, source in zip(_tensors(self._stack), _tensors(expert), strict=True):
-                target[index] = source.to(gpu.torch_device)
-        self._grouped = grouped and all(suits_grouped_mm(each, gpu.info, w8a8=w8a8) for each in self._stack[:2])
+        self._stack = stack = ExpertStack(weights, count, gpu.torch_device, dtype)
+        self._grouped = grouped and all(suits_grouped_mm(each, gpu.info, w8a8=w8a8) for each in (stack.up, stack.down))
 
     def __call__(self, x: Tensor, chosen: Tensor, shares: Tensor, tiling: Tiling | None = None) -> Tensor:
         x, chosen, shares = x.contiguous(), chosen.contiguous(), shares.contiguous()
@@ -51,7 +45,7 @@ class TritonExperts:
             results, rows = run_grouped(x, chosen, routes, stack, self._activation, gpu_info)
             return sum_pairs(results, rows, stack.down_bias, chosen, shares, count, gpu_info)
 
-        def project(rows: Tensor, weight: ExpertWeight, **options: Any) -> Tensor:
+        def project(rows: Tensor, weight: Matrix, **options: Any) -> Tensor:
             inputs: Weight = rows
             if self._w8a8 and isinstance(weight, Fp8Weight) and chosen.numel() > FEW_FP8_ROWS // 4 * count:
                 inputs = quantize(rows, weight.group, gpu_info)
@@ -61,24 +55,4 @@ class TritonExperts:
         return sum_pairs(project(inner, stack.down), None, stack.down_bias, chosen, shares, count, gpu_info)
 
     def stacks(self) -> list[Tensor]:
-        return [each.flatten(1).view(torch.uint8) for each in self._memory]
-
-    def _room(self, like: ExpertWeight, dtype: torch.dtype) -> ExpertWeight:
-        """For all the experts, with scales as `multiply` reads them."""
-
-        def stack(dtype: torch.dtype, *shape: int) -> Tensor:
-            self._memory.append(torch.empty(self._count, *shape, dtype=dtype, device=self._gpu.torch_device))
-            return self._memory[-1]
-
-        if isinstance(like, Tensor):
-            return stack(dtype, *like.shape)
-        values, (rows, groups) = stack(like.values.dtype, *like.values.shape), like.scales.shape
-        if isinstance(like, Fp8Weight):
-            return replace(like, values=values, scales=stack(torch.float32, groups, rows).mT)
-        scales = stack(torch.uint8, rows, MXFP4_SCALE_STEP * triton.cdiv(groups, MXFP4_SCALE_STEP)).zero_()
-        return replace(like, values=values, scales=scales[:, :, :groups])
-
-
-def _tensors(expert: Expert) -> list[Tensor]:
-    parts = (part for part in expert if part is not None)
-    return [each for part in parts for each in ([part] if isinstance(part, Tensor) else [part.values, part.scales])]
+        return [each.flatten(1).view(torch.uint8) for each in self._stack.memory]

@@ -11,9 +11,10 @@ from torch.nn import functional
 from baton.checkpoint.experts_config import ExpertActivation
 from baton.kernels.cuda.common import wait_for_inputs
 from baton.kernels.cuda.elementwise import apply_activation, quantize
-from baton.kernels.cuda.matmul import Routes
+from baton.kernels.cuda.experts.stack import ExpertStack
+from baton.kernels.cuda.matmul import Matrix, Routes
 from baton.kernels.device import GpuInfo
-from baton.kernels.weight import Expert, ExpertWeight, Fp8Weight
+from baton.kernels.weight import Fp8Weight
 
 # Torch sets all the groups up in one block of threads.
 _MOST_EXPERTS = 1023
@@ -29,7 +30,7 @@ class Sorted(NamedTuple):
     """Each pair's."""
 
 
-def suits_grouped_mm(stack: ExpertWeight, gpu_info: GpuInfo, *, w8a8: bool) -> bool:
+def suits_grouped_mm(stack: Matrix, gpu_info: GpuInfo, *, w8a8: bool) -> bool:
     """On other GPUs and in other types, torch reads the groups' sizes on the host, which a CUDA graph cannot."""
     if isinstance(stack, Tensor):
         values, suits = stack, stack.dtype == torch.bfloat16 and gpu_info.capability[0] in (9, 10)
@@ -40,7 +41,7 @@ def suits_grouped_mm(stack: ExpertWeight, gpu_info: GpuInfo, *, w8a8: bool) -> b
 
 
 def run_grouped(
-    x: Tensor, chosen: Tensor, routes: Routes, stack: Expert, activation: ExpertActivation, gpu_info: GpuInfo
+    x: Tensor, chosen: Tensor, routes: Routes, stack: ExpertStack, activation: ExpertActivation, gpu_info: GpuInfo
 ) -> Sorted:
     """Rows that are no pair's hold anything, and stay apart from the others."""
     (experts, tokens), width, pdl = routes.pairs.shape, x.shape[1], gpu_info.has_pdl
@@ -61,7 +62,7 @@ def run_grouped(
     return Sorted(_product(inner, stack.down, ends, gpu_info), rows)
 
 
-def _product(x: Tensor, stack: ExpertWeight, ends: Tensor, gpu_info: GpuInfo) -> Tensor:
+def _product(x: Tensor, stack: Matrix, ends: Tensor, gpu_info: GpuInfo) -> Tensor:
     if isinstance(stack, Tensor):
         return functional.grouped_mm(x, stack.mT, offs=ends)
     narrow, by_row = quantize(x, x.shape[1], gpu_info), functional.ScalingType.RowWise

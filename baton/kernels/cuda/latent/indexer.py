@@ -24,8 +24,8 @@ from baton.kernels.latent import IndexerWeights
 MOST_SCORES, _MOST_ROWS = 2**27, 1024
 _LEAST_KEYS, _SPAN = tl.constexpr(512), tl.constexpr(128)
 
-Scratch = Callable[[int, int], Tensor]
-"""Gives int32 memory of that shape, which all the layers share."""
+Scratch = Callable[[int], Tensor]
+"""Gives int32 memory of that size, which all the layers share."""
 
 
 class TritonIndexer:
@@ -35,8 +35,9 @@ class TritonIndexer:
         )
         self._rotary, self._heads, self._first, self._gpu_info = weights.rotary, weights.heads, weights.first, gpu.info
         self._top_k, longest = weights.top_k, 16 * triton.cdiv(len(weights.rotary), 16)
-        rows = max(1, min(_MOST_ROWS, MOST_SCORES // longest))
-        self._scores, self._candidates = scratch(rows, longest), scratch(2 * rows, candidate_room(self._top_k))
+        rows, room = max(1, min(_MOST_ROWS, MOST_SCORES // longest)), candidate_room(self._top_k)
+        scores, candidates = scratch(rows * (longest + 2 * room)).tensor_split([rows * longest])
+        self._scores, self._candidates = scores.view(rows, longest), candidates.view(torch.int64).view(rows, room)
 
     def __call__(self, q: Tensor, k: Tensor, weights: Tensor, cache: LayerCache, batch: Batch) -> Positions:
         (tokens, dim), heads, top_k, gpu_info = k.shape, self._heads, self._top_k, self._gpu_info
@@ -75,8 +76,8 @@ class TritonIndexer:
                 *(self._scores, self._candidates, chosen, counts, owners, batch.positions, begin, self._first),
                 LONGEST=longest,
                 TOP_K=top_k,
-                ROOM=(room := self._candidates.shape[1]),
-                num_warps=16 if room > 2048 else 4,
+                ROOM=self._candidates.shape[1],
+                num_warps=8,
                 launch_pdl=pdl,
             )
         return Positions(chosen, counts)

@@ -37,14 +37,14 @@ def select_best(
     TOP_K: tl.constexpr,
     ROOM: tl.constexpr,
 ) -> None:
-    """For one token. It has two rows of `candidates`: their scores, and their positions."""
+    """For one token. A candidate is an int64, with its score in the high half and its position in the low."""
     wait_for_inputs()
     row = tl.program_id(0).to(tl.int64)
     token = begin + row
     if tl.load(owners + token) < 0:
         return
     own, span, best = tl.load(positions + token).to(tl.int32), tl.arange(0, ROOM // 2), tl.arange(0, ROOM // 4)
-    oldest, listed = tl.minimum(own, first), candidates + row * 2 * ROOM
+    oldest, listed = tl.minimum(own, first), candidates + row * ROOM
     tl.store(counts + token, tl.minimum(own + 1 - oldest, TOP_K))
     if own + 1 - oldest <= TOP_K:  # it has no scores
         tl.store(chosen + token * TOP_K + best, oldest + best, best < TOP_K)
@@ -54,27 +54,28 @@ def select_best(
     for base in range(0, own + 1, ROOM // 2):
         seen = base + span
         values = tl.load(scores + row * LONGEST + seen, seen < LONGEST, _BELOW_ALL)
-        count += _append(listed + count, values, seen, (values > cut) & (seen >= oldest) & (seen <= own), ROOM)
+        is_better = (values > cut) & (seen >= oldest) & (seen <= own)
+        count += _append(listed + count, values.to(tl.int64) << 32 | seen, is_better)
         if (count > ROOM // 2) | (base + ROOM // 2 > own):
             count, cut = _keep_best(listed, count, TOP_K, ROOM)
-    tl.store(chosen + token * TOP_K + best, tl.load(listed + ROOM + best), best < TOP_K)
+    tl.store(chosen + token * TOP_K + best, tl.load(listed + best).to(tl.int32), best < TOP_K)
 
 
 @triton.jit
-def _append(at: tl.tensor, values: tl.tensor, positions: tl.tensor, kept: tl.tensor, ROOM: tl.constexpr) -> tl.tensor:
+def _append(at: tl.tensor, entries: tl.tensor, kept: tl.tensor) -> tl.tensor:
     places = tl.cumsum(kept.to(tl.int32)) - 1
+    count = tl.max(places) + 1
     tl.debug_barrier()  # they may have been read from the same places
-    tl.store(at + places, values, kept)
-    tl.store(at + ROOM + places, positions, kept)
+    tl.store(at + places, entries, kept)
     tl.debug_barrier()
-    return tl.sum(kept.to(tl.int32))
+    return count
 
 
 @triton.jit
 def _keep_best(listed: tl.tensor, count: tl.tensor, TOP_K: tl.constexpr, ROOM: tl.constexpr) -> tl.tuple:
     """Returns the new count and cut."""
     each = tl.arange(0, ROOM)
-    values = tl.where(each < count, tl.load(listed + each), _BELOW_ALL)
+    values = tl.where(each < count, (tl.load(listed + each) >> 32).to(tl.int32), _BELOW_ALL)
     # At least TOP_K reach the cut. It rises until no more do, or only those that tie with it.
     cut, step, reaching = tl.full([], _BELOW_ALL, tl.int64), tl.full([], 2**31, tl.int64), tl.full([], ROOM, tl.int32)
     while (step > 0) & (reaching > TOP_K):
@@ -83,4 +84,5 @@ def _keep_best(listed: tl.tensor, count: tl.tensor, TOP_K: tl.constexpr, ROOM: t
         step //= 2
     is_above, is_tied = values > cut.to(tl.int32), values == cut.to(tl.int32)
     fits = tl.cumsum(is_tied.to(tl.int32)) <= TOP_K - tl.sum(is_above.to(tl.int32))
-    return _append(listed, values, tl.load(listed + ROOM + each), is_above | (is_tied & fits), ROOM), cut.to(tl.int32)
+    kept = is_above | (is_tied & fits)
+    return _append(listed, tl.load(listed + each, kept), kept), cut.to(tl.int32)

@@ -22,7 +22,7 @@ class _Step:
     def __init__(self, tokens: int, pool: StatePool, layer: int, tensors: tuple[Tensor, ...]) -> None:
         self.pool, self.tokens, self.sequences = pool, tokens, len(tensors[0]) - 1
         self.batch = *tensors, layer, pool.conv.shape[1]
-        self.may_have_prompts = tokens > self.sequences
+        self.is_mixed = tokens > self.sequences
 
     def most_chunks(self, size: int) -> int:
         """Each sequence may end in a part-filled one."""
@@ -45,7 +45,7 @@ class _Convolution:
 
     def __call__(self, inputs: Tensor, step: _Step) -> Tensor:
         mixed = inputs.new_empty(step.tokens, self.width)
-        if step.may_have_prompts:
+        if step.is_mixed:
             conv_prompts[step.most_chunks(_CONV_TOKENS), *self._strips](
                 *(inputs, self.taps, self._bias, step.pool.conv, mixed, *step.batch, step.sequences),
                 **self._sizes,
@@ -114,6 +114,7 @@ class _MatrixMixer:
             **self._sizes(gates),
             VALUE_SPAN=self._value_span,
             ROW=z.stride(0),
+            DRAFTS=step.is_mixed,
             num_warps=8 if self._key_span * self._value_span > 8192 else 4,
         )
 
@@ -139,7 +140,7 @@ class TritonDeltaNet(_MatrixMixer):
     def __call__(self, qkvz: Tensor, ba: Tensor, pool: StatePool, layer: int, *batch: Tensor) -> Tensor:
         spec, step, z = self._spec, _Step(len(qkvz), pool, layer, batch), qkvz[:, self._conv.width :]
         mixed, out = qkvz.new_empty(step.tokens, self._conv.width), z.new_empty(z.shape)
-        if step.may_have_prompts:
+        if step.is_mixed:
             matrices = qkvz.new_empty(step.tokens, spec.value_heads, 2, chunk := _chunk_size(qkvz))
             logs = qkvz.new_empty(step.tokens, spec.value_heads, dtype=torch.float32)
             delta_prepare[step.most_chunks(chunk), spec.key_heads](
@@ -169,7 +170,7 @@ class TritonMamba2(_MatrixMixer):
         step = _Step(len(projected), pool, layer, batch)
         _, z, dt = projected.tensor_split([self._conv.width, -self._spec.value_heads], dim=1)
         mixed, out = self._conv(projected, step), z.new_empty(z.shape)
-        if step.may_have_prompts:
+        if step.is_mixed:
             self._scan_prompts(mixed, dt, (None, None), out, step)
         self._scan_streams(mixed, dt, z, out, step)
         self._apply_norm(out, z, self._spec.key_heads)

@@ -32,6 +32,7 @@ def scan_streams(
     DELTA: tl.constexpr,
     VALUE_SPAN: tl.constexpr,
     ROW: tl.constexpr,
+    DRAFTS: tl.constexpr,
 ) -> None:
     """One value head of one sequence. It applies a delta net's norm, but not Mamba2's, which spans several heads."""
     HEADS: tl.constexpr = KEY_HEADS * GROUP
@@ -45,7 +46,7 @@ def scan_streams(
     source = states + find_state(blocks + table, layer, layers, head, HEADS) * KEY_DIM * VALUE_DIM
     state = tl.load(source + cells, inside & (tl.load(positions + start) > 0), 0.0)
 
-    for done in range(length):
+    for done in range(length if DRAFTS else 1):  # without the loop it needs far fewer registers
         token = start + done
         own = mixed + (token * KEY_HEADS + head // GROUP) * CHANNELS
         q = tl.load(own + rows, is_row, 0.0).to(tl.float32)
