@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers.models.granite import modeling_granite
 
 from baton import LLM, SamplingParams
+from baton.checkpoint.model_config import WHOLE_CONTEXT
 from baton.checkpoint.parse.long_tail_models import LONG_TAIL
 from baton.checkpoint.registry import FAMILIES
 from baton.config.engine import ModelChoice
@@ -118,17 +119,22 @@ def test_the_check_at_start_refuses_code_that_paging_gets_wrong(granite, monkeyp
         load_model(checkpoint, REFERENCE)
 
 
-def test_a_window_longer_than_the_trial_is_checked_too(granite):
+@pytest.mark.parametrize(
+    ("count", "window", "reason"),
+    [(3, 4096, "the heads or window of its layer 0 are not its config's"), (4, WHOLE_CONTEXT, "not all of its layers")],
+    ids=["a window longer than the trial", "a layer that does not attend"],
+)
+def test_caches_that_differ_from_the_models_code_are_refused(granite, count, window, reason):
     checkpoint = open_long_tail(granite)
-    layers = [replace(layer, window=4096) for layer in checkpoint.config.layers]
-    with pytest.raises(BatonError, match="the heads or window of its layer 0 are not its config's"):
-        load_model(replace(checkpoint, config=replace(checkpoint.config, layers=tuple(layers))), REFERENCE)
+    layers = (replace(checkpoint.config.layers[0], window=window),) * count
+    with pytest.raises(BatonError, match=reason):
+        load_model(replace(checkpoint, config=replace(checkpoint.config, layers=layers)), REFERENCE)
 
 
 @full
 @pytest.mark.parametrize(
     ("model_type", "architecture", "reason"),
-    [("doge", "DogeForCausalLM", "trial step|mask or bias of its own"), ("mpt", "MptForCausalLM", "not all of its")],
+    [("doge", "DogeForCausalLM", "trial step|mask or bias of its own"), ("mpt", "MptForCausalLM", "fails on a trial step")],
 )
 def test_a_model_that_slipped_into_the_list_is_still_refused(tmp_path, monkeypatch, model_type, architecture, reason):
     monkeypatch.setitem(LONG_TAIL, model_type, architecture)
