@@ -114,9 +114,10 @@ def _usual_count(config: WorkloadConfig) -> int:
 def _token_counter(checkpoint: Checkpoint) -> Callable[[str], int]:
     @cache
     def lexicon() -> Lexicon:
-        if not (path := checkpoint.tokenizer_folder / "tokenizer.json").is_file():
+        if not checkpoint.vocab:
+            path = checkpoint.tokenizer_folder / "tokenizer.json"
             raise BatonError(f"the workload holds text, so its tokens must be counted, but {path} is missing.")
-        return Lexicon(load_tokenizer(str(path), download=False))
+        return Lexicon(load_tokenizer(str(checkpoint.tokenizer_file), download=False))
 
     return lambda text: lexicon().count(text)
 
