@@ -1,16 +1,29 @@
 """Every launch that the runner makes, compiled ahead of time for real GPUs."""
 
+import json
+import math
 import sys
+from itertools import product
 
 import pytest
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
+from baton.checkpoint.files import open_checkpoint
+from baton.checkpoint.parse import parse_model_config
+from baton.core.cache_spec import LatentSpec
+from baton.engine import start
+from baton.kernels.interface import LayerCache
+from baton.kernels.latent import IndexerWeights, LatentWeights
+from baton.kernels.self_check import make_batch
+from baton.layers.weights.sources import DummyWeights
+from tests.support import shapes
 from tests.support.engines import block_bytes, make_engine, make_request, read_blocks, shape_only_checkpoint
-from tests.support.gpus import GIB, GPUS, H100, MetaGpu, compile_launches, spilled_bytes
+from tests.support.gpus import A100, B200, GIB, GPUS, H100, L4, MetaGpu, check_fit, compile_launches
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux only")
 
-KERNELS = {"_add_norm", "_activate_and_multiply", "_rotate_and_store", "_plan", "_attend", "_merge", "_copy_blocks"}
+KERNELS = {"_add_norm", "_activate", "_rotate_and_store", "_plan", "_attend", "merge", "_copy_blocks"}
 KERNELS |= {"_sample", "_penalize"}
 # Heads, KV heads and head size. The second is Llama-3.1-8B's.
 SHAPES = [(9, 3, 64), (32, 8, 128), (8, 4, 256), (28, 4, 96), (32, 1, 128)]
@@ -62,7 +75,7 @@ def test_so_do_those_for_experts_and_fp8_with_no_wait_for_the_gpu(gpu_info, dtyp
     checkpoint = shape_only_checkpoint(tmp_path, **EXPERTS, quantization_config=STORAGES[storage])
     compiled = compile_and_check(checkpoint, gpu_info, dtype)
     names = {kernel.name for kernel in compiled}
-    assert names >= KERNELS - {"_activate_and_multiply"} | {"_head_norm", "_route", "_list_pairs", "_multiply", "_sum"}
+    assert names >= KERNELS - {"_activate"} | {"_head_norm", "_route", "_list_pairs", "_multiply", "_sum"}
     assert ("_quantize" in names) == (storage != "plain" and takes_fp8_activations(gpu_info, dtype))
     assert any("!tt.ptr<i8>" in kernel.asm["ttir"] for kernel in compiled) == (storage != "plain")
 
@@ -87,7 +100,84 @@ def test_so_do_those_for_windows_and_recurrent_state(gpu_info, sizes, tmp_path):
     checkpoint = shape_only_checkpoint(tmp_path, **sizes, num_hidden_layers=2)
     names = {kernel.name for kernel in compile_and_check(checkpoint, gpu_info, "bfloat16")}
     assert names >= KERNELS | {"_head_norm"}
-    assert ("delta_scan" in names) == (sizes is QWEN)
+    assert ("scan_prompts" in names) == (sizes is QWEN)
+
+
+def rank_of(config, layers, ranks, *divided, **changes):
+    """A few layers of one tensor-parallel rank, as a model of its own."""
+    settings = parse_model_config(config).settings
+    own = {"architectures": None, "num_hidden_layers": layers, "vocab_size": 1024, "pad_token_id": 0}
+    return config | {key: settings[key] // ranks for key in divided} | own | changes
+
+
+HEADS = "num_attention_heads", "num_key_value_heads"
+SPARSE, MAMBA2 = {"first_k_dense_replace": 0}, {"hybrid_override_pattern": "ME*-"}
+LATENT = {"_store", "_turn", "_attend_latents", "_route_by_sigmoid", "_multiply"}
+INDEXED = LATENT | {"_find_owners", "_score", "select_best"}
+CONV = {"conv_prompts", "conv_streams"}
+SCAN = CONV | {"scan_prompts", "scan_streams", "gated_norm", "_activate", "_place_pairs", "_spread"}
+# Each is made only when its test runs, and has some of the kernels that it must launch.
+LARGE = {
+    "deepseek-v3": (lambda: rank_of(shapes.DEEPSEEK_V3, 1, 8, *HEADS, "moe_intermediate_size", **SPARSE), LATENT),
+    "deepseek-v3.2": (lambda: rank_of(shapes.DEEPSEEK_V32, 1, 1, **SPARSE), INDEXED),
+    "glm-5": (
+        lambda: rank_of(
+            shapes.GLM_5_2, 2, 8, *HEADS, **SPARSE, indexer_types=["full", "shared"], max_position_embeddings=2**20
+        ),
+        INDEXED,
+    ),
+    "gpt-oss": (lambda: rank_of(shapes.GPT_OSS_120B, 2, 1), {"_attend", "_route", "_multiply"}),
+    "nemotron-3-nano": (lambda: rank_of(shapes.NEMOTRON_3_NANO, 4, 1, **MAMBA2), SCAN),
+    "nemotron-3-ultra": (
+        lambda: rank_of(
+            shapes.NEMOTRON_3_NANO, 4, 1, **MAMBA2, mamba_num_heads=256, n_routed_experts=512, num_experts_per_tok=22
+        ),
+        SCAN,
+    ),
+    "lfm2": (lambda: rank_of(shapes.LFM2_1_2B, 2, 1, full_attn_idxs=[1], num_attention_heads=32), CONV),
+}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("name", "gpu_info"),
+    [*product(LARGE, [A100, H100, B200]), ("deepseek-v3.2", L4), ("gpt-oss", L4)],
+    ids=lambda each: getattr(each, "name", each),
+)
+def test_so_do_those_of_large_models_at_their_real_widths(gpu_info, name, tmp_path, monkeypatch):
+    def load_unwatched(*arguments, load=start.load_model, **options):
+        with _disable_current_modes():
+            return load(*arguments, **options)
+
+    def without_values(name, shape, uniform=DummyWeights.uniform):
+        """One layer's experts would be gigabytes. MLA dequantizes one matrix on the host."""
+        return uniform(name, shape) if "kv_b_proj" in name else torch.empty(math.prod(shape), device="meta")
+
+    monkeypatch.setattr(DummyWeights, "uniform", staticmethod(without_values))
+    monkeypatch.setattr(start, "load_model", load_unwatched)
+    make_config, expected = LARGE[name]
+    (tmp_path / "config.json").write_text(json.dumps(make_config()))
+    compiled = compile_and_check(open_checkpoint(str(tmp_path), weights=False), gpu_info, "bfloat16")
+    grouped = set() if gpu_info.has_pdl else {"_place_pairs", "_spread"}
+    assert {kernel.name for kernel in compiled} >= expected - grouped
+
+
+def test_so_do_the_indexer_and_attention_that_follows_it():
+    """With the heads of one of GLM-5's eight ranks, and its longest context."""
+    from baton.kernels.cuda import TritonOps
+
+    def empty(*shape):
+        return torch.empty(shape, dtype=torch.bfloat16, device="meta")
+
+    ops, spec, rotary = TritonOps(gpu := MetaGpu(), torch.bfloat16), LatentSpec(512, 64, 128), empty(2**20, 64).float()
+    attend = ops.latent_attention(LatentWeights(spec, empty(512), empty(8, 192, 512), empty(8, 256, 512), rotary, 0.1))
+    select = ops.indexer(IndexerWeights(spec, 32, 2048, empty(128), empty(128), rotary))
+    cache = LayerCache(ops.make_pool(spec, 1, 9, torch.bfloat16), 0, 0)
+    batch = make_batch(torch.zeros(200, 1, dtype=torch.int64), [(5, 6)] * 200, "meta")
+    with gpu.watch_ops(strict=True), compile_launches(H100) as compiled:
+        selection = select(empty(200, 32 * 128), empty(200, 128), empty(200, 32), cache, batch)
+        attend(empty(200, 8 * 256), empty(200, 576), cache, batch, selection)
+    check_fit(compiled, H100, "bfloat16")
 
 
 def takes_fp8_activations(gpu_info, dtype):
@@ -98,7 +188,7 @@ def compile_and_check(checkpoint, gpu_info, dtype):
     from baton.kernels.cuda import TritonOps
 
     gpu = MetaGpu(gpu_info)
-    ops = TritonOps(gpu, getattr(torch, dtype), w8a8=takes_fp8_activations(gpu_info, dtype))
+    ops = TritonOps(gpu, getattr(torch, dtype), w8a8=takes_fp8_activations(gpu_info, dtype), grouped=True)
     with gpu.watch_ops(strict=False), compile_launches(gpu_info) as compiled:
         settings = {"dtype": dtype, "load_format": "dummy", "num_gpu_blocks_override": 4000, "max_num_seqs": 128}
         engine = make_engine(checkpoint, ops=ops, on=gpu, enforce_eager=True, **settings)
@@ -113,15 +203,7 @@ def compile_and_check(checkpoint, gpu_info, dtype):
         read_blocks(cache, list(range(16)), gpu)
 
     assert compiled == at_start
-    for kernel in compiled:
-        assert kernel.asm["cubin"]
-        assert kernel.metadata.shared <= gpu_info.shared_memory, kernel.name
-        assert "tf32" not in kernel.asm["ptx"]
-        if kernel.name in ("_attend", "_multiply"):
-            assert "cp.async.cg" in kernel.asm["ptx"], "KV and weights are read 16 bytes at a time, and ahead"
-            assert ("mma" in kernel.asm["ptx"]) == (dtype != "float32"), "products run on tensor cores"
-        if (gpu_info, dtype) == (H100, "bfloat16"):
-            assert spilled_bytes(kernel) == 0, kernel.name
+    check_fit(compiled, gpu_info, dtype)
     return compiled
 
 

@@ -16,8 +16,9 @@ from torch.utils._pytree import tree_leaves
 from baton.kernels.device import Device, Gpu, GpuInfo
 from tests.support.fake_cuda import GIB, FakeCuda
 
-H100 = GpuInfo("H100", (9, 0), 132)
-GPUS = [GpuInfo("A100", (8, 0), 108), H100, GpuInfo("L4", (8, 9), 58)]
+A100, H100 = GpuInfo("A100", (8, 0), 108), GpuInfo("H100", (9, 0), 132)
+L4, B200 = GpuInfo("L4", (8, 9), 58), GpuInfo("B200", (10, 0), 148)
+GPUS = [A100, H100, L4]
 
 
 def tensors_in(*trees):
@@ -50,6 +51,20 @@ def compile_launches(gpu_info):
     named = mock.Mock(get_current_target=lambda: target, get_current_device=lambda: gpu_info)
     with mock.patch.object(driver, "_active", named), intercept_launches(compile_launch):
         yield compiled
+
+
+def check_fit(compiled, gpu_info, dtype):
+    for kernel in compiled:
+        name, ptx = kernel.name, kernel.asm["ptx"]
+        assert kernel.asm["cubin"]
+        assert kernel.metadata.shared <= gpu_info.shared_memory, name
+        assert (kernel.metadata.tmem_size or 0) <= 512, f"{name} needs more tensor memory than Blackwell has"
+        assert "tf32" not in ptx
+        if name in ("_attend", "_multiply", "_attend_latents", "_score"):
+            assert "cp.async.cg" in ptx, f"{name} reads KV or weights 16 bytes at a time, and ahead"
+            assert ("mma" in ptx) == (dtype != "float32"), f"{name} runs on tensor cores"
+        if (gpu_info, dtype) == (H100, "bfloat16"):
+            assert spilled_bytes(kernel) == 0, name
 
 
 def spilled_bytes(kernel):
