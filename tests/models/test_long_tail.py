@@ -134,7 +134,10 @@ def test_caches_that_differ_from_the_models_code_are_refused(granite, count, win
 @full
 @pytest.mark.parametrize(
     ("model_type", "architecture", "reason"),
-    [("doge", "DogeForCausalLM", "trial step|mask or bias of its own"), ("mpt", "MptForCausalLM", "fails on a trial step")],
+    [
+        ("doge", "DogeForCausalLM", "trial step|mask or bias of its own"),
+        ("mpt", "MptForCausalLM", "fails on a trial step"),
+    ],
 )
 def test_a_model_that_slipped_into_the_list_is_still_refused(tmp_path, monkeypatch, model_type, architecture, reason):
     monkeypatch.setitem(LONG_TAIL, model_type, architecture)
@@ -206,6 +209,16 @@ def test_the_hubs_layout_of_a_multimodal_model_loads_without_its_tower(tmp_path)
     edit_json(tmp_path / "config.json", **text | {"text_config": ..., "model_type": "qwen2_5_vl"})
     edit_tensors(tmp_path, lambda tensors: [tensors.pop(name) for name in list(tensors) if "visual" in name])
     assert "model.embed_tokens.weight" in load_file(tmp_path / "model.safetensors")
+    torch.testing.assert_close(paged_logits(open_long_tail(tmp_path), REFERENCE), expected, atol=1e-4, rtol=0)
+
+
+@full
+def test_stacks_of_experts_may_be_transposed_as_on_the_hub(tmp_path):
+    def transpose(tensors):
+        tensors.update({name: each.mT.contiguous() for name, each in tensors.items() if ".experts." in name})
+
+    expected = whole_logits(save_long_tail_model(tmp_path, "qwen3_vl_moe"))
+    edit_tensors(tmp_path, transpose)
     torch.testing.assert_close(paged_logits(open_long_tail(tmp_path), REFERENCE), expected, atol=1e-4, rtol=0)
 
 

@@ -1,12 +1,15 @@
 """What the long tail refuses from a config alone, and what it makes of published ones."""
 
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from baton.checkpoint.model_config import WHOLE_CONTEXT
 from baton.checkpoint.parse import parse_model_config
+from baton.checkpoint.parse.long_tail_models import LONG_TAIL
 from baton.checkpoint.registry import FAMILIES
 from baton.core.cache_spec import AttentionSpec, SlidingWindowSpec
 from baton.core.errors import BatonError
@@ -53,7 +56,9 @@ def test_what_transformers_code_gets_wrong_has_a_family_or_is_refused(architectu
         ({"architectures": ["OwnForCausalLM"]}, "'OwnForCausalLM' is not supported: config.json has no model_type"),
         ({"architectures": [["x"]]}, "config.json has no model_type"),
         ({}, "config.json has no model_type or architectures"),
-        ({"model_type": "mamba"}, "it has (linear_attention|recurrent) layers"),
+        ({"model_type": "mamba"}, "it has recurrent layers"),
+        ({"model_type": "granitemoehybrid"}, "it has linear_attention layers"),
+        ({"model_type": "recurrent_gemma"}, "it has recurrent layers"),
         ({"model_type": "t5"}, "it has an encoder"),
         ({"model_type": "bloom"}, "it has ALiBi"),
         ({"model_type": "falcon", "alibi": True}, "'FalconForCausalLM' is not supported: it has ALiBi"),
@@ -77,6 +82,12 @@ def test_a_refusal_is_short_and_names_what_is_missing(raw, message):
     assert len(str(refusal.value)) < 350
 
 
+def test_the_manual_lists_every_model_type():
+    page = (Path(__file__).parents[2] / "docs/long-tail.md").read_text(encoding="utf-8")
+    rows = re.findall(r"^\| (?:Text|Multimodal|With a family).*", page, re.MULTILINE)
+    assert {name for row in rows for name in re.findall("`(.+?)`", row)} == LONG_TAIL.keys()
+
+
 def test_a_window_that_the_model_ignores_is_ignored():
     assert {layer.window for layer in parse_model_config(GRANITE | {"sliding_window": 8}).layers} == {WHOLE_CONTEXT}
 
@@ -94,7 +105,7 @@ def test_the_router_reads_such_a_config_without_torch(tmp_path, monkeypatch):
         from baton.checkpoint.auto_config import block_torch
         block_torch()
         from baton.checkpoint.parse.long_tail import LONG_TAIL, parse_long_tail
-        for model_type in LONG_TAIL.keys() - {"dots1"}:  # whose defaults are no model
+        for model_type in LONG_TAIL.keys() - {"dots1", "granitemoehybrid"}:  # whose defaults are refused
             assert parse_long_tail({"model_type": model_type}).cache_groups, model_type
     """
     subprocess.run([sys.executable, "-c", code], check=True)

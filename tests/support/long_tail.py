@@ -53,6 +53,7 @@ _OWN = {
     "ernie4_5_vl_moe_text": _rope(mrope_section=[3, 3, 2]) | {"moe_intermediate_size": [24, 8]},
     "glm4v_text": _MROPE,
     "glm4v_moe_text": _rope(mrope_section=[2, 1, 1], partial_rotary_factor=0.5),
+    "granitemoehybrid": {"layer_types": ["full_attention"] * 3, "position_embedding_type": "rope"},
     "hunyuan_v1_moe": _rope(rope_type="dynamic", alpha=1000.0, factor=1.0),
     "jetmoe": {"num_attention_heads": ...},
     "laguna": {"num_attention_heads_per_layer": [6, 4, 6]},

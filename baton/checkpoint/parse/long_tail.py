@@ -17,13 +17,12 @@ log = logging.getLogger(__name__)
 _MAX_LAYERS = 4096
 _NOT_TESTED = "Baton has no family for it, and has not verified Transformers' code for it over paged attention"
 _PLAIN_LAYERS = ("full_attention", "sliding_attention")
-# What a setting tells of a model, where its layer types do not.
+# What a setting tells of a model, where its layer types tell nothing.
 _OBSTACLES = {
     "is_encoder_decoder": "it has an encoder",
     "alibi": "it has ALiBi",
     "index_topk": "it has a sparse indexer",
     "state_size": "it has recurrent layers",
-    "mamba_d_state": "it has recurrent layers",
     "lru_width": "it has recurrent layers",
     "add_cross_attention": "it has cross-attention",
     "attn_temperature_tuning": "it scales queries by their place in a step",

@@ -9,7 +9,13 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+from transformers.core_model_loading import (
+    Transpose,
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+)
 
 from baton.core.errors import BatonError, first_line
 from baton.kernels.weight import Fp8Weight, Weight, dequantize, storage_of
@@ -75,7 +81,9 @@ class ModelTensors:
             parts = [self._read(stored) for _, stored in recipe.sources]
             if not recipe.converter:
                 yield name, parts.pop()
-            elif (narrow := _all_fp8(parts)) is None:
+            elif not (narrow := _all_fp8(parts)) or any(
+                isinstance(op, Transpose) for op in recipe.converter.operations
+            ):
                 yield from self._convert(name, recipe, [dequantize(parts.pop(0)) for _ in recipe.sources]).items()
             else:  # each row has its own scales, so they can be moved as the rows are
                 values = self._convert(name, recipe, [each.values for each in narrow])
