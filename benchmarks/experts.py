@@ -7,16 +7,12 @@ import itertools
 import random
 import statistics
 import time
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
-from baton.checkpoint.files import Checkpoint
-from baton.checkpoint.parse import parse_model_config
 from baton.config.engine import EngineConfig
 from baton.core.request import Request
 from baton.core.sampling_params import SamplingParams
 from baton.engine.engine import Engine
-from baton.engine.start import start_engine
+from benchmarks.shapes import start_dummy
 
 # A small vocabulary, so that the head does not hide the layers.
 DENSE = {"architectures": ["Qwen3ForCausalLM"], "dtype": "bfloat16", "vocab_size": 4096, "hidden_size": 1024}
@@ -43,8 +39,7 @@ def tokens_per_second(engine: Engine) -> float:
 
 def main() -> None:
     config = EngineConfig(device="cpu", load_format="dummy", max_model_len=256, num_gpu_blocks_override=16)
-    with TemporaryDirectory() as empty:
-        engines = [start_engine(Checkpoint(Path(empty), parse_model_config(raw)), config) for raw in MODELS.values()]
+    engines = [start_dummy(raw, config) for raw in MODELS.values()]
     rounds = [[tokens_per_second(engine) for engine in engines] for _ in range(ROUNDS)]
     for index, name in enumerate(MODELS):
         rate, ratios = statistics.median(each[index] for each in rounds), [each[index] / each[0] for each in rounds]

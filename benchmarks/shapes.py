@@ -1,8 +1,11 @@
-"""Qwen3.5-0.8B's shape with dummy weights on the CPU: decode against the roofline, and prefill against Transformers.
+"""A model's shape with dummy weights on the CPU: decode against the roofline, and prefill against Transformers.
 
-python -m benchmarks.delta_net
+python -m benchmarks.shapes benchmarks/qwen3.5-0.8b.json
+python -m benchmarks.shapes benchmarks/deepseek-v3-0.9b.json --decode-only
+python -m benchmarks.shapes benchmarks/nemotron-h-0.7b.json --decode-only
 """
 
+import argparse
 import itertools
 import json
 import random
@@ -12,6 +15,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -29,11 +33,16 @@ from baton.kernels.device import Device
 from baton_bench.latency.arithmetic import Arithmetic
 from baton_bench.latency.roofline import measure_roofline
 
-RAW = json.loads(Path(__file__).with_name("qwen3.5-0.8b.json").read_text())
 ROUNDS, CONTEXT, STEPS = 5, 64, 48
 # Without bfloat16 products, Transformers would take minutes over a long prompt in that type.
 PROMPTS = {"bfloat16": (128, 512), "float32": (128, 512, 2048)}
 _ids = itertools.count()
+
+
+def start_dummy(raw: dict[str, Any], config: EngineConfig) -> Engine:
+    with TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(raw))
+        return start_engine(Checkpoint(Path(folder), parse_model_config(raw)), config)
 
 
 def submit(engine: Engine, length: int, max_tokens: int) -> None:
@@ -72,8 +81,8 @@ def decode(engine: Engine, work: Arithmetic) -> None:
 
 
 @torch.inference_mode()
-def prefill(engine: Engine, dtype: str, lengths: tuple[int, ...]) -> None:
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**RAW), dtype=dtype)
+def prefill(engine: Engine, raw: dict[str, Any], dtype: str, lengths: tuple[int, ...]) -> None:
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**raw), dtype=dtype)
     for length in lengths:
         theirs, rounds = partial(model, torch.randint(9999, (1, length)), logits_to_keep=1), []
         for _ in range(ROUNDS):
@@ -85,12 +94,17 @@ def prefill(engine: Engine, dtype: str, lengths: tuple[int, ...]) -> None:
 
 
 def main() -> None:
-    model = parse_model_config(RAW)
-    with TemporaryDirectory() as empty:
-        engine = start_engine(Checkpoint(Path(empty), model), EngineConfig(device="cpu", load_format="dummy"))
+    parser = argparse.ArgumentParser()
+    parser.add_argument("config", type=Path)
+    parser.add_argument("--decode-only", action="store_true")
+    arguments = parser.parse_args()
+    raw = json.loads(arguments.config.read_text())
+    model = parse_model_config(raw)
+    engine = start_dummy(raw, EngineConfig(device="cpu", load_format="dummy"))
     decode(engine, Arithmetic(model, model.dtype, model.dtype))
-    for dtype, lengths in PROMPTS.items():
-        prefill(engine, dtype, lengths)
+    if not arguments.decode_only:
+        for dtype, lengths in PROMPTS.items():
+            prefill(engine, raw, dtype, lengths)
 
 
 if __name__ == "__main__":
