@@ -11,6 +11,7 @@ import torch
 from baton.core.cache_spec import RecurrentSpec
 from baton.kernels.cpu.recurrent import CpuDeltaNet, CpuMamba2, CpuShortConv
 from baton.kernels.cpu.target import IS_X86
+from baton.kernels.interface import Batch, BlockTables, LayerCache
 from baton.kernels.recurrent import DeltaNetWeights, StatePool
 from baton.kernels.reference.recurrent import ReferenceDeltaNet
 from tests.support.delta_net import (
@@ -70,12 +71,17 @@ def test_the_reference_in_chunks_is_transformers_layer():
     torch.testing.assert_close(torch.cat(results), torch.cat([expected, expected[19:]]), atol=1e-4, rtol=1e-4)
 
 
-def on_tensors(mixer, inputs=1):
-    return lambda *given: torch.from_numpy(mixer(*(x.numpy() for x in given[:inputs]), *given[inputs:]))
+def on_tensors(mixer):
+    def run(*arguments):
+        *inputs, pool, layer, starts, positions, blocks, table_starts = arguments
+        batch = Batch(positions, positions, starts, [BlockTables(blocks, table_starts, positions)], starts[1:] - 1)
+        return torch.from_numpy(mixer(*(x.numpy() for x in inputs), LayerCache(pool, layer, 0), batch))
+
+    return run
 
 
 def on_cpu(weights, threads=2):
-    return on_tensors(CpuDeltaNet(weights, threads), 2)
+    return on_tensors(CpuDeltaNet(weights, threads))
 
 
 # The last has a prompt that keeps the states after its last three tokens.

@@ -42,7 +42,6 @@ from baton.kernels.interface import (
     Router,
     Sampling,
     TensorPool,
-    with_batch,
 )
 from baton.kernels.latent import IndexerWeights, LatentWeights
 from baton.kernels.recurrent import DeltaNetWeights, Mamba2Weights, ShortConvWeights, StatePool
@@ -121,13 +120,13 @@ class CpuOps:
         return HeadNorm(weight, eps)
 
     def delta_net(self, weights: DeltaNetWeights) -> DeltaNet:
-        return with_batch(CpuDeltaNet(weights, self._threads))
+        return CpuDeltaNet(weights, self._threads)
 
     def mamba2(self, weights: Mamba2Weights) -> Mixer:
-        return with_batch(CpuMamba2(weights, self._threads))
+        return CpuMamba2(weights, self._threads)
 
     def short_conv(self, weights: ShortConvWeights) -> Mixer:
-        return with_batch(CpuShortConv(weights))
+        return CpuShortConv(weights)
 
     def latent_attention(self, weights: LatentWeights) -> LatentAttention:
         return CpuLatentAttention(weights, self._threads, self._share)

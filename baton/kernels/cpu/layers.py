@@ -12,11 +12,12 @@ from typing import Any, cast
 import numpy as np
 from numba import prange, types
 
+from baton.kernels.cpu.arrays import tokens_of
 from baton.kernels.cpu.attention import Options, Tokens, attend_pieces, rotate_and_store
 from baton.kernels.cpu.jit import allocating_helper, helper, kernel
 from baton.kernels.cpu.linear import PackedLinear, multiply_pieces
 from baton.kernels.cpu.norm import FusedAddNorm, HeadNorm, add_norm_rows, head_norm_rows
-from baton.kernels.cpu.paged_kv import plain_options, tokens_of
+from baton.kernels.cpu.paged_kv import plain_options
 from baton.kernels.cpu.pieces import claim, make_tallies
 from baton.kernels.cpu.simd import empty_floats, empty_operand, terms_of
 from baton.kernels.cpu.simd.emit import I64, Emitter, instruction

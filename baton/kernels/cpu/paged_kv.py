@@ -4,7 +4,6 @@ Keys are kept as [block, head, head_dim, token] and values as [block, head, toke
 word holds two neighbours along the third axis.
 """
 
-import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor
 
 from baton.core.cache_spec import BLOCK_SIZE, AttentionSpec
-from baton.kernels.cpu.arrays import STORAGE, aligned_zeros, as_array, round_up
+from baton.kernels.cpu.arrays import STORAGE, aligned_zeros, as_array, round_up, tokens_of
 from baton.kernels.cpu.attention import Options, Tokens, attend
 from baton.kernels.cpu.block_copy import copy_blocks
 from baton.kernels.cpu.target import BFLOAT16_TERMS, WIDTH, Array
@@ -68,10 +67,3 @@ class CpuKV:
 def plain_options(options: AttentionOptions) -> Options:
     sinks = _NO_SINKS if options.sinks is None else options.sinks
     return options.window, float(options.scale), float(options.soft_cap), options.first, sinks
-
-
-@functools.lru_cache(maxsize=1)
-def tokens_of(batch: Batch) -> list[tuple[Array, ...]]:
-    """The fields of `Tokens` for each table, converted once for all the layers of a step."""
-    positions, starts = batch.positions.numpy(), batch.starts.numpy()
-    return [(positions, t.slots.numpy(), starts, t.blocks.numpy(), t.starts.numpy()) for t in batch.tables]

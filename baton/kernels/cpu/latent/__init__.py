@@ -60,7 +60,7 @@ class CpuLatentAttention:
 
     def __call__(self, q: Array, kv: Array, cache: LayerCache, batch: Batch, selection: Selected | None) -> Array:
         out, latents = np.empty((len(q), *self._heads), np.float32), cache.pool.parts[0][cache.layer]
-        q, kv, tokens = np.ascontiguousarray(q), np.ascontiguousarray(kv), _tokens_of(batch)[cache.table]
+        q, kv, tokens = np.ascontiguousarray(q), np.ascontiguousarray(kv), _by_token(batch)[cache.table]
         attend(q, kv, self._weights, latents, tokens, selection or _EVERY_POSITION, out, self._threads)
         return out.reshape(len(q), -1)
 
@@ -71,16 +71,16 @@ class CpuIndexer:
         self._top_k, self._first, self._threads = weights.top_k, weights.first, threads
 
     def __call__(self, q: Array, k: Array, weights: Array, cache: LayerCache, batch: Batch) -> Selected:
-        tokens, keys = _tokens_of(batch)[cache.table], cache.pool.parts[1][cache.layer]
+        tokens, keys = _by_token(batch)[cache.table], cache.pool.parts[1][cache.layer]
         longest = int(tokens[0].max()) + 1
         selected = np.empty((len(q), min(self._top_k, longest)), np.int32), np.empty(len(q), np.int64)
-        q, k, weights = map(np.ascontiguousarray, (q, k, weights))
+        q, k, weights = np.ascontiguousarray(q), k.copy(), np.ascontiguousarray(weights)
         select(q, k, weights, self._weights, self._first, keys, tokens, longest, selected, self._threads)
         return selected
 
 
 @functools.lru_cache(maxsize=1)
-def _tokens_of(batch: Batch) -> list[Tokens]:
+def _by_token(batch: Batch) -> list[Tokens]:
     """For each table, converted once for all the layers of a step."""
     positions, lengths = batch.positions.numpy(), np.diff(batch.starts.numpy())
     return [

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from numba import prange
+from numba import int64, prange
 
 from baton.kernels.cpu.jit import allocating_helper, helper, kernel
 from baton.kernels.cpu.latent.context import SPAN, Selected, Tokens, find_slots, full_tile, rotate, score
@@ -36,14 +36,15 @@ _MOST_TILES = 8
 
 
 class _Scratch(NamedTuple):
-    """One thread's. The first four have a row for each head of a piece."""
+    """One thread's. The first three have a row for each head of a piece."""
 
     queries: Array
     scores: Array
     mixed: Array
     softmax: Array
     """[_PEAK, _SUM and _FADE, head]"""
-    keys: Array
+    panel: Array
+    """A product's right side, gathered from the pool and widened."""
     slots: Array
 
 
@@ -95,8 +96,8 @@ def _work(
     (norm, keys, values, no_bias, rotary, scale, first), (heads, value_dim) = weights, out.shape[1:]
     (positions, _, tables, table_starts), rank, nope_dim = tokens, len(norm), keys.shape[3]
     # With fewer tokens than threads, a token's heads are shared out.
-    tiles = min(_MOST_TILES, max(1, (heads + TILE_ROWS - 1) // TILE_ROWS * len(q) // threads))
-    group = min(tiles, (heads + TILE_ROWS - 1) // TILE_ROWS) * TILE_ROWS
+    tiles = (heads + TILE_ROWS - 1) // TILE_ROWS
+    group = min(tiles, _MOST_TILES, max(1, tiles * len(q) // threads)) * TILE_ROWS
     groups, scratch = (heads + group - 1) // group, _make_scratch(group, pool.shape[1], latents.shape[1])
     per_head = empty_floats(min(len(q), _ROUND), max(nope_dim, values.shape[1] * WIDTH))
 
@@ -144,14 +145,15 @@ def _make_scratch(heads: int, width: int, rank: int) -> _Scratch:
         scores=empty_floats(heads, columns),
         mixed=empty_floats(heads, rank),
         softmax=empty_floats(statistics, heads),
-        keys=empty_floats(width, lanes),
+        panel=empty_floats(max(width, SPAN), lanes),
         slots=np.empty(columns, np.int64),
     )
 
 
 @allocating_helper
 def _multiply(x: Array, panels: Array, no_bias: Array, out: Array) -> None:
-    multiply_panels(x, panels, None, len(x) * 0, no_bias, out, len(x) * 0, len(panels))
+    """Unlike a plain helper it is not inlined, so both products share one copy of the code."""
+    multiply_panels(x, panels, None, int64(0), no_bias, out, int64(0), len(panels))
 
 
 @helper
@@ -167,20 +169,23 @@ def _attend(
 ) -> None:
     """Some heads of one token, with an online softmax."""
     keep_loops_rolled()
-    _, scores, mixed, softmax, keys, slots = scratch
+    _, scores, mixed, softmax, panel, slots = scratch
+    weights = scores[: len(queries)]
     for r in range(len(mixed)):
         softmax[_PEAK, r], softmax[_SUM, r], softmax[_FADE, r] = -np.inf, 0, 0
     for start in range(0, length, SPAN):
         count = min(SPAN, length - start)
         find_slots(table, selected, oldest, start, length, slots)
-        score(queries, pool, slots, count, keys, scores)
+        score(queries, pool, slots, count, panel, scores)
         for r in range(len(queries)):
             _weigh(scores[r], count, softmax, r)
         for column in range(0, mixed.shape[1], WIDTH):
+            for i in range(count):
+                store(panel, (i, 0), load(pool, (slots[i], column)))
             for row in range(0, len(queries), TILE_ROWS):
                 sums = full_tile(0)
                 for i in range(count):
-                    sums = add_outer(sums, scores[: len(queries)], row, i, load(pool, (slots[i], column)))
+                    sums = add_outer(sums, weights, row, i, load(panel, (i, 0)))
                 for r in range(TILE_ROWS):
                     earlier = load(mixed, (row + r, column)) * softmax[_FADE, row + r] if start else splat(0)
                     store(mixed, (row + r, column), earlier + sums[r])

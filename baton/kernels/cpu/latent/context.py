@@ -43,7 +43,7 @@ def rotate(row: Array, angles: Array) -> None:
 
 @helper
 def find_slots(table: Array, selected: Array, oldest: int, start: int, count: int, slots: Array) -> None:
-    """Of a context of `count`, from its entry `start` on, and then the last one again until `slots` is full.
+    """Of a context of `count`, from its entry `start` on, and past its end the last one again, for whole vectors.
 
     The context is the `selected` positions, or without any, those from `oldest` on.
     """
@@ -58,21 +58,19 @@ def find_slots(table: Array, selected: Array, oldest: int, start: int, count: in
 def score(queries: Array, pool: Array, slots: Array, count: int, keys: Array, scores: Array) -> None:
     """`keys` is scratch of [width, WIDTH]. `slots` goes on for a vector past the last one scored, to be prefetched."""
     keep_loops_rolled()
-    tiles, width = (len(queries) + TILE_ROWS - 1) // TILE_ROWS, queries.shape[1]
+    width = queries.shape[1]
     for start in range(0, count, WIDTH):
         for lane in range(0, WIDTH, _SQUARE):
             for column in range(0, width, _SQUARE):
                 _transpose(pool, slots[start + lane :], column, keys, (column, lane))
-        for tile in range(tiles):
-            sums = full_tile(0)
-            # Fetches of the next keys are spread over the arithmetic, so that neither waits for the other.
-            for lane in range(WIDTH):
-                for offset in range(tile * CACHE_LINE, pool.strides[0], tiles * CACHE_LINE):
-                    prefetch(pool, (slots[start + WIDTH + lane], 0), offset)
-                for i in range(width * lane // WIDTH, width * (lane + 1) // WIDTH):
-                    sums = add_outer(sums, queries, tile * TILE_ROWS, i, load(keys, (i, 0)))
+        for row in range(0, len(queries), TILE_ROWS):
+            sums, ahead = full_tile(0), row // TILE_ROWS % 2 * CACHE_LINE
+            for i in range(width):
+                # Fetches of the next keys are spread over the arithmetic, so that neither waits for the other.
+                prefetch(pool, (slots[start + WIDTH + i % WIDTH], i // WIDTH * WIDTH), ahead)
+                sums = add_outer(sums, queries, row, i, load(keys, (i, 0)))
             for r in range(TILE_ROWS):
-                store(scores, (tile * TILE_ROWS + r, start), sums[r])
+                store(scores, (row + r, start), sums[r])
 
 
 @instruction(types.void)

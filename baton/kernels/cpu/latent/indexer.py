@@ -31,6 +31,7 @@ def select(
     selected: Selected,
     threads: int,
 ) -> None:
+    """It overwrites `k`."""
     _store(k, weights, pool, tokens)
     scores = empty_floats(min(len(q), _TOKENS_PER_THREAD * threads), longest + WIDTH)
     tallies = make_tallies(2 * (len(q) // len(scores) + 1))
@@ -40,25 +41,20 @@ def select(
 
 @helper
 def _store(k: Array, weights: Weights, pool: Array, tokens: Tokens) -> None:
-    """`k` is left as it is."""
     (norm, bias, rotary), dim = weights, k.shape[1]
-    half = rotary.shape[1] // 2
     for token in range(len(k)):
-        row, angles, slot = k[token], rotary[tokens[0][token]], tokens[1][token]
-        mean = squares = np.float32(0)
+        row, mean, squares = k[token], np.float32(0), np.float32(0)
         for i in range(dim):
             mean += row[i]
         mean = np.float32(mean / dim)
         for i in range(dim):
             squares += (row[i] - mean) * (row[i] - mean)
         scale = np.float32(1 / np.sqrt(squares / dim + LATENT_NORM_EPS))
-        for i in range(half):
-            low, high = (row[i] - mean) * scale * norm[i] + bias[i], (row[half + i] - mean) * scale
-            high = high * norm[half + i] + bias[half + i]
-            store_rounded(pool, (slot, i), low * angles[i] - high * angles[half + i])
-            store_rounded(pool, (slot, half + i), high * angles[i] + low * angles[half + i])
-        for i in range(2 * half, dim):
-            store_rounded(pool, (slot, i), (row[i] - mean) * scale * norm[i] + bias[i])
+        for i in range(dim):
+            row[i] = (row[i] - mean) * scale * norm[i] + bias[i]
+        rotate(row, rotary[tokens[0][token]])
+        for i in range(dim):
+            store_rounded(pool, (tokens[1][token], i), row[i])
 
 
 @allocating_helper
@@ -119,7 +115,7 @@ def _take_best(bits: Array, oldest: int, chosen: Array) -> None:
         return
     for i in range(len(bits)):  # to integers in the same order, with one zero
         bits[i] = -(bits[i] & 0x7FFFFFFF) if bits[i] < 0 else bits[i]
-    # The least score that is taken, by bisection. Each pass costs a hundredth of what the scores did.
+    # The least score that is taken, by bisection. Its passes cost little beside the scores.
     least = -(1 << 31)
     for shift in range(31, -1, -1):
         if _count_from(bits, least + (1 << shift)) >= len(chosen):

@@ -10,11 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.kernels.cpu.arrays import aligned_zeros, as_array, round_up
+from baton.kernels.cpu.arrays import aligned_zeros, as_array, round_up, tokens_of
 from baton.kernels.cpu.recurrent.schedule import scan
 from baton.kernels.cpu.recurrent.short_conv import short_conv
 from baton.kernels.cpu.target import WIDTH, Array
-from baton.kernels.recurrent import DeltaNetWeights, Mamba2Weights, ShortConvWeights, StatePool
+from baton.kernels.interface import Batch, LayerCache
+from baton.kernels.recurrent import DeltaNetWeights, Mamba2Weights, ShortConvWeights
 
 
 class _Scan:
@@ -29,29 +30,30 @@ class _Scan:
         self._weights = *arrays, float(weights.eps), float(limits[0]), float(limits[1]), is_delta
         self._heads, self._threads = (spec.value_heads, spec.value_dim), threads
 
-    def _run(self, qkvz: Array, ba: Array, pool: StatePool, layer: int, *batch: Tensor) -> Array:
-        out, arrays = np.empty((len(qkvz), *self._heads), np.float32), tuple(each.numpy() for each in batch)
-        scan(qkvz, ba, self._weights, pool.conv.numpy(), pool.state.numpy(), layer, arrays, out, self._threads)
+    def _run(self, qkvz: Array, ba: Array, cache: LayerCache, batch: Batch) -> Array:
+        (pool, layer, table), out = cache, np.empty((len(qkvz), *self._heads), np.float32)
+        past, states, arrays = pool.conv.numpy(), pool.state.numpy(), tokens_of(batch)[table]
+        scan(qkvz, ba, self._weights, past, states, layer, arrays, out, self._threads)
         return out.reshape(len(qkvz), -1)
 
 
 class CpuDeltaNet(_Scan):
-    def __call__(self, qkvz: Array, ba: Array, pool: StatePool, layer: int, *batch: Tensor) -> Array:
-        return self._run(qkvz, ba, pool, layer, *batch)
+    def __call__(self, qkvz: Array, ba: Array, cache: LayerCache, batch: Batch) -> Array:
+        return self._run(qkvz, ba, cache, batch)
 
 
 class CpuMamba2(_Scan):
-    def __call__(self, projected: Array, pool: StatePool, layer: int, *batch: Tensor) -> Array:
-        return self._run(projected, projected, pool, layer, *batch)  # dt ends a row, as the delta net's a does
+    def __call__(self, projected: Array, cache: LayerCache, batch: Batch) -> Array:
+        return self._run(projected, projected, cache, batch)  # dt ends a row, as the delta net's a does
 
 
 class CpuShortConv:
     def __init__(self, weights: ShortConvWeights) -> None:
         self._taps = _taps(weights.conv, weights.conv_bias)
 
-    def __call__(self, projected: Array, pool: StatePool, layer: int, *batch: Tensor) -> Array:
+    def __call__(self, projected: Array, cache: LayerCache, batch: Batch) -> Array:
         out = np.empty((len(projected), projected.shape[1] // 3), np.float32)
-        short_conv(projected, self._taps, pool.conv.numpy(), layer, tuple(each.numpy() for each in batch), out)
+        short_conv(projected, self._taps, cache.pool.conv.numpy(), cache.layer, tokens_of(batch)[cache.table], out)
         return out
 
 

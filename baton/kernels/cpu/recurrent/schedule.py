@@ -18,7 +18,7 @@ from baton.kernels.cpu.simd.modes import flush_denormals, keep_loops_rolled, res
 from baton.kernels.cpu.target import Array
 
 Sequences = tuple[Array, ...]
-"""Starts and positions, and the tables with their starts."""
+"""From `tokens_of`."""
 
 
 @kernel(parallel=True)
@@ -52,7 +52,7 @@ def _work(
     tally: Array,
 ) -> None:
     keep_loops_rolled()
-    (taps, _, norm, _, _, _, is_delta), (starts, positions, blocks, table_starts) = weights, batch
+    (taps, _, norm, _, _, _, is_delta), (positions, _, starts, blocks, table_starts) = weights, batch
     (key_heads, kept, channels), (value_heads, key_dim, value_dim) = past.shape[2:], states.shape[2:]
     group, order = value_heads // key_heads, np.empty(len(starts) - 1, np.intp)
     prompt_items = _put_prompts_first(starts, positions, order) * key_heads
@@ -67,10 +67,8 @@ def _work(
         for item in range(low, high):
             sequence, head = order[item // key_heads], item % key_heads
             start, end, fresh = starts[sequence], starts[sequence + 1], positions[starts[sequence]] == 0
-            table, members = (
-                blocks[table_starts[sequence] : table_starts[sequence + 1]],
-                slice(head * group, (head + 1) * group),
-            )
+            table = blocks[table_starts[sequence] : table_starts[sequence + 1]]
+            members = slice(head * group, (head + 1) * group)
             # The tokens up to the first state that is kept go in chunks. Each later one is a step from block to block.
             first, first_kept, source = start, end - len(table) + 1, table[0]
             in_chunks = fresh or first_kept > start

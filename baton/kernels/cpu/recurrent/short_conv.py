@@ -12,14 +12,11 @@ from baton.kernels.cpu.target import WIDTH, Array
 @kernel(parallel=False)
 def short_conv(bcx: Array, taps: Array, past: Array, layer: int, batch: Sequences, out: Array) -> None:
     keep_loops_rolled()
-    (starts, positions, blocks, table_starts), (heads, kept, channels), width = batch, past.shape[2:], out.shape[1]
+    (positions, _, starts, blocks, table_starts), (heads, kept, channels), width = batch, past.shape[2:], out.shape[1]
     window = empty_floats(kept, taps.shape[2])
     for sequence in range(len(starts) - 1):
-        start, end, table = (
-            starts[sequence],
-            starts[sequence + 1],
-            blocks[table_starts[sequence] : table_starts[sequence + 1]],
-        )
+        start, end = starts[sequence], starts[sequence + 1]
+        table = blocks[table_starts[sequence] : table_starts[sequence + 1]]
         for head in range(heads):
             copy_rows(past[table[0], layer, head], window, kept, channels, positions[start] == 0)
             for token in range(start, end):
