@@ -123,6 +123,10 @@ class Inputs:
             logit_rows=self.logit_rows(logit_rows),
         )
 
+    def num_tokens(self, sequences: int) -> Tensor:
+        """Without padding."""
+        return self._fields["starts"][sequences]
+
     def logit_rows(self, count: int) -> Tensor:
         return self._fields["logit_rows"][:count]
 

@@ -222,6 +222,9 @@ def load_rank(
         capacity = Capacity(blocks, min(capacity.max_len, blocks * BLOCK_SIZE), tuple(others))
         if not parallel.all_reduce_min(not failed):
             failed = failed or ["a kernel of another rank"]
+        # Experts move as bytes, so every rank must have packed them alike.
+        if config.enable_eplb and (failed or (config.nnodes > 1 and not gpu)):
+            raise BatonError("--enable-eplb needs GPU kernels that passed their check, or CPU ranks on one host.")
 
     runner, proposer = make_runner(capacity.pool_sizes, capacity.max_len), None
     # Reference kernels read values on the host, and stages wait for each other. A graph can do neither.

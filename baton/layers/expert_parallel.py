@@ -7,6 +7,7 @@ import logging
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from baton.config.eplb import EplbConfig
 from baton.core.expert_placement import Move, Placement, first_placement, rebalance, slot_loads
@@ -26,15 +27,19 @@ class ExpertParallel:
         self._eplb, self._ops, self._collectives, self._steps = eplb, ops, collectives, 0
         self._placement = first_placement(experts, eplb.num_redundant_experts if eplb else 0, collectives.split.tensor)
         self.first_placement: list[list[int]] = self._placement.tolist()
+        self._tokens = ops.to_torch(ops.table(torch.zeros(1)))
         self.layers: dict[str, PlacedExperts] = {}
 
     def add(self, name: str, own: Experts) -> "PlacedExperts":
-        self.layers[name] = PlacedExperts(own, self._placement, self._ops, self._collectives, counts=bool(self._eplb))
+        self.layers[name] = PlacedExperts(
+            own, self._placement, self._ops, self._collectives, self._tokens if self._eplb else None
+        )
         return self.layers[name]
 
-    def before_step(self) -> None:
+    def before_step(self, tokens: Tensor) -> None:
         """Every rank of the stage calls it. Layers move in different steps, so that no step waits long."""
         if eplb := self._eplb:
+            self._tokens.copy_(tokens)
             for offset, (name, layer) in enumerate(sorted(self.layers.items())):
                 age = self._steps - offset
                 if age > 0 and not age % eplb.step_interval:
@@ -49,17 +54,21 @@ class ExpertParallel:
 class PlacedExperts:
     """Its tables change in place, so CUDA graphs follow the moves."""
 
-    def __init__(self, own: Experts, placement: Placement, ops: Ops, collectives: Collectives, *, counts: bool) -> None:
-        self._own, self.placement, self._ops, self._collectives, self._counts = own, placement, ops, collectives, counts
+    def __init__(
+        self, own: Experts, placement: Placement, ops: Ops, collectives: Collectives, tokens: Tensor | None
+    ) -> None:
+        """It counts the load of a step's first `tokens`, if given. Any others are a graph's padding."""
+        self._own, self.placement, self._ops, self._collectives, self._tokens = own, placement, ops, collectives, tokens
         device = own.stacks()[0].device
         self._slots = self._own_slots().to(device)
         self.loads = torch.zeros(len(self._slots), dtype=torch.int64, device=device)
 
     def __call__(self, x: Activations, chosen: Activations, shares: Activations) -> Activations:
         experts = self._ops.to_torch(chosen)
-        if self._counts:
-            self.loads.index_add_(0, experts.flatten(), self.loads.new_ones(experts.numel()))
-        experts.copy_(self._slots[experts, torch.arange(len(experts), device=experts.device)[:, None] % _TURNS])
+        rows = torch.arange(len(experts), device=experts.device)[:, None]
+        if self._tokens is not None:
+            self.loads.index_add_(0, experts.flatten(), (rows < self._tokens).expand_as(experts).flatten().long())
+        experts.copy_(self._slots[experts, rows % _TURNS])
         return self._own(x, chosen, shares)
 
     def rebalance(self) -> tuple[float, float]:
@@ -82,7 +91,7 @@ class PlacedExperts:
                 if rank == self._collectives.split.tp_rank:
                     stack[slot] = copy
 
-    def _own_slots(self) -> torch.Tensor:
+    def _own_slots(self) -> Tensor:
         """[experts, turns]: the slot that computes it here, or the count of slots where another rank does."""
         replicas = np.bincount(flat := self.placement.flatten())
         firsts, by_expert = replicas.cumsum() - replicas, flat.argsort(kind="stable")

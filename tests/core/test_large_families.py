@@ -79,6 +79,8 @@ def test_a_rank_is_planned_with_its_redundant_experts():
         (GLM_5_2 | {"indexer_types": ["shared"] * 78}, "indexer type 'shared' is not supported"),
         (GLM_5_2 | {"indexer_types": ["full"]}, "indexer type None is not supported"),
         (GLM_5_2 | {"indexer_rope_interleave": False}, "indexer_rope_interleave of False is not supported"),
+        (GLM_5_2 | {"rope_interleave": False}, "rope_interleave of False is not supported"),
+        (DEEPSEEK_V32 | {"indexer_rope_interleave": True}, "indexer_rope_interleave of True is not supported"),
         (GPT_OSS_120B | {"intermediate_size": 100}, "multiples of 32"),
         (NEMOTRON_3_NANO | {"n_groups": 7}, "n_groups must divide mamba_num_heads"),
         (NEMOTRON_3_NANO | {"mlp_hidden_act": "silu"}, "'silu' is not supported"),

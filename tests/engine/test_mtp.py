@@ -7,7 +7,10 @@ import torch
 
 from baton import BatonError
 from baton.checkpoint.files import open_checkpoint
-from baton.engine.sequence import Chunk
+from baton.core.cache_spec import RecurrentSpec
+from baton.engine.kv_cache.block_pool import Ticks
+from baton.engine.kv_cache.groups import PoolConfig, StateManager
+from baton.engine.sequence import Chunk, Sequence
 from tests.support.engines import hand_off, make_engine, make_request, run
 from tests.support.mtp import HEADS, PaperMtp
 from tests.support.oracle import Oracle
@@ -93,6 +96,17 @@ def test_a_state_is_rolled_back_exactly_whichever_drafts_are_right(tmp_path, mon
     before, [answer] = engine.stats().prefix_cache_hits, run(engine, make_request(whole[125]))
     Oracle(tmp_path).check_greedy(whole[125], answer)
     assert engine.stats().prefix_cache_hits - before > 125
+
+
+def test_the_drafts_of_many_streams_leave_the_newest_checkpoints():
+    states = StateManager(PoolConfig(RecurrentSpec(1, 1, 8, 8, 4), 40, 1024), 16, Ticks(), caching=True)
+    for block in states.pool.allocate(30):
+        states.pool.cache(block, bytes([block]))
+        states.pool.release([block])
+    tables = [states.open(states.pool.allocate(1), 0, 0) for _ in range(10)]
+    given = [states.reserve(Sequence(make_request([2]), [2]), table, 1, 3) for table in tables]
+    assert given == [3] * 6 + [2, 0, 0, 0]
+    assert sorted(states.pool.block_by_hash.values()) == list(range(20, 30))
 
 
 def test_a_checkpoint_without_a_head_is_refused_in_one_line(tmp_path, tiny_model):

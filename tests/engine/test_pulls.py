@@ -71,6 +71,15 @@ def test_what_every_rank_holds_crosses_the_network_once(tmp_path, monkeypatch, a
     prefill, decode = (make_engine(checkpoint, transfer="tcp", tensor_parallel_size=size) for size in (1, 2))
     sent = []
     before_each_read(monkeypatch, prefill, lambda group, blocks, shards, target: sent.append(len(target)))
+    free, write = prefill._mover.blocks._staging._free, decode._mover.blocks.write
+
+    def once_the_source_has_its_memory_back(*args):
+        """Or two workers that pull from each other would wait for each other's."""
+        eventually(lambda: free.qsize() == slots)
+        write(*args)
+
+    slots = free.qsize()
+    monkeypatch.setattr(decode._mover.blocks, "write", once_the_source_has_its_memory_back)
     Oracle(tmp_path).check_greedy(PROMPT, hand_off(prefill, decode, PROMPT))
     assert decode.stats().prompt_tokens_loaded == 96
     assert sent == [3 * block_bytes(prefill)[0]] * 2

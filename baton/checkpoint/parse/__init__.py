@@ -28,7 +28,6 @@ _USUAL_IN_OWN_CODE: dict[str, list[object]] = {
     "topk_method": ["noaux_tc"],
     "moe_layer_freq": [1],
     "qk_norm_type": ["per_layer"],
-    "indexer_rope_interleave": [True],
     "use_routing_bias": [True],
     "shared_intermediate_size": [0],
 }
@@ -47,6 +46,10 @@ def parse_model_config(raw: Fields, model_impl: str = "auto") -> ModelConfig:
     settings = read_settings(family.model_type, tidy_rope(raw))
     _require_usual(settings, _USUAL)
     _require_usual(text, _USUAL_IN_OWN_CODE if family.sigmoid_routing else {})
+    if "index_topk" in settings:
+        _require_usual(
+            text, {"rope_interleave": [True], "indexer_rope_interleave": [family.model_type == "glm_moe_dsa"]}
+        )
     activation = first_key(settings, "hidden_act", "hidden_activation", "activation_function", "mlp_hidden_act")
     require_supported("activation", get(settings, activation, str, "silu"), family.activations)
     usual_dtype = "bfloat16" if mxfp4 else "float32"  # gpt-oss names none

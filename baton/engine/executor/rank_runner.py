@@ -72,7 +72,7 @@ class RankRunner(Runner):
         if self._announces:
             self._parallel.order(range(1, self._split.ranks), Command.FORWARD, shape, self._inputs.copy())
         if self._has_started and self._model.expert_parallel:
-            self._model.expert_parallel.before_step()
+            self._model.expert_parallel.before_step(self._inputs.num_tokens(shape.sequences))
         self._parallel.progress += 1
         if self._split.pipeline == 1:
             return super()._launch(shape)

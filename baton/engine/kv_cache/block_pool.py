@@ -34,6 +34,11 @@ class BlockPool:
     def num_used(self) -> int:
         return self.num_blocks - self.num_free
 
+    @property
+    def num_evictable(self) -> int:
+        """The free blocks that are cached."""
+        return self.num_free - len(self._blank)
+
     def holds(self, hashes: Iterable[bytes]) -> bytes:
         """1 for each that is cached, and 0 for each that is not."""
         return bytes(map(self.block_by_hash.__contains__, hashes))

@@ -163,8 +163,9 @@ class StateManager(GroupManager):
         return min(end, self._next_checkpoint(sequence, start))
 
     def reserve(self, sequence: Sequence, table: BlockTable, end: int, drafts: int) -> int:
-        # Half of the free states stay for checkpoints and new requests.
-        drafts = min(super().reserve(sequence, table, end, drafts), (self.pool.num_free + 1) // 2)
+        # Drafts may evict old checkpoints, but leave them a quarter of the pool.
+        spare = self.pool.num_free - min(self.pool.num_evictable, self.pool.num_blocks // 4)
+        drafts = min(super().reserve(sequence, table, end, drafts), spare)
         table.ids.extend(self.pool.allocate(drafts))
         return drafts
 

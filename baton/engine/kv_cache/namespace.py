@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
+from importlib.metadata import version
 from pathlib import Path
 
 from baton.checkpoint.files import Checkpoint
@@ -26,7 +27,15 @@ _HEAD_KEYS = ("eagle_config", "eagle_aux_hidden_state_layer_ids")
 
 
 def kv_namespace(checkpoint: Checkpoint, config: EngineConfig, head: Checkpoint | None = None) -> str:
-    """`head` is an EAGLE head, whose KV is part of each block."""
+    """`head` is an EAGLE or MTP head, whose KV is part of each block."""
+    name = _digest(checkpoint, config, head)
+    if checkpoint.config.family is FAMILIES.get(checkpoint.config.architecture):
+        return name
+    # Another release of Transformers may lay a key out otherwise.
+    return hashlib.sha256(f"{name} {version('transformers').split('.')[:2]}".encode()).hexdigest()[:32]
+
+
+def _digest(checkpoint: Checkpoint, config: EngineConfig, head: Checkpoint | None = None) -> str:
     # Spelled out, so that a new field of the config cannot rename the blocks that users have stored.
     model, first = checkpoint.config, next(iter(checkpoint.config.attention.values()))
     identity = {
@@ -74,7 +83,7 @@ def kv_namespace(checkpoint: Checkpoint, config: EngineConfig, head: Checkpoint 
 
 def weights_identity(checkpoint: Checkpoint, config: EngineConfig) -> str:
     """The same for engines that are the same model, whatever type they compute in and whatever drafts for them."""
-    return kv_namespace(checkpoint, replace(config, dtype="float32"))
+    return _digest(checkpoint, replace(config, dtype="float32"))
 
 
 def _rope(rope: RopeConfig) -> list[object]:
@@ -100,8 +109,8 @@ def _sha256(path: Path) -> str:
 
 
 @cache
-def _hash_file(path: Path, version: str) -> str:
-    memo = cache_folder("digests") / hashlib.sha256(version.encode()).hexdigest()
+def _hash_file(path: Path, state: str) -> str:
+    memo = cache_folder("digests") / hashlib.sha256(state.encode()).hexdigest()
     with suppress(OSError, ValueError):
         if _SHA256.fullmatch(digest := memo.read_text()):
             return digest

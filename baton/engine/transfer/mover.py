@@ -150,7 +150,9 @@ class Mover:
             sharding.held(replace(split, rank=rank)) for rank in sharding.holders(wanted, split, self._split.tp_rank)
         ]
         for piece in self._pieces(len(ours), max(map(sharding.bytes_of, [wanted, *held]))):
-            self._gather(message.source, message.group, theirs[piece], wanted, partial(write, ours[piece]))
+            self._gather(
+                message.source, message.group, theirs[piece], wanted, partial(write, ours[piece]), len(replicas) > 1
+            )
 
     def _write(self, rank: int, message: Write, content: Bytes) -> None:
         if rank == self._split.rank:
@@ -159,9 +161,18 @@ class Mover:
             self._call(rank, message, content)
 
     def _gather(
-        self, source: Source, group: int, blocks: list[int], wanted: Shards, take: Callable[[Bytes], object]
+        self,
+        source: Source,
+        group: int,
+        blocks: list[int],
+        wanted: Shards,
+        take: Callable[[Bytes], object],
+        may_wait: bool = False,
     ) -> None:
-        """Reads from whichever ranks hold the `wanted` shards, and gives their bytes to `take`."""
+        """Reads from whichever ranks hold the `wanted` shards, and gives their bytes to `take`.
+
+        If that `may_wait` for another rank, the holder's memory is given back first: its worker may be pulling too.
+        """
         sharding, count = self._shardings[group], len(blocks)
         with self._staging.slot() as (_, slot):
             joined, spare = slot[: self._piece_bytes], slot[self._piece_bytes :]
@@ -169,7 +180,7 @@ class Mover:
                 with self._read(
                     source, rank, group, blocks, shards, spare[: count * sharding.bytes_of(shards)]
                 ) as read:
-                    if shards == wanted:
+                    if shards == wanted and not may_wait:
                         take(read)
                         return
                     views = sharding.views(joined, wanted, count), sharding.views(read, shards, count)
