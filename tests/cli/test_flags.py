@@ -43,7 +43,7 @@ NO_EFFECT = """
     --mamba-cache-philox-rounds 5 --mamba-ssu-algorithm horizontal --media-io-kwargs '{"video": {"fps": 1}}'
     --mm-encoder-attn-backend TORCH_SDPA --uvicorn-log-level warning --enable-prompt-tokens-details"""
 REFUSED = """
-    --kv-cache-dtype fp8 --quantization awq --enable-expert-parallel --allowed-local-media-path / --enable-sleep-mode
+    --kv-cache-dtype fp8 --quantization awq --expert-placement-strategy round_robin --allowed-local-media-path / --enable-sleep-mode
     --data-parallel-hybrid-lb --decode-context-parallel-size 8 --reasoning-parser-plugin a.py --cpu-offload-gb 50
     --reasoning-config '{"reasoning_end_str": ""}' --tool-call-parser-plugin b.py"""
 
@@ -165,7 +165,7 @@ def test_data_parallel_workers_may_have_prefill_workers_beside_them():
 
 def test_all_problems_come_at_once_and_none_guesses_at_a_name():
     line = "serve --max-model-length 9 --enable-lora --dtype int3 --port 70000 --max-num-seqs 0 --threads 0 -dp 2"
-    line += " --decode 3 --tool-call-parser pythonic --worker-id w --hf-overrides [] --root-path"
+    line += " --decode 3 --tool-call-parser xlam --worker-id w --hf-overrides [] --root-path"
     found = problems(line, BATON_SEED="x")
     assert [problem.split()[0] for problem in found] == [
         *("--max-model-length", "--worker-id", "--data-parallel-size", "BATON_SEED:", "--enable-lora", "--dtype"),

@@ -41,8 +41,7 @@ def test_deepseek_v3s_pool_holds_576_values_a_token_and_layer_on_every_rank(ops)
     [group] = model.rank_groups(Split(8, rank=3))
     assert group.block_bytes("bfloat16") == 2 * 576 * 61 * BLOCK_SIZE
     pool = ops.make_pool(group.spec, 61, 3, torch.bfloat16)
-    held = [each for value in vars(pool).values() for each in (value if isinstance(value, list) else [value])]
-    assert sum(getattr(each, "nbytes", 0) for each in held) == 3 * group.block_bytes("bfloat16")
+    assert sum(part.nbytes for part in pool.parts) == 3 * group.block_bytes("bfloat16")
 
 
 def test_only_layers_with_an_indexer_keep_its_keys_and_every_stage_starts_with_one():
@@ -80,6 +79,8 @@ def test_a_rank_is_planned_with_its_redundant_experts():
         (GLM_5_2 | {"indexer_types": ["shared"] * 78}, "indexer type 'shared' is not supported"),
         (GLM_5_2 | {"indexer_types": ["full"]}, "indexer type None is not supported"),
         (GLM_5_2 | {"indexer_rope_interleave": False}, "indexer_rope_interleave of False is not supported"),
+        (GLM_5_2 | {"rope_interleave": False}, "rope_interleave of False is not supported"),
+        (DEEPSEEK_V32 | {"indexer_rope_interleave": True}, "indexer_rope_interleave of True is not supported"),
         (GPT_OSS_120B | {"intermediate_size": 100}, "multiples of 32"),
         (NEMOTRON_3_NANO | {"n_groups": 7}, "n_groups must divide mamba_num_heads"),
         (NEMOTRON_3_NANO | {"mlp_hidden_act": "silu"}, "'silu' is not supported"),
