@@ -23,8 +23,8 @@ def test_the_arithmetic_of_a_dense_model_and_of_experts():
     dense, table = Arithmetic(LLAMA, "bfloat16", "bfloat16"), 128256 * 4096
     assert dense.bytes_read(STREAM) == pytest.approx(2 * (8.03e9 - table) + 100 * 2**17, rel=1e-3)
     assert dense.flops(STREAM) == pytest.approx(2 * (8.03e9 - table) + 100 * 4 * 32 * 4096, rel=1e-3)
-    experts = ExpertsConfig(count=8, active=2, intermediate_size=14336 // 2, normalize=True, layers=tuple(range(32)))
-    sparse = Arithmetic(model := replace(LLAMA, experts=experts), "bfloat16", "bfloat16")
+    experts = ExpertsConfig(8, 2, 4096, 14336 // 2, "silu", normalize=True, sigmoid_routing=None, layers=(*range(32),))
+    sparse = Arithmetic(model := replace(LLAMA, experts=experts, mlp_sizes=(0,) * 32), "bfloat16", "bfloat16")
     assert (sparse.bytes_read(STREAM), sparse.flops(PROMPT)) == pytest.approx(
         (dense.bytes_read(STREAM), dense.flops(PROMPT)), rel=1e-3
     )
