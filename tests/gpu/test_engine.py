@@ -5,16 +5,19 @@ import sys
 import pytest
 import torch
 
+from baton.checkpoint.files import open_checkpoint
 from baton.core.parallel import Split
 from baton.engine.inputs import Inputs
-from baton.kernels import cuda
+from baton.kernels import backends, cuda
 from baton.kernels.backends import create_gpu_ops
+from baton.kernels.cuda.latent.indexer import TritonIndexer
 from baton.kernels.reference import ReferenceOps
 from baton.kernels.self_check import Share
 from baton.stores import open_store
 from baton.stores.interface import NO_STORE
 from tests.support.engines import hand_off, make_engine, make_request, run
-from tests.support.tiny import random_tokens
+from tests.support.oracle import Oracle
+from tests.support.tiny import random_tokens, save_tiny_model
 
 # Three rows are padded to four, and then the batch shrinks through every graph. Two cross a block's edge.
 PROMPTS = [random_tokens(length, seed=length) for length in (14, 30, 3)]
@@ -104,3 +107,27 @@ def test_without_triton_every_operation_falls_back(gpu, checkpoint, monkeypatch)
     monkeypatch.setitem(sys.modules, "baton.kernels.cuda", None)
     _, failed = create_gpu_ops(gpu, torch.float16, [Share(checkpoint.config, Split(), checkpoint.vocab_size)])
     assert failed == ["linear", "norm", "gated_linear", "attention", "sample"]
+
+
+@pytest.mark.full
+def test_a_wrong_selection_is_noticed_and_the_reference_takes_over_the_attention_too(gpu, tmp_path, monkeypatch):
+    def select_the_worst(self, q, k, weights, *rest, select=TritonIndexer.__call__):
+        return select(self, q, k, -weights, *rest)
+
+    monkeypatch.setattr(TritonIndexer, "__call__", select_the_worst)
+    folder, prompt = save_tiny_model(tmp_path, "DeepseekV32ForCausalLM", num_hidden_layers=1), PROMPTS[0]
+    engine = make_engine(open_checkpoint(str(folder), weights=True), on=gpu, max_num_seqs=1, max_num_batched_tokens=16)
+    assert engine.failed_kernels == ["latent_attention"]
+    Oracle(folder).check_greedy(prompt, *run(engine, make_request(prompt, max_tokens=2)))
+
+
+@pytest.mark.full
+def test_if_torchs_grouped_product_fails_our_kernel_serves_and_nothing_counts_as_failed(
+    gpu, tmp_path, monkeypatch, caplog
+):
+    model = open_checkpoint(str(save_tiny_model(tmp_path, "MixtralForCausalLM")), weights=False).config
+    monkeypatch.setattr(backends, "kernels_of", lambda _: [])
+    monkeypatch.setattr(torch.nn.functional, "grouped_mm", lambda x, stack, offs: x @ stack[0])
+    ops, failed = create_gpu_ops(gpu, torch.bfloat16, [Share(model, Split(), model.vocab_size)])
+    is_tried = gpu.info.capability[0] in (9, 10)
+    assert (failed, ops._grouped, "grouped products failed their check" in caplog.text) == ([], not is_tried, is_tried)

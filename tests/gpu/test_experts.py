@@ -92,7 +92,7 @@ def test_experts_with_fp8_activations(gpu, group):
     ("storage", "activation", "tokens"),
     [
         (BF16, CLAMPED, 4),
-        (BF16, CLAMPED, 65),
+        pytest.param(BF16, CLAMPED, 65, marks=full),
         pytest.param(BF16, "relu2", 65, marks=full),
         pytest.param(48, "silu", 65, marks=full),
     ],

@@ -4,8 +4,10 @@ import json
 
 import pytest
 
+from baton.checkpoint.parse import parse_model_config
+from baton.kernels.self_check import kernels_of
 from baton_bench.gpu_check.bench import Bench, Sizes
-from baton_bench.gpu_check.models import LLAMA_8B, QWEN_35B_A3B
+from baton_bench.gpu_check.models import LLAMA_8B, OTHER_FAMILIES, QWEN_35B_A3B
 from baton_bench.gpu_check.run import SECTIONS
 
 pytestmark = [pytest.mark.full, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
@@ -30,3 +32,8 @@ def test_a_section_passes_and_reports_every_figure(gpu, tmp_path, name):
     assert len(findings) == FINDINGS[name]
     assert all(figure >= 0 for finding in findings for figure in json.loads(json.dumps(finding.figures)).values())
     assert (tmp_path / "profile.json").exists() == (name == "bf16")
+
+
+def test_the_other_families_cover_the_other_kernels():
+    names = {name for config in OTHER_FAMILIES.values() for name in kernels_of(parse_model_config(config))}
+    assert names >= {"latent_attention", "mamba2", "short_conv", "relu2_linear"}

@@ -51,7 +51,7 @@ def test_add_norm_and_activations(gpu, dtype, width):
             ours.gated_linear(weight, None, activation)(x), reference.gated_linear(weight, None, activation)(x)
         )
     for rows in (x, x.repeat(6, 1)):
-        assert_close(ours.relu2_linear(weight / 2)(rows), reference.relu2_linear(weight / 2)(rows))
+        assert_close(*(each.relu2_linear(weight[:70] / 2)(rows) for each in (ours, reference)))
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -92,17 +92,17 @@ def check(gpu, dtype, spec, heads, steps, **options):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "spec", "heads", "first"),
+    ("dtype", "spec", "heads", "first", "lengths"),
     [
-        (torch.bfloat16, SMALL, 6, 1),
-        pytest.param(torch.float32, SMALL, 20, 0, marks=full),
-        pytest.param(torch.float16, LatentSpec(512, 64), 8, 0, marks=full),
-        pytest.param(torch.float16, LatentSpec(32, 16), 128, 0, marks=full),
+        (torch.bfloat16, SMALL, 6, 1, [17]),
+        pytest.param(torch.float32, SMALL, 20, 0, [2, 17, 35], marks=full),
+        pytest.param(torch.float16, LatentSpec(512, 64), 8, 1, [2, 17, 70], marks=full),
+        pytest.param(torch.float16, LatentSpec(32, 16), 128, 0, [2, 17], marks=full),
     ],
     ids=str,
 )
-def test_ragged_batches_in_shuffled_dirty_blocks(gpu, dtype, spec, heads, first):
-    check(gpu, dtype, spec, heads, attention_steps([2, 17, 35]), first=first)
+def test_ragged_batches_in_shuffled_dirty_blocks(gpu, dtype, spec, heads, first, lengths):
+    check(gpu, dtype, spec, heads, attention_steps(lengths), first=first)
 
 
 @full
@@ -120,7 +120,7 @@ def test_long_contexts_in_a_small_batch_have_their_keys_split(gpu, top_k):
 @pytest.mark.parametrize(
     ("dtype", "index_heads", "top_k", "first", "length"),
     [
-        (torch.bfloat16, 2, 5, 1, 14),
+        (torch.bfloat16, 2, 4, 1, 10),
         pytest.param(torch.float16, 1, 12, 0, 140, marks=full),
         pytest.param(torch.float16, 64, 16, 1, 80, marks=full),
         pytest.param(torch.float32, 24, 1, 0, 40, marks=full),
@@ -134,7 +134,22 @@ def test_the_indexer_chooses_what_the_reference_does(gpu, monkeypatch, dtype, in
     check(gpu, dtype, spec, 3, steps, top_k=top_k, index_heads=index_heads, first=first)
 
 
-@pytest.mark.parametrize("top_k", [3, pytest.param(0, marks=full)])
+@full
+def test_blocks_past_2_to_the_31_elements(gpu):
+    """It takes 9 GiB of a GPU. On the host, pages that are never written cost nothing."""
+    ours, reference, _ = build(gpu, torch.float16, LatentSpec(20, 8, 24), 3, 1, 9, top_k=4)
+    far, inputs, results = 2**31 // (BLOCK_SIZE * 24) + 1, ours.inputs(9), []
+    latents, keys = (part.new_empty(1, far + 1, *part.shape[2:]).expand(2, -1, -1, -1) for part in ours.stored()[1:])
+    for pool in ours.pools:
+        pool.parts = [latents, keys]
+    for layers, block in [(ours, far), (reference, 0)]:
+        batch = make_batch(torch.tensor([[block]]), [(0, 9)], gpu.torch_device)
+        results.append(layers(inputs, replace(batch, tables=batch.tables * 2)))
+    torch.testing.assert_close(*results, atol=5e-3, rtol=5e-3)
+
+
+@full
+@pytest.mark.parametrize("top_k", [3, 0])
 def test_a_graph_follows_its_inputs_and_padding_spoils_nothing(gpu, top_k):
     ours, reference, batch_of = build(gpu, torch.float16, replace(SMALL, index_dim=12), 3, 1, 9, top_k=top_k)
 

@@ -1,9 +1,12 @@
 import pytest
 import torch
 
+from baton.checkpoint.files import open_checkpoint
 from tests.support.engines import make_engine, make_request, run
 from tests.support.heads import save_random_head
-from tests.support.tiny import random_tokens
+from tests.support.mtp import PaperMtp
+from tests.support.oracle import Oracle
+from tests.support.tiny import random_tokens, save_tiny_model
 
 # The interpreter is slow, so there it is one proposer: the one with most code on the device.
 METHODS = ["ngram", "draft_model", "eagle", "eagle3", "medusa"] if torch.cuda.is_available() else ["eagle3"]
@@ -19,3 +22,38 @@ def test_drafts_change_no_token(gpu, checkpoint, oracle, tmp_path, method):
     [answer] = run(engine, make_request(prompt, max_tokens=4))
     oracle.check_greedy(prompt, answer)
     assert engine.stats().draft_tokens or method == "ngram"
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("architecture", ["Qwen3_5ForCausalLM", "NemotronHForCausalLM", "Lfm2ForCausalLM"])
+def test_a_state_is_rolled_back_in_graphs(gpu, tmp_path, monkeypatch, architecture):
+    """Of each step's three drafts, the first is right and the second is wrong."""
+    folder, prompt = save_tiny_model(tmp_path, architecture), random_tokens(6, seed=1)
+    oracle, tokens = Oracle(folder), list(prompt)
+    for _ in range(9):
+        tokens.append(int(oracle.logits(tokens, [0]).argmax()))
+
+    def propose(chunks, lengths):
+        drafts = [[tokens[chunk.end], tokens[chunk.end + 1] ^ 1, 2] for chunk in chunks]
+        return [each[:length] for each, length in zip(drafts, lengths, strict=True)]
+
+    config = {"method": "ngram", "num_speculative_tokens": 3, "adaptive": False}
+    checkpoint = open_checkpoint(str(folder), weights=True)
+    engine = make_engine(checkpoint, on=gpu, speculative_config=config, max_num_seqs=1, max_num_batched_tokens=8)
+    monkeypatch.setattr(engine._speculator.proposer, "propose", propose)
+    assert engine.failed_kernels == []
+    assert engine._executor.runner._graphs.padding(4, 1)
+    assert run(engine, make_request(prompt, max_tokens=7)) == [tokens[6:13]]
+    assert 0 < engine.stats().accepted_draft_tokens < engine.stats().draft_tokens
+
+
+@pytest.mark.full
+def test_an_mtp_head_with_an_indexer_changes_no_token(gpu, tmp_path):
+    paper, prompt = PaperMtp(tmp_path, "GlmMoeDsaForCausalLM"), random_tokens(15, seed=1)
+    config = {"method": "mtp", "num_speculative_tokens": 2, "adaptive": False}
+    checkpoint = open_checkpoint(str(paper.folder), weights=True)
+    engine = make_engine(checkpoint, on=gpu, speculative_config=config, max_num_seqs=1, max_num_batched_tokens=16)
+    assert engine.failed_kernels == []
+    [answer] = run(engine, make_request(prompt, max_tokens=4))
+    Oracle(paper.folder).check_greedy(prompt, answer)
+    assert engine.stats().draft_tokens

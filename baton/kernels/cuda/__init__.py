@@ -5,7 +5,6 @@ Every offset is 64-bit, because a real pool passes 2**31 elements. A number that
 """
 
 from collections.abc import Collection, Iterable
-from functools import cache
 
 import torch
 from torch import Tensor
@@ -16,7 +15,7 @@ from baton.kernels.cuda.elementwise import add_norm, head_norm
 from baton.kernels.cuda.experts import TritonExperts
 from baton.kernels.cuda.experts.routing import SigmoidRouter, top_k
 from baton.kernels.cuda.latent.attention import TritonLatentAttention
-from baton.kernels.cuda.latent.indexer import TritonIndexer
+from baton.kernels.cuda.latent.indexer import Scratch, TritonIndexer
 from baton.kernels.cuda.linear import TritonLinear, place
 from baton.kernels.cuda.paged_kv import TritonAttention
 from baton.kernels.cuda.recurrent import TritonDeltaNet, TritonMamba2, TritonShortConv
@@ -53,8 +52,7 @@ class TritonOps(ReferenceOps):
         """
         super().__init__(gpu.torch_device, dtype, None if "attention" in without else TritonAttention(gpu))
         self._gpu, self._without, self._w8a8, self._grouped = gpu, without, w8a8, grouped
-        self._latent_plans = Plans()
-        self._scratch = cache(lambda size: torch.empty(size, dtype=torch.int32, device=gpu.torch_device))
+        self._latent_plans, self._scratch = Plans(), Scratch(gpu.torch_device)
 
     def linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
         return super().linear(weight, bias) if "linear" in self._without else self._linear(weight, bias, None)

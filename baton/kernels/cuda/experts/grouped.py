@@ -67,7 +67,7 @@ def _product(x: Tensor, stack: Matrix, ends: Tensor, gpu_info: GpuInfo) -> Tenso
         return functional.grouped_mm(x, stack.mT, offs=ends)
     narrow, by_row = quantize(x, x.shape[1], gpu_info), functional.ScalingType.RowWise
     x_scales, scales = narrow.scales[:, 0], stack.scales[:, :, 0]
-    return functional.scaled_grouped_mm(
+    return functional.scaled_grouped_mm(  # type: ignore[attr-defined, no-any-return]
         narrow.values, stack.values.mT, x_scales, by_row, scales, by_row, offs=ends, use_fast_accum=True
     )
 

@@ -4,7 +4,7 @@ The scores of a whole step could take 32 GiB, so it goes a slice of tokens at a 
 buffer's size follows the longest context. The work follows each token's own.
 """
 
-from collections.abc import Callable
+import threading
 
 import torch
 import triton
@@ -24,8 +24,18 @@ from baton.kernels.latent import IndexerWeights
 MOST_SCORES, _MOST_ROWS = 2**27, 1024
 _LEAST_KEYS, _SPAN = tl.constexpr(512), tl.constexpr(128)
 
-Scratch = Callable[[int], Tensor]
-"""Gives int32 memory of that size, which all the layers share."""
+
+class Scratch:
+    """Memory that all the layers share. They are built in several threads."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._lock, self._by_size = device, threading.Lock(), dict[int, Tensor]()
+
+    def int32(self, size: int) -> Tensor:
+        with self._lock:
+            if size not in self._by_size:
+                self._by_size[size] = torch.empty(size, dtype=torch.int32, device=self._device)
+            return self._by_size[size]
 
 
 class TritonIndexer:
@@ -36,7 +46,7 @@ class TritonIndexer:
         self._rotary, self._heads, self._first, self._gpu_info = weights.rotary, weights.heads, weights.first, gpu.info
         self._top_k, longest = weights.top_k, 16 * triton.cdiv(len(weights.rotary), 16)
         rows, room = max(1, min(_MOST_ROWS, MOST_SCORES // longest)), candidate_room(self._top_k)
-        scores, candidates = scratch(rows * (longest + 2 * room)).tensor_split([rows * longest])
+        scores, candidates = scratch.int32(rows * (longest + 2 * room)).tensor_split([rows * longest])
         self._scores, self._candidates = scores.view(rows, longest), candidates.view(torch.int64).view(rows, room)
 
     def __call__(self, q: Tensor, k: Tensor, weights: Tensor, cache: LayerCache, batch: Batch) -> Positions:

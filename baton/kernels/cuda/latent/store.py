@@ -68,7 +68,7 @@ def _sizes(x: Tensor, rotary: Tensor, pool: Tensor) -> dict[str, float]:
 
 @triton.jit
 def _rope(angles: tl.tensor, dims: tl.tensor, HALF: tl.constexpr) -> tl.tuple:
-    """For each element: how far off its partner is, its own factor and its partner's. `dims` count from rope's start."""
+    """For each element: how far off its partner is, its own factor and its partner's. Rope starts at `dims` 0."""
     is_low, is_high = (dims >= 0) & (dims < HALF), (dims >= HALF) & (dims < 2 * HALF)
     at, turns = angles + tl.where(is_high, dims - HALF, dims), is_low | is_high
     side = is_high.to(tl.int32) - is_low.to(tl.int32)

@@ -23,7 +23,11 @@ Answer = list[tuple[int, float]]
 
 
 def check_kernels(bench: Bench, kind: str, storage: Config) -> Iterator[Finding]:
-    model = parse_model_config(getattr(bench.sizes, kind) | storage)
+    return check_kernels_of(bench, getattr(bench.sizes, kind) | storage)
+
+
+def check_kernels_of(bench: Bench, config: Config) -> Iterator[Finding]:
+    model = parse_model_config(config)
     _, failed = create_gpu_ops(bench.gpu, bench.dtype, [Share(model, Split(), model.vocab_size)])
     yield Finding(f"{', '.join(failed)} FAILED" if failed else f"{', '.join(kernels_of(model))} pass", {}, not failed)
 

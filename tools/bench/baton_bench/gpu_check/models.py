@@ -34,5 +34,13 @@ QWEN_35B_A3B: Config = {
     "shared_expert_intermediate_size": 512,
     "max_position_embeddings": 32768,
 }
+# Only their kernels are checked. What is left out is the family's default in Transformers.
+OTHER_FAMILIES: dict[str, Config] = {
+    "latent": {"model_type": "deepseek_v3", "num_attention_heads": 16, "num_key_value_heads": 16},  # of one rank in 8
+    "indexer": {"model_type": "glm_moe_dsa"},
+    "mxfp4": {"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}},
+    "mamba2": {"model_type": "nemotron_h", "hybrid_override_pattern": "ME*-", "n_routed_experts": 128},
+    "conv": {"model_type": "lfm2", "num_hidden_layers": 2, "full_attn_idxs": [1]},
+}
 FP8_BY_ROW: Config = {"quantization_config": {"quant_method": "fp8"}}
 FP8_BY_BLOCK: Config = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}

@@ -17,9 +17,9 @@ from baton.core.errors import BatonError, first_line
 from baton.core.host.machine import usable_cores
 from baton.kernels.device import Gpu
 from baton_bench.gpu_check.bench import Bench, Finding, Sizes
-from baton_bench.gpu_check.checks import check_kernels, check_layers
+from baton_bench.gpu_check.checks import check_kernels, check_kernels_of, check_layers
 from baton_bench.gpu_check.handoff import check_handoff
-from baton_bench.gpu_check.models import FP8_BY_BLOCK, FP8_BY_ROW
+from baton_bench.gpu_check.models import FP8_BY_BLOCK, FP8_BY_ROW, OTHER_FAMILIES
 from baton_bench.gpu_check.speed import time_dense, time_model, time_sampling, time_speculation
 
 log = logging.getLogger(__name__)
@@ -41,6 +41,7 @@ CHECKS: dict[str, Section] = {
     "kernels-fp8": partial(check_kernels, kind="dense", storage=FP8_BY_ROW),
     "kernels-experts": partial(check_kernels, kind="sparse", storage={}),
     "kernels-experts-fp8": partial(check_kernels, kind="sparse", storage=FP8_BY_BLOCK),
+    **{f"kernels-{name}": partial(check_kernels_of, config=config) for name, config in OTHER_FAMILIES.items()},
     "layers": check_layers,
 }
 SECTIONS: dict[str, Section] = CHECKS | {
