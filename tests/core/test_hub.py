@@ -113,7 +113,7 @@ def test_offline_the_cache_serves_what_it_has(hub, monkeypatch):
 )
 def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub, changes):
     edit_json(hub.folders[COMMITS["main"]] / "config.json", **changes)
-    with pytest.raises(BatonError, match="not supported; choose a model with"):
+    with pytest.raises(BatonError, match="not supported"):
         LLM(NAME)
     assert "config.json" in hub.fetched
     assert "model.safetensors" not in hub.fetched

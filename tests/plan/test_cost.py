@@ -4,7 +4,7 @@ from dataclasses import astuple, replace
 import pytest
 
 from baton import BatonError
-from baton.checkpoint.model_config import ExpertsConfig
+from baton.checkpoint.experts_config import ExpertsConfig
 from baton.core.step_cost import Shape, StepCost
 from baton_bench.latency.arithmetic import Arithmetic
 from baton_bench.latency.fit import fit_cost, worst_error
