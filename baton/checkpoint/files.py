@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 import xxhash
 
+from baton.checkpoint.at_load import with_quantization
 from baton.checkpoint.fields import Fields, get
 from baton.checkpoint.model_config import ModelConfig
 from baton.checkpoint.overrides import apply_overrides
@@ -55,6 +56,7 @@ class Checkpoint:
     download_dir: str | None = None
     """For a draft model too."""
     model_impl: Literal["auto", "vllm", "transformers"] = "auto"
+    quantization: str | None = None
 
     @property
     def choice(self) -> ModelChoice:
@@ -66,6 +68,7 @@ class Checkpoint:
             hf_overrides=self.overrides or None,
             download_dir=self.download_dir,
             model_impl=self.model_impl,
+            quantization=self.quantization,
         )
 
     @property
@@ -169,8 +172,10 @@ def open_checkpoint(
     on_hub = (local := _local_folder("model", model)) is None
     folder = local or download(model, [*_TEXT_FILES, _WEIGHT_INDEX, _MODELOPT_CONFIG, _ADAPTER_CONFIG], choice.revision)
     parse = parse or partial(parse_model_config, model_impl=choice.model_impl)
-    config = parse(apply_overrides(_read_config(folder), overrides))
-    checkpoint = Checkpoint(folder, config, find_tokenizer(choice), overrides, choice.download_dir, choice.model_impl)
+    config = with_quantization(parse(apply_overrides(_read_config(folder), overrides)), choice.quantization)
+    checkpoint = Checkpoint(
+        folder, config, find_tokenizer(choice), overrides, choice.download_dir, choice.model_impl, choice.quantization
+    )
     if checkpoint.raw_config.get("transformers_weights") not in (None, _WEIGHTS, _WEIGHT_INDEX):
         raise BatonError(f"config.json: transformers_weights is not supported; name the weights {_WEIGHTS}.")
     if (folder / _ADAPTER_CONFIG).exists() and (on_hub or any(folder.glob("adapter_model.*"))):

@@ -104,6 +104,12 @@ class ModelConfig:
         return self.family.model_type == "gpt2"
 
     @property
+    def has_own_head(self) -> bool:
+        """If a tied head is quantized at load, the embedding stays as it is."""
+        at_load = self.formats if self.formats and self.formats.packing == "at load" else None
+        return not self.tied_embeddings or bool(at_load and at_load.scheme_of("lm_head"))
+
+    @property
     def is_recurrent(self) -> bool:
         return any(isinstance(layer, RecurrentSpec) for layer in self.layers)
 
@@ -174,7 +180,7 @@ class ModelConfig:
     @property
     def looked_up_parameters(self) -> int:
         """In tables of which a token reads one row. Tied embeddings are also the head, so they do not count."""
-        rows = (0 if self.tied_embeddings else self.vocab_size) + self.has_learned_positions * self.max_len
+        rows = self.has_own_head * self.vocab_size + self.has_learned_positions * self.max_len
         per_layer = self.size("vocab_size_per_layer_input") * self.size("hidden_size_per_layer_input")
         return rows * self.hidden_size + per_layer * self.num_layers
 
@@ -219,7 +225,7 @@ class ModelConfig:
     def _quantized(self) -> dict[str, tuple[int, float]]:
         """The parameters of the projections that are, and the bytes of each one."""
         if formats := self.formats:
-            head = {} if self.tied_embeddings else {"lm_head": self.vocab_size * self.hidden_size}
+            head = {"lm_head": self.vocab_size * self.hidden_size} if self.has_own_head else {}
             found = ((name, count, formats.scheme_of(name)) for name, count in (self._projections | head).items())
             return {name: (count, each.bytes_per_weight(self.hidden_size)) for name, count, each in found if each}
         if self.fp8:

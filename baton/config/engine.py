@@ -18,6 +18,10 @@ from baton.core.errors import BatonError
 from baton.core.parallel import Split
 
 MAX_RANKS = 256
+QUANTIZED_AT_LOAD = ("fp8", "int8", "int4")
+# vLLM's names for them. Some also name its kernel.
+_CHECKPOINT_FORMATS = ["auto-round", "awq", "awq_marlin", "compressed-tensors", "gptq", "gptq_marlin", "modelopt"]
+_CHECKPOINT_FORMATS += ["modelopt_fp4", "modelopt_mixed", "moe_wna16", "mxfp4"]
 # The default --max-num-batched-tokens: enough rows for the kernels' peak, in a step that notices an abort soon.
 TOKEN_BUDGET = {"cpu": 256, "cuda": 8192}
 
@@ -55,6 +59,9 @@ class ModelChoice:
     model_impl: Literal["auto", "vllm", "transformers"] = field(default="auto", kw_only=True)
     """Whose code runs the model. With auto it is Baton's own where Baton has the family, and otherwise Transformers'.
     vllm allows only Baton's own."""
+    quantization: str | None = field(default=None, kw_only=True)
+    """fp8, int8 or int4 quantizes a 16-bit checkpoint as it loads. A quantized checkpoint needs no flag, and its format's
+    name, such as awq or modelopt, changes nothing."""
 
     def __post_init__(self) -> None:
         for name in ("model", "revision", "tokenizer", "tokenizer_revision", "download_dir"):
@@ -65,6 +72,11 @@ class ModelChoice:
             raise BatonError("--hf-overrides must be a dict of config.json's fields, with values that JSON can hold.")
         if self.model_impl not in ("auto", "vllm", "transformers"):
             raise BatonError(f"--model-impl must be one of auto, vllm, transformers, not {self.model_impl!r:.40}.")
+        if self.quantization not in (None, "none", *QUANTIZED_AT_LOAD, *_CHECKPOINT_FORMATS):
+            raise BatonError(
+                f"--quantization must be one of {', '.join(QUANTIZED_AT_LOAD)}, or the format of the checkpoint "
+                f"({', '.join(_CHECKPOINT_FORMATS)}), not {self.quantization!r:.40}."
+            )
         names = dict.fromkeys(filter(None, as_tuple(self.served_model_name)))
         object.__setattr__(self, "served_model_name", tuple(names))
 

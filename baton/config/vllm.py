@@ -86,8 +86,6 @@ NO_EFFECT = {
 }
 
 REFUSED = {
-    "Baton reads plain and FP8 checkpoints as they are, and quantizes none; choose one of those and leave it out": """
-        quantization=compressed-tensors|none""",
     "weights stay on their device; spread them with --tensor-parallel-size": "cpu-offload-gb=0",
     "size the pool with --gpu-memory-utilization or --num-gpu-blocks-override": "kv-cache-memory-bytes=",
     "workers pull KV from each other as --kv-transfer says, and --kv names a store; give those instead": """

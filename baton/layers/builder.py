@@ -128,7 +128,8 @@ class LayerBuilder:
 
     def head(self, name: str) -> Linear:
         tokens = self.config.vocab_size
-        own = self.ops.linear(*self.column_parallel({name: self.share(tokens)}))
+        shape, rows = (tokens, self.config.hidden_size), self.split.share(tokens)
+        own = self.ops.linear(self.method.read_head(f"{name}.weight", shape, slice(rows.start, rows.stop)))
         return own if self.split.tensor == 1 else VocabParallelHead(own, tokens, self.ops, self.collectives)
 
     def norm_weight(self, name: str, size: int | None = None) -> Tensor:

@@ -57,7 +57,7 @@ class CausalLM(ABC):
 
     @property
     def is_tied(self) -> bool:
-        return self._names[0] == self._names[1]
+        return self._names[0] == self._names[1] and not self.config.has_own_head
 
     def whole_embedding(self) -> Embedding:
         """For one rank to use alone. If the table is split, this is a second copy."""

@@ -68,7 +68,7 @@ Rule = tuple[re.Pattern[str], Scheme | None]
 class WeightFormats:
     """A stored matrix shows by its tensors which scheme it has. The rules are for when there are no tensors to see."""
 
-    packing: Literal["compressed-tensors", "modelopt", "awq", "gptq", "gptq_v2"]
+    packing: Literal["compressed-tensors", "modelopt", "awq", "gptq", "gptq_v2", "at load"]
     rules: tuple[Rule, ...]
     """The first that matches decides."""
 

@@ -86,7 +86,7 @@ def _digest(checkpoint: Checkpoint, config: EngineConfig, head: Checkpoint | Non
 
 def weights_identity(checkpoint: Checkpoint, config: EngineConfig) -> str:
     """The same for engines that are the same model, whatever type they compute in and whatever drafts for them."""
-    return _digest(checkpoint, replace(config, dtype="float32"))
+    return _digest(checkpoint, replace(config, dtype="float32", kv_cache_dtype="auto"))
 
 
 def _rope(rope: RopeConfig) -> list[object]:

@@ -1,6 +1,7 @@
 """Chooses the linear method for a checkpoint's weight format."""
 
 from baton.checkpoint.model_config import ModelConfig
+from baton.layers.weights.formats.at_load import AtLoadLinearMethod
 from baton.layers.weights.formats.awq import AwqLinearMethod
 from baton.layers.weights.formats.compressed_tensors import CompressedTensorsLinearMethod
 from baton.layers.weights.formats.dummy import DummyLinearMethod
@@ -26,6 +27,8 @@ _BY_PACKING: dict[str, type[PackedLinearMethod]] = {
 def linear_method(weights: Weights, config: ModelConfig) -> LinearMethod:
     if config.mxfp4:
         return Mxfp4LinearMethod(weights)
+    if config.formats and config.formats.packing == "at load":
+        return AtLoadLinearMethod(weights, config.formats)
     unpacked = Fp8LinearMethod(weights, config.fp8) if config.fp8 else LinearMethod(weights)
     if not config.formats:
         return unpacked

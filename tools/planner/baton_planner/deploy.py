@@ -50,6 +50,7 @@ def helm_values(model: ModelChoice, setup: Setup, result: Result, targets: Targe
         values["prefill"] |= {"minReplicas": scaling.min_prefill} if scaling.min_prefill != 1 else {}
     for part in ("workers", "router"):
         own = {flag(name)[2:]: value for name, value in changed.items() if _is_routers(name) == (part == "router")}
+        own |= {"quantization": model.quantization} if model.quantization and part == "workers" else {}
         values |= {part: {"flags": own}} if own else {}
     # The chart always has a store.
     values["kvstore"] = {"replicas": replicas, "memoryGiB": gib}
@@ -69,7 +70,10 @@ def as_yaml(values: dict[str, Any], *, is_local: bool) -> str:
 
 
 def serve_command(model: ModelChoice, setup: Setup, fleet: Fleet, targets: Targets) -> str:
-    settings = {name: getattr(model, name) for name in ("revision", "tokenizer", "tokenizer_revision", "download_dir")}
+    settings = {
+        name: getattr(model, name)
+        for name in ("revision", "tokenizer", "tokenizer_revision", "download_dir", "quantization")
+    }
     settings |= {"hf_overrides": json.dumps(model.hf_overrides) if model.hf_overrides else None}
     settings |= fleet.counts | _changed(setup)
     aims = {"target_ttft": targets.target_ttft, "target_tpot": targets.target_tpot}

@@ -31,7 +31,7 @@ class Fp8LinearMethod(LinearMethod):
             grid, block = self._scales(weights, name, count * shape[0], shape[1])
         else:
             return super().read(name, shape, rows, columns)
-        return _with_scales(values, grid, block, range(first, first + shape[0])[rows], range(shape[1])[columns])
+        return with_scales(values, grid, block, range(first, first + shape[0])[rows], range(shape[1])[columns])
 
     def _scales(self, weights: StoredWeights, name: str, rows: int, columns: int) -> tuple[Tensor, tuple[int, int]]:
         """A grid of scales, and the rows and columns that each covers. Despite its name, `_inv` multiplies too."""
@@ -46,7 +46,7 @@ class Fp8LinearMethod(LinearMethod):
         )
 
 
-def _with_scales(values: Tensor, grid: Tensor, block: tuple[int, int], rows: range, columns: range) -> Fp8Weight:
+def with_scales(values: Tensor, grid: Tensor, block: tuple[int, int], rows: range, columns: range) -> Fp8Weight:
     """`values` are these rows and columns of a matrix in which each block has a scale in `grid`."""
     height, width = block
     in_one_block = columns[0] // width == columns[-1] // width

@@ -23,6 +23,10 @@ class LinearMethod:
             )
         return values
 
+    def read_head(self, name: str, shape: tuple[int, int], rows: slice) -> Weight:
+        """It may be stored as the embedding."""
+        return self.read(name, shape, rows)
+
     def read_stacked(self, name: str, shape: tuple[int, int, int], expert: int, columns: slice = ALL) -> ExpertWeight:
         """One of a stack of [experts, outputs, inputs], which gpt-oss stores with the inputs first."""
         count, outputs, inputs = shape
