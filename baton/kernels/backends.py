@@ -23,7 +23,7 @@ def create_cpu_ops(threads: int, dtype: str = "float32", shared_folder: Path | N
     torch.set_num_threads(min(threads, torch.get_num_threads()))
     if target.SUPPORTED:
         share = sharing.SharedArrays(shared_folder) if shared_folder else sharing.unshared
-        return CpuOps(threads, may_round=dtype == "bfloat16", share=share)
+        return CpuOps(threads, may_round=dtype == "bfloat16", integers=dtype != "float32", share=share)
     log.warning("This processor has no float16 conversion (F16C), so Baton uses its slow reference kernels.")
     return ReferenceOps()
 

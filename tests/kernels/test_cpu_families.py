@@ -75,7 +75,7 @@ def test_every_mxfp4_value_is_widened_exactly_and_takes_four_bits():
     experts = OPS.experts([Expert(up, down)], 1, "relu2")
     result = experts(torch.eye(32, 64).numpy(), *OPS.top_k(torch.zeros(32, 1).numpy(), 1, True))
     assert torch.equal(OPS.to_torch(result), dequantize(down).T)
-    assert sum(stack.numel() for stack in experts.stacks()) == 2 * 32 * 64 * 17 // 32 + 4 * (32 + 64)  # with biases
+    assert sum(stack.numel() for stack in experts.stacks()) == 2 * 32 * 64 * 18 // 32 + 4 * (32 + 64)  # with biases
 
 
 @pytest.mark.parametrize("storage", [torch.float32, 16, "mxfp4"], ids=str)

@@ -13,6 +13,7 @@ from baton.kernels.cpu.sharing import SharedArrays
 from baton.kernels.interface import AttentionOptions, DenseLayer, LayerCache
 from baton.kernels.reference import ReferenceOps
 from baton.kernels.self_check import make_batch
+from tests.support.formats import random_codes
 from tests.support.kernels import attention_steps, check_attention, check_experts, random_weight
 
 # On a processor without dot instructions, these are the widening kernels once more.
@@ -62,13 +63,17 @@ def test_experts():
 
 
 def make_layer(ops, storage, rotary, *, head_norm=False, inner=96):
-    qkv = ops.linear(random_weight(256, 64, storage), torch.randn(256))
+    def weight(rows, columns):
+        is_codes = storage in ("int8", "int4")
+        return random_codes(storage, rows, columns, 32) if is_codes else random_weight(rows, columns, storage)
+
+    qkv = ops.linear(weight(256, 64), torch.randn(256))
     norms = ops.add_norm(torch.randn(64), 1e-5), ops.add_norm(torch.randn(64), 1e-5)
     heads, out = (
         ops.head_norm(torch.randn(6, 32), 1e-5) if head_norm else None,
-        ops.linear(random_weight(64, 128, storage)),
+        ops.linear(weight(64, 128)),
     )
-    mlp = ops.gated_linear(random_weight(2 * inner, 64, storage)), ops.linear(random_weight(64, inner, storage))
+    mlp = ops.gated_linear(weight(2 * inner, 64)), ops.linear(weight(64, inner))
     return DenseLayer(norms[0], qkv, heads, rotary, AttentionOptions(4, 32**-0.5, 40), out, norms[1], *mlp)
 
 
@@ -122,6 +127,7 @@ def check_fused(ops, stack, dtype, monkeypatch):
         (1, True, torch.bfloat16, True),
         (7, True, torch.bfloat16, False),
         (2, False, torch.float32, True),
+        (3, False, "int4", True),
         pytest.param(2, True, 16, False, marks=pytest.mark.full),
     ],
     ids=str,
@@ -153,6 +159,14 @@ def test_only_layers_that_differ_in_weights_alone_share_a_call(monkeypatch):
     ]
     stack += [changed(rotary=make_rotary(ops)), make(), make(head_norm=True)]
     assert check_fused(ops, stack, torch.float32, monkeypatch) == [2] + [1] * 8  # a padded matrix is never fused
+
+
+def test_quantized_layers_share_a_call_only_with_those_of_their_layout(monkeypatch):
+    ops = CpuOps(2, integers=True)
+    rotary = make_rotary(ops)
+    stack = [make_layer(ops, kind, rotary) for kind in ("int4", "int4", "int8", "int8")]
+    stack[-1] = stack[-1]._replace(out=ops.linear(random_weight(64, 128, torch.float32)))
+    assert check_fused(ops, stack, torch.float32, monkeypatch) == [2, 1]
 
 
 def test_equal_weights_share_one_file_and_unequal_ones_do_not(tmp_path):

@@ -5,6 +5,7 @@ import shutil
 from array import array
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from threading import Barrier
 
@@ -14,14 +15,16 @@ from safetensors.torch import load_file, save_file
 from torch.nn import functional
 
 from baton.checkpoint.files import open_checkpoint
+from baton.config.engine import ModelChoice
 from baton.core.parallel import Split
 from baton.engine.inputs import StepLimits
 from baton.engine.kv_cache.tensors import KVCache
 from baton.engine.runner import Runner
 from baton.engine.sequence import BlockTable, Chunk, Sequence
+from baton.kernels.cpu import CpuOps
 from baton.kernels.device import Device
 from baton.kernels.reference import ReferenceOps
-from baton.kernels.weight import FP8
+from baton.kernels.weight import FP8, QuantizedWeight
 from baton.layers.parallel import ALONE, Collectives
 from baton.models.loader import load_model
 from tests.support.engines import make_request
@@ -30,12 +33,24 @@ from tests.support.logits import TOKENS
 from tests.support.tiny import edit_json
 
 # What every format is checked with.
-ALL_OPS = {"reference": ReferenceOps}
+ALL_OPS = {"reference": ReferenceOps, "cpu": partial(CpuOps, 2)}
 # Two ranks get whole groups of 32.
 SIZES = {"hidden_size": 64, "num_attention_heads": 4, "head_dim": 32, "intermediate_size": 192}
 # Of two chunks of `TOKENS` and a step of decode.
 ENDS = 40, 57, 58
 _E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+
+
+def random_codes(kind, rows, columns, group, *, zeros=False, row_scales=False, dtype=torch.float16):
+    top, grid = 256 if kind == "int8" else 16, (rows, columns // group)
+    return QuantizedWeight(
+        kind,
+        torch.randint(256, (rows, columns if kind == "int8" else columns // 2), dtype=torch.uint8),
+        (torch.randn(grid) * 2 / top / columns**0.5).to(dtype),
+        group,
+        torch.randint(top, grid, dtype=torch.uint8) if zeros else None,
+        0.5 + torch.rand(rows) if row_scales else None,
+    )
 
 
 def _words(codes, bits, order=None):
@@ -184,8 +199,9 @@ def declare_beside_config(folder, **quantization):
     (folder / "hf_quant_config.json").write_text(json.dumps({"producer": {}, "quantization": quantization}))
 
 
-def load(folder, ops, collectives=ALONE, **options):
-    return load_model(open_checkpoint(str(folder), weights=False), ops, collectives, **options)
+def load(folder, ops, collectives=ALONE, quantization=None, **options):
+    checkpoint = open_checkpoint(ModelChoice(str(folder), quantization=quantization), weights=False)
+    return load_model(checkpoint, ops, collectives, **options)
 
 
 def last_logits(model):
@@ -213,9 +229,9 @@ class _RankInThread(Collectives):
         x.copy_(sum(self.all_gather(x)))
 
 
-def logits_of_two_ranks(folder):
+def logits_of_two_ranks(folder, **options):
     barrier, shared = Barrier(2, timeout=60), [None, None]
-    models = [load(folder, ReferenceOps(), _RankInThread(rank, barrier, shared)) for rank in range(2)]
+    models = [load(folder, ReferenceOps(), _RankInThread(rank, barrier, shared), **options) for rank in range(2)]
     with ThreadPoolExecutor(2) as pool:
         first, _ = pool.map(last_logits, models)
     return first

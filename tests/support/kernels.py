@@ -69,9 +69,8 @@ def check_attention(
         torch.testing.assert_close(attend(ops, ours, qkv, batch), expected, atol=tolerance, rtol=tolerance)
     queries_alone = attend(ops, ours, qkv[:, : heads * spec.head_dim].contiguous(), batch)
     torch.testing.assert_close(queries_alone, expected, atol=tolerance, rtol=tolerance)
-    torch.testing.assert_close(
-        ours.gather(blocks), theirs.gather(blocks), atol=tolerance, rtol=tolerance, equal_nan=True
-    )
+    stored = ([part.float() for part in pool.gather(blocks)] for pool in (ours, theirs))
+    torch.testing.assert_close(*stored, atol=tolerance, rtol=tolerance, equal_nan=True)
 
 
 def random_weight(rows, columns, storage):

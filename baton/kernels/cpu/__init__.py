@@ -20,7 +20,7 @@ from baton.kernels.cpu.latent import CpuIndexer, CpuLatentAttention, CpuLatentPo
 from baton.kernels.cpu.layers import fuse
 from baton.kernels.cpu.linear import PackedLinear
 from baton.kernels.cpu.norm import FusedAddLayerNorm, FusedAddNorm, HeadNorm
-from baton.kernels.cpu.packing import pack_weight
+from baton.kernels.cpu.packing import Packer, pack_weight
 from baton.kernels.cpu.paged_kv import CpuAttention
 from baton.kernels.cpu.recurrent import CpuDeltaNet, CpuMamba2, CpuShortConv
 from baton.kernels.cpu.sampling import penalize_rows, sample
@@ -52,11 +52,16 @@ _THREAD_POOL = threading.Lock()
 
 
 class CpuOps:
-    def __init__(self, threads: int, *, may_round: bool = False, share: Share = unshared) -> None:
-        """If it `may_round`, the factors of a product become bfloat16 where that is faster."""
-        self._dots, self._share = may_round and HAS_DOT, share
+    def __init__(
+        self, threads: int, *, may_round: bool = False, integers: bool = False, share: Share = unshared
+    ) -> None:
+        """If it `may_round`, the factors of a product become bfloat16 where that is faster.
+
+        With `integers`, the inputs of integer and FP4 weights are rounded to 8 bits.
+        """
+        self._pack, self._share = Packer(may_round and HAS_DOT, integers), share
         self._threads = min(threads, numba.config.NUMBA_NUM_THREADS)
-        self.attention = CpuAttention(self._threads, self._dots)
+        self.attention = CpuAttention(self._threads, self._pack.dots)
 
     def to_torch(self, x: Array) -> Tensor:
         return torch.from_numpy(x)
@@ -101,7 +106,7 @@ class CpuOps:
         return top_k(logits, count, normalize)
 
     def experts(self, weights: Iterable[Expert], count: int, activation: ExpertActivation = "silu") -> Experts:
-        return PackedExperts(weights, count, activation, self._threads, self._dots, self._share)
+        return PackedExperts(weights, count, activation, self._threads, self._pack, self._share)
 
     def embedding(self, weight: Tensor) -> Embedding:
         return self._matrix(weight, None)
@@ -157,7 +162,7 @@ class CpuOps:
             yield
 
     def _matrix(self, weight: Weight, bias: Tensor | None, parts: int = 1) -> PackedLinear:
-        packed = pack_weight(weight, bias, parts, dots=self._dots)
+        packed = self._pack(weight, bias, parts)
         return PackedLinear(packed._replace(panels=self._share(packed.panels)), len(weight) // parts, self._threads)
 
 

@@ -22,6 +22,7 @@ from baton.kernels.cpu.simd import (
     first_terms,
     largest,
     load,
+    load_gain,
     load_halves,
     maximum,
     prefetch,
@@ -152,7 +153,7 @@ def _attend_tiles(
             token, member = divmod(first + r, group)
             visible[r], query = positions[token] + 1, qkv[token, (head * group + member) * dim :]
             for i in range(dim):
-                store_rounded(queries, (r, i), query[i] * scale)
+                store_rounded(queries, (r, i), query[i] * (scale * load_gain(keys)))
         oldest, length = max(0, visible[0] - window) // WIDTH * WIDTH, visible[rows - 1]
         span = table, head, oldest, length
         # A block before the window may be another sequence's by now, and zero times NaN is NaN.
@@ -170,7 +171,7 @@ def _attend_tiles(
                 _cap(scores[r], soft_cap, oldest, length)
             sink = sinks[head * group + (first + r) % group] if len(sinks) else np.float32(-np.inf)
             earliest = max(visible[r] - window, min(options[3], visible[r] - 1))
-            shares[r] = 1 / _weigh(scores[r], weights[r], sink, oldest, earliest, visible[r], length)
+            shares[r] = load_gain(values) / _weigh(scores[r], weights[r], sink, oldest, earliest, visible[r], length)
         if rows > 4:
             _mix(full_tile(0), weights[:rows], values, mixed, *value_span)
         else:

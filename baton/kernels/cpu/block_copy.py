@@ -22,9 +22,9 @@ def _transpose(emit: Emitter) -> None:
         first, width = emit.pointer(array, array + 1), code.extract_value(emit.array(array).shape, 1)
         return [code.bitcast(code.gep(first, [code.mul(width, I64(i))]), row.as_pointer()) for i in range(size)]
 
-    square = emit.transposed([code.load(pointer, align=2) for pointer in rows(0)])
+    square = emit.transposed([code.load(pointer, align=1) for pointer in rows(0)])
     for vector, pointer in zip(square, rows(2), strict=True):
-        code.store(vector, pointer, align=2)
+        code.store(vector, pointer, align=1)
 
 
 @helper

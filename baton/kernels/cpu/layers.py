@@ -4,13 +4,14 @@ In a small model's decode step, a call for each operation would cost a quarter o
 tenth. The call is given the first layer's arrays, and finds the others' in a table of addresses.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import groupby
 from typing import Any, cast
 
 import numpy as np
 from numba import prange, types
+from numba.extending import overload
 
 from baton.kernels.cpu.arrays import tokens_of
 from baton.kernels.cpu.attention import Options, Tokens, attend_pieces, rotate_and_store
@@ -19,15 +20,16 @@ from baton.kernels.cpu.linear import PackedLinear, multiply_pieces
 from baton.kernels.cpu.norm import FusedAddNorm, HeadNorm, add_norm_rows, head_norm_rows
 from baton.kernels.cpu.paged_kv import plain_options
 from baton.kernels.cpu.pieces import claim, make_tallies
+from baton.kernels.cpu.quantized import PackedCodes, product
 from baton.kernels.cpu.simd import empty_floats, empty_operand, terms_of
 from baton.kernels.cpu.simd.emit import I64, Emitter, instruction
-from baton.kernels.cpu.target import WIDTH, Array
+from baton.kernels.cpu.target import Array
 from baton.kernels.interface import Batch, DenseLayer, FusedLayers, LayerCache
 
-Matrix = tuple[Array, Array | None, int, Array]
-"""The fields of a `Packed`."""
+Matrix = tuple[Any, ...]
+"""The fields of a `Packed`, or the first four of a `PackedCodes`."""
 
-_ROWS_PER_PIECE, _STAGES = 16, 8
+_ROWS_PER_PIECE, _STAGES = 16, 12
 
 
 def fuse(layers: Sequence[DenseLayer | None], threads: int) -> list[tuple[range, FusedLayers]]:
@@ -46,7 +48,10 @@ class _Stretch:
         self._layers = layers  # which keeps what the addresses point to
         weights = [_weights(layer) for layer in layers]
         addresses = np.array([[[*map(_address, fields)] for fields in each] for each in weights], np.int64)
-        constants = addresses, layers[0].rotary, plain_options(layers[0].options), threads
+        packed = [each.packed for each in layers[0] if isinstance(each, PackedLinear)]
+        tile_bytes = max(each.tile_bytes if isinstance(each, PackedCodes) else 0 for each in packed)
+        sizes = cast(PackedLinear, layers[0].qkv).width, tile_bytes
+        constants = addresses, layers[0].rotary, plain_options(layers[0].options), *sizes, threads
         self._run = partial(cast(Any, run_layers), *weights[0], *constants)
 
     def __call__(self, residual: Array, update: Array, batch: Batch, first: LayerCache) -> Array:
@@ -64,9 +69,13 @@ def _weights(layer: DenseLayer) -> list[tuple[Any, ...]]:
     heads = [layer.head_norm] if isinstance(layer.head_norm, HeadNorm) else []
     if len(matrices) < 4 or len(own) < 2 or len({norm.eps for norm in own + heads}) > 1:
         return []
+    # Each mix of quantized matrices and others would be compiled anew.
+    codes = [each for each in matrices if isinstance(each, PackedCodes)]
+    if codes and (len(codes) < 4 or any(each.order is not None or each.padding for each in codes)):
+        return []
     head_weight = heads[0].weight if heads else np.empty((0, 0), np.float32)
     # Numba finds the types of plain tuples in C, but those of named ones in Python.
-    return [*map(tuple, matrices), (own[0].weight, head_weight, own[1].weight, own[0].eps)]
+    return [*(each[:4] for each in matrices), (own[0].weight, head_weight, own[1].weight, own[0].eps)]
 
 
 def _form(layer: DenseLayer | None) -> list[object]:
@@ -76,6 +85,7 @@ def _form(layer: DenseLayer | None) -> list[object]:
     layouts = [(each.dtype, each.shape, each.strides) if isinstance(each, np.ndarray) else each for each in fields]
     return [
         *layouts,
+        *(each.tolist() for each in fields if isinstance(each, np.ndarray) and each.dtype == np.int64),  # the plans
         id(layer.rotary),
         layer.options.heads,
         *plain_options(layer.options)[:-1],
@@ -110,6 +120,8 @@ def run_layers(
     addresses: Array,
     rotary: Array,
     options: Options,
+    qkv_width: int,
+    tile_bytes: int,
     threads: int,
     residual: Array,
     update: Array,
@@ -119,27 +131,23 @@ def run_layers(
 ) -> None:
     """`update` ends as the last layer's."""
     rows, all_tallies = len(residual), make_tallies(_STAGES * len(addresses))
-    attention_in, mixed = _input_of(to_qkv[0], rows), _input_of(from_heads[0], rows)
-    mlp_in, inner = _input_of(up[0], rows), _input_of(down[0], rows)
-    qkv = empty_floats(rows, len(to_qkv[0]) * WIDTH)
+    attention_in, mixed = _input_of(to_qkv, rows), _input_of(from_heads, rows)
+    mlp_in, inner = _input_of(up, rows), _input_of(down, rows)
+    qkv = empty_floats(rows, qkv_width)
+    starts, records = product.make_scratch(rows, tile_bytes)
     for _ in prange(threads):
         tokens = _as_tokens(batch)
         for layer in range(len(addresses)):
             at, tallies = addresses[layer], all_tallies[_STAGES * layer :]
             attention_norm, head_norm, mlp_norm, eps = _moved(norms, at[4])
             _norm_pieces(residual, update, attention_norm, eps, attention_in, tallies[0])
-            _product_pieces(attention_in, _moved(to_qkv, at[0]), qkv, threads, tallies[1])
-            _store_pieces(qkv, mixed.shape[1], head_norm, eps, rotary, tokens, keys[layer], values[layer], tallies[2])
-            attend_pieces(qkv, tokens, keys[layer], values[layer], mixed, options, tallies[3])
-            _product_pieces(mixed, _moved(from_heads, at[1]), update, threads, tallies[4])
-            _norm_pieces(residual, update, mlp_norm, eps, mlp_in, tallies[5])
-            _product_pieces(mlp_in, _moved(up, at[2]), inner, threads, tallies[6])
-            _product_pieces(inner, _moved(down, at[3]), update, threads, tallies[7])
-
-
-@allocating_helper
-def _input_of(panels: Array, rows: int) -> Array:
-    return empty_operand(panels, rows, panels.shape[2] * terms_of(panels))
+            _product_pieces(_moved(to_qkv, at[0]), attention_in, starts, records, qkv, threads, tallies[1:])
+            _store_pieces(qkv, mixed.shape[1], head_norm, eps, rotary, tokens, keys[layer], values[layer], tallies[3])
+            attend_pieces(qkv, tokens, keys[layer], values[layer], mixed, options, tallies[4])
+            _product_pieces(_moved(from_heads, at[1]), mixed, starts, records, update, threads, tallies[5:])
+            _norm_pieces(residual, update, mlp_norm, eps, mlp_in, tallies[7])
+            _product_pieces(_moved(up, at[2]), mlp_in, starts, records, inner, threads, tallies[8:])
+            _product_pieces(_moved(down, at[3]), inner, starts, records, update, threads, tallies[10:])
 
 
 @allocating_helper
@@ -147,9 +155,43 @@ def _as_tokens(batch: tuple[Array, ...]) -> Tokens:
     return Tokens(*batch)
 
 
+def _by_form(plain: Callable[..., Any], quantized: Callable[..., Any]) -> Any:
+    """A function for kernels that is one of these two, by its first argument: a `Matrix`."""
+
+    def either(*arguments: Any) -> Any:
+        raise NotImplementedError
+
+    @overload(either, strict=False)  # type: ignore[untyped-decorator]
+    def choose(matrix: Any, *others: Any) -> Any:
+        chosen = quantized if matrix[0].dtype == types.uint8 else plain
+        return lambda matrix, *others: chosen(matrix, *others)
+
+    return either
+
+
+@allocating_helper
+def _plain_input(matrix: Matrix, rows: int) -> Array:
+    return empty_operand(matrix[0], rows, matrix[0].shape[2] * terms_of(matrix[0]))
+
+
+@allocating_helper
+def _float_input(matrix: Matrix, rows: int) -> Array:
+    return empty_floats(rows, matrix[2])
+
+
 @helper
-def _product_pieces(x: Array, matrix: Matrix, out: Array, threads: int, tally: Array) -> None:
-    multiply_pieces(x, matrix[0], matrix[1], matrix[2], matrix[3], out, threads, tally)
+def _plain_product(matrix: Matrix, x: Array, _: Array, __: Array, out: Array, threads: int, tallies: Array) -> None:
+    multiply_pieces(x, matrix[0], matrix[1], matrix[2], matrix[3], out, threads, tallies[0])
+
+
+@allocating_helper
+def _quantized_product(
+    matrix: Matrix, x: Array, starts: Array, records: Array, out: Array, threads: int, tallies: Array
+) -> None:
+    product.multiply_pieces(x, starts, matrix[0], matrix[1], records, out, threads, tallies)
+
+
+_input_of, _product_pieces = _by_form(_plain_input, _float_input), _by_form(_plain_product, _quantized_product)
 
 
 @helper

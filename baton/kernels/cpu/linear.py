@@ -12,7 +12,8 @@ from torch import Tensor
 from baton.kernels.cpu.arrays import CACHE_LINE, round_up
 from baton.kernels.cpu.jit import helper, kernel
 from baton.kernels.cpu.packing import Packed
-from baton.kernels.cpu.pieces import claim, make_tallies
+from baton.kernels.cpu.pieces import claim, make_tallies, piece_start
+from baton.kernels.cpu.quantized import PackedCodes
 from baton.kernels.cpu.simd import (
     Tile,
     add_outer,
@@ -27,7 +28,6 @@ from baton.kernels.cpu.simd import (
     tile_maker,
     vector_bytes,
 )
-from baton.kernels.cpu.simd.quantized import load_scale, load_terms
 from baton.kernels.cpu.target import BFLOAT16_BITS, BFLOAT16_TERMS, TILE_ROWS, WIDTH, Array
 
 # Rows that go through all of a thread's panels together must stay in its L2 cache.
@@ -41,13 +41,16 @@ tile_of_1, tile_of_2, tile_of_4, full_tile = map(tile_maker, (1, 2, 4, TILE_ROWS
 
 
 class PackedLinear:
-    def __init__(self, packed: Packed, width: int, threads: int) -> None:
+    def __init__(self, packed: Packed | PackedCodes, width: int, threads: int) -> None:
         self.packed, self.width, self._threads = packed, width, threads
         self.is_padded = bool(width % WIDTH)
 
     def __call__(self, x: Array, activate: Callable[[Array], None] | None = None) -> Array:
-        out = np.empty((len(x), round_up(self.width, WIDTH)), np.float32)
-        multiply(as_operand(x, self.packed.panels), *self.packed, out, self._threads)
+        if isinstance(self.packed, PackedCodes):
+            out = self.packed(x, np.array([0, len(x)]), self._threads)
+        else:
+            out = np.empty((len(x), round_up(self.width, WIDTH)), np.float32)
+            multiply(as_operand(x, self.packed.panels), *self.packed, out, self._threads)
         if activate:
             activate(out)
         return np.ascontiguousarray(out[:, : self.width]) if self.is_padded else out
@@ -91,18 +94,9 @@ def multiply_pieces(
 ) -> None:
     rounds = _ROUNDS if len(x) >= _LEAST_ROWS_FOR_ROUNDS else 1
     for piece in claim(tally, rounds * threads):
-        first = _piece_start(piece, rounds, threads, len(panels))
-        end = _piece_start(piece + 1, rounds, threads, len(panels))
+        first = piece_start(piece, rounds, threads, len(panels))
+        end = piece_start(piece + 1, rounds, threads, len(panels))
         multiply_panels(x, panels, scales, group, bias, out, first, end)
-
-
-@helper
-def _piece_start(piece: int, rounds: int, threads: int, panels: int) -> int:
-    """Each round takes half of the panels that are left, and the last round all."""
-    whole, last = threads << rounds, rounds - 1
-    done = min(piece // threads, last)
-    size = 1 << (rounds - min(done + 1, last))
-    return panels * (whole - (whole >> done) + (piece - done * threads) * size) // whole
 
 
 @helper
@@ -166,13 +160,10 @@ def _multiply_tile(
                 sums = add_outer(sums, x, row, k * terms_of(panels), load(panels, (panel, part, k, 0)))
         else:
             for index in range(scales.shape[2]):
-                scale = load_scale(scales, (panel, part, index, 0))
+                scale = load(scales, (panel, part, index, 0))
                 for k in range(index * group, min((index + 1) * group, panels.shape[2])):
                     prefetch(panels, (panel, 0, 0, 0), ahead + k * stride)
-                    terms = load_terms(panels, (panel, part, k, 0))
-                    sums = add_outer(sums, x, row, k * len(terms), terms[0] * scale)
-                    if len(terms) > 1:
-                        sums = add_outer(sums, x, row, k * len(terms) + 1, terms[-1] * scale)
+                    sums = add_outer(sums, x, row, k, load(panels, (panel, part, k, 0)) * scale)
         ahead += panels.shape[2] * stride
     for r in range(len(sums)):
         if row + r < len(x):

@@ -6,23 +6,39 @@ import torch
 from torch import Tensor
 
 from baton.kernels.cpu.arrays import aligned_zeros, as_array
+from baton.kernels.cpu.quantized import PackedCodes, pack_codes
 from baton.kernels.cpu.target import BFLOAT16_PAIRS, BFLOAT16_TERMS, WIDTH, Array
-from baton.kernels.weight import FP8_AS_FLOAT16, MXFP4_GROUP, ExpertWeight, Mxfp4Weight
+from baton.kernels.weight import FP8_AS_FLOAT16, MXFP4_GROUP, ExpertWeight, Fp8Weight, Mxfp4Weight, QuantizedWeight
 
 
 class Packed(NamedTuple):
     panels: Array
     scales: Array | None
-    """Of a quantized weight: panels too, with one entry for each `group` of the others' entries."""
+    """Of an FP8 weight: panels too, with one entry for each `group` of the others' entries."""
     group: int
     bias: Array
 
 
-def pack_weight(weight: ExpertWeight, bias: Tensor | None, parts: int, *, dots: bool) -> Packed:
+class Packer(NamedTuple):
+    """Packs any weight, for products that round their inputs or do not."""
+
+    dots: bool
+    """To bfloat16, for bfloat16 weights."""
+    integers: bool
+    """To 8 bits, for integer and FP4 weights."""
+
+    def __call__(self, weight: ExpertWeight, bias: Tensor | None, parts: int) -> Packed | PackedCodes:
+        if isinstance(weight, Mxfp4Weight):
+            scales = (weight.scales.short() << 7).view(torch.bfloat16)
+            weight = QuantizedWeight("fp4", weight.values, scales, MXFP4_GROUP)
+        if isinstance(weight, QuantizedWeight):
+            return pack_codes(weight, bias, parts, integers=self.integers)
+        return pack_weight(weight, bias, parts, dots=self.dots)
+
+
+def pack_weight(weight: Tensor | Fp8Weight, bias: Tensor | None, parts: int, *, dots: bool) -> Packed:
     """With `dots`, a bfloat16 weight is laid out for dot instructions, and so its inputs will be rounded."""
     biases = _pack((torch.zeros(len(weight)) if bias is None else bias.float())[:, None], parts)
-    if isinstance(weight, Mxfp4Weight):
-        return Packed(_pack(weight.values, parts), _pack(weight.scales, parts), MXFP4_GROUP // 2, biases)
     if not isinstance(weight, Tensor):
         return Packed(_pack(weight.values, parts), _pack(weight.scales * FP8_AS_FLOAT16, parts), weight.group, biases)
     if dots and weight.dtype == torch.bfloat16 and not weight.shape[1] % 2:

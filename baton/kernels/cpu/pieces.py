@@ -43,6 +43,15 @@ def claim(tally: Array, count: int) -> Iterator[int]:
             _yield_core()
 
 
+@helper
+def piece_start(piece: int, rounds: int, threads: int, count: int) -> int:
+    """Each round takes half of what is left of `count`, and the last round all."""
+    whole, last = threads << rounds, rounds - 1
+    done = min(piece // threads, last)
+    size = 1 << (rounds - min(done + 1, last))
+    return count * (whole - (whole >> done) + (piece - done * threads) * size) // whole
+
+
 @instruction(types.int64)
 def _increment(emit: Emitter) -> Any:
     return emit.ir.atomic_rmw("add", emit.pointer(0, 1), I64(1), "acq_rel")

@@ -20,15 +20,15 @@ FP8_BITS = np.int8
 BFLOAT16_PAIRS = np.uint32
 # A word holds two consecutive terms of one sum, which a dot instruction takes as they are.
 BFLOAT16_TERMS = np.int32
-# A byte holds two consecutive terms of one sum in four bits each, the first in the low ones.
-NIBBLES = np.uint8
 
 _OVERRIDE = numba.config.CPU_FEATURES
-_FEATURES = (binding.get_host_cpu_features().flatten() if _OVERRIDE is None else _OVERRIDE).split(",")
+FEATURES = (binding.get_host_cpu_features().flatten() if _OVERRIDE is None else _OVERRIDE).split(",")
+CPU_NAME = binding.get_host_cpu_name() if numba.config.CPU_NAME is None else numba.config.CPU_NAME
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
-SUPPORTED = "+f16c" in _FEATURES or not IS_X86
-HAS_AVX512 = "+avx512f" in _FEATURES
+SUPPORTED = "+f16c" in FEATURES or not IS_X86
+HAS_AVX512 = "+avx512f" in FEATURES
+HAS_VNNI_512 = "+avx512vnni" in FEATURES
 # A tile takes 16 of AVX-512's 32 registers, 12 of AVX2's 16, and 24 of NEON's 32.
 WIDTH, TILE_ROWS = (32, 8) if HAS_AVX512 else (16, 6)
 # On AMD's processors, the only ones with SSE4a, it doubles the rate of arithmetic. It is untried on Intel's.
-HAS_DOT = "+avx512bf16" in _FEATURES and "+sse4a" in _FEATURES
+HAS_DOT = "+avx512bf16" in FEATURES and "+sse4a" in FEATURES

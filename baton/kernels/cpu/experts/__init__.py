@@ -14,7 +14,8 @@ from baton.kernels.cpu.activations import clamped_swiglu, gated_gelu, relu2
 from baton.kernels.cpu.arrays import aligned_zeros
 from baton.kernels.cpu.jit import allocating_helper, kernel
 from baton.kernels.cpu.linear import as_operand, multiply_panels
-from baton.kernels.cpu.packing import Packed, pack_weight
+from baton.kernels.cpu.packing import Packed, Packer
+from baton.kernels.cpu.quantized import PackedCodes
 from baton.kernels.cpu.sharing import Share
 from baton.kernels.cpu.target import TILE_ROWS, WIDTH, Array
 from baton.kernels.weight import Expert
@@ -27,17 +28,18 @@ class PackedExperts:
         count: int,
         activation: ExpertActivation,
         threads: int,
-        dots: bool,
+        pack: Packer,
         share: Share,
     ) -> None:
         self._count, self._activation = count, activation
         for index, (up, down, up_bias, down_bias) in enumerate(weights):
-            inner = pack_weight(up, up_bias, 1 if activation == "relu2" else 2, dots=dots)
-            matrices = inner if activation == "silu" else _ungated(inner), pack_weight(down, down_bias, 1, dots=dots)
+            matrices = pack(up, up_bias, 1 if activation == "relu2" else 2), pack(down, down_bias, 1)
             if index == 0:
                 self._up, self._down = (_Stack(each, count, threads) for each in matrices)
             self._up.put(index, matrices[0])
             self._down.put(index, matrices[1])
+        if activation != "silu":
+            self._up.ungate()
         for stack in (self._up, self._down):
             stack.packed = stack.packed._replace(panels=share(stack.packed.panels))
 
@@ -49,7 +51,7 @@ class PackedExperts:
         return out
 
     def stacks(self) -> list[Tensor]:
-        arrays = [each for stack in (self._up, self._down) for each in stack.packed if isinstance(each, np.ndarray)]
+        arrays = [each for stack in (self._up, self._down) for each in _weights(stack.packed).values()]
         return [torch.from_numpy(each.reshape(self._count, -1).view(np.uint8)) for each in arrays]
 
     def _activate(self, inner: Array) -> Array:
@@ -66,29 +68,33 @@ class PackedExperts:
         return out
 
 
-def _ungated(matrix: Packed) -> Packed:
-    """Each part of a panel as a panel of its own, so that the product applies no SiLU."""
-    return Packed._make(
-        each.reshape(-1, 1, *each.shape[2:]) if isinstance(each, np.ndarray) else each for each in matrix
-    )
+def _weights(matrix: Packed | PackedCodes) -> dict[str, Any]:
+    """The fields in which experts differ."""
+    return {name: each for name in ("panels", "scales", "bias") if (each := getattr(matrix, name, None)) is not None}
 
 
 class _Stack:
     """One matrix of every expert, their panels one after another."""
 
-    def __init__(self, like: Packed, count: int, threads: int) -> None:
-        def room(one: Array) -> Array:
-            return aligned_zeros((count, *one.shape), one.dtype.type)
+    def __init__(self, like: Packed | PackedCodes, count: int, threads: int) -> None:
+        def room(one: Array) -> Any:
+            return aligned_zeros((count, *one.shape[isinstance(like, PackedCodes) :]), one.dtype.type)
 
-        scales, self._threads = None if like.scales is None else room(like.scales), threads
-        self.packed = Packed(room(like.panels), scales, like.group, room(like.bias))
+        self.packed = like._replace(**{name: room(one) for name, one in _weights(like).items()})
+        self._threads = threads
 
-    def put(self, expert: int, matrix: Packed) -> None:
-        self.packed.panels[expert], self.packed.bias[expert] = matrix.panels, matrix.bias
-        if self.packed.scales is not None:
-            self.packed.scales[expert] = matrix.scales
+    def put(self, expert: int, matrix: Packed | PackedCodes) -> None:
+        for name, stack in _weights(self.packed).items():
+            stack[expert] = getattr(matrix, name)
+
+    def ungate(self) -> None:
+        """Each part of a panel becomes a panel of its own, so that the product applies no SiLU."""
+        arrays = {name: each.reshape(len(each), -1, 1, *each.shape[3:]) for name, each in _weights(self.packed).items()}
+        self.packed = self.packed._replace(**arrays)
 
     def __call__(self, x: Array, starts: Array) -> Array:
+        if isinstance(self.packed, PackedCodes):
+            return self.packed(x, starts, self._threads)
         out = np.empty((len(x), self.packed.bias.shape[1] * WIDTH), np.float32)
         multiply_groups(as_operand(x, self.packed.panels), starts, *self.packed, out, self._threads)
         return out

@@ -14,9 +14,10 @@ from baton.kernels.cpu.latent.context import Selected, Tokens
 from baton.kernels.cpu.latent.indexer import select
 from baton.kernels.cpu.packing import pack_weight
 from baton.kernels.cpu.sharing import Share
-from baton.kernels.cpu.target import WIDTH, Array
+from baton.kernels.cpu.target import FP8_BITS, WIDTH, Array
 from baton.kernels.interface import Batch, LayerCache
 from baton.kernels.latent import IndexerWeights, LatentWeights
+from baton.kernels.weight import FP8_AS_FLOAT16
 
 _EVERY_POSITION: Selected = np.empty((0, 0), np.int32), np.empty(0, np.int64)
 
@@ -61,8 +62,11 @@ class CpuLatentAttention:
     def __call__(self, q: Array, kv: Array, cache: LayerCache, batch: Batch, selection: Selected | None) -> Array:
         out, latents = np.empty((len(q), *self._heads), np.float32), cache.pool.parts[0][cache.layer]
         q, kv, tokens = np.ascontiguousarray(q), np.ascontiguousarray(kv), _by_token(batch)[cache.table]
-        attend(q, kv, self._weights, latents, tokens, selection or _EVERY_POSITION, out, self._threads)
-        return out.reshape(len(q), -1)
+        if latents.dtype != FP8_BITS:
+            attend(q, kv, self._weights, latents, tokens, selection or _EVERY_POSITION, out, self._threads)
+            return out.reshape(len(q), -1)
+        attend(q * FP8_AS_FLOAT16, kv, self._weights, latents, tokens, selection or _EVERY_POSITION, out, self._threads)
+        return out.reshape(len(q), -1) * FP8_AS_FLOAT16
 
 
 class CpuIndexer:

@@ -20,12 +20,13 @@ from numba.extending import overload
 from baton.kernels.cpu.arrays import CACHE_LINE
 from baton.kernels.cpu.jit import allocating_helper
 from baton.kernels.cpu.simd.emit import F32, FLOATS, I16, I32, I64, VECTOR, WORDS, Emitter, instruction
-from baton.kernels.cpu.target import BFLOAT16_BITS, BFLOAT16_PAIRS, BFLOAT16_TERMS, FLOAT16_BITS, WIDTH, Array
+from baton.kernels.cpu.target import BFLOAT16_BITS, BFLOAT16_PAIRS, BFLOAT16_TERMS, FLOAT16_BITS, FP8_BITS, WIDTH, Array
+from baton.kernels.weight import FP8_AS_FLOAT16
 
 Vector = Any
 Tile = tuple[Vector, ...]
 
-_FLOAT16_MAX = 65504.0
+_FLOAT16_MAX, _FP8_MAX = 65504.0, 448.0
 
 
 class _BFloat(ir.Type):  # type: ignore[misc]
@@ -76,6 +77,8 @@ def store_rounded(emit: Emitter) -> None:
         for comparison, bound in ((">", F32(_FLOAT16_MAX)), ("<", F32(-_FLOAT16_MAX))):
             value = code.select(code.fcmp_ordered(comparison, value, bound), bound, value)
         value = code.bitcast(code.fptrunc(value, ir.HalfType()), I16)
+    elif emit.holds(0, FP8_BITS):
+        value = _to_fp8(emit, value)
     elif not emit.holds(0, np.float32):
         bits = code.bitcast(value, I32)
         ties_to_even = code.add(I32(0x7FFF), code.and_(code.lshr(bits, I32(16)), I32(1)))
@@ -83,6 +86,26 @@ def store_rounded(emit: Emitter) -> None:
     if emit.holds(0, BFLOAT16_TERMS):
         pointer = code.gep(code.bitcast(pointer, I16.as_pointer()), [emit.scalar(3, types.intp)])
     code.store(value, pointer)
+
+
+def _to_fp8(emit: Emitter, value: Any) -> Any:
+    code, size = emit.ir, emit.call("llvm.fabs.f32", F32, value)
+    size = code.select(code.fcmp_ordered(">", size, F32(_FP8_MAX)), F32(_FP8_MAX), size)
+    bits = code.bitcast(size, I32)
+    ties_to_even = code.add(I32(0x7FFFF - (120 << 23)), code.and_(code.lshr(bits, I32(20)), I32(1)))
+    normal = code.lshr(code.add(bits, ties_to_even), I32(20))
+    # Beside 2 ** 14, a float32 has the steps of FP8's denormals.
+    denormal = code.bitcast(code.fadd(size, F32(2**14)), I32)
+    result = code.select(code.fcmp_ordered("<", size, F32(2**-6)), denormal, normal)
+    result = code.select(code.fcmp_unordered("uno", value, value), I32(0x7F), result)
+    sign = code.and_(code.lshr(code.bitcast(value, I32), I32(24)), I32(0x80))
+    return code.trunc(code.or_(result, sign), ir.IntType(8))
+
+
+@instruction(types.float32)
+def load_gain(emit: Emitter) -> Any:
+    """load_gain(array): what its loads must be multiplied by, as a constant."""
+    return F32(FP8_AS_FLOAT16 if emit.holds(0, FP8_BITS) else 1)
 
 
 @instruction(types.intp)

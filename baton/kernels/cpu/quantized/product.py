@@ -1,0 +1,160 @@
+"""Shares a quantized product out among threads. A dense matrix is a stack of one expert."""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import int64, prange, types
+from numba.core import cgutils
+
+from baton.kernels.cpu.arrays import CACHE_LINE
+from baton.kernels.cpu.jit import allocating_helper, helper, kernel
+from baton.kernels.cpu.pieces import claim, make_tallies, piece_start
+from baton.kernels.cpu.quantized.layout import ROWS
+from baton.kernels.cpu.simd import empty_floats, exp, store
+from baton.kernels.cpu.simd.emit import F32, FLOATS, I64, VECTOR, Emitter, instruction
+from baton.kernels.cpu.target import WIDTH, Array
+
+# A plan is an array of: the groups, the blocks in each, a record's bytes, the cache lines of a panel's codes, and the
+# addresses that `compile_layout` gives.
+_GROUPS, _BLOCKS, _RECORD_BYTES, _LINES, _ENCODE, _MULTIPLY = range(6)
+
+# The records of rows that go through all of a thread's panels together must stay in its L2 cache.
+_GROUP_BYTES, _LEAST_GROUP = 400_000, 8
+_PREFETCH_BYTES = 4096
+_ROUNDS, _LEAST_ROWS_FOR_ROUNDS = 5, 24
+_TILE_BYTES = 4 * ROWS * WIDTH
+
+
+@kernel(parallel=True)
+def multiply(x: Array, starts: Array, panels: Array, plan: Array, out: Array, threads: int) -> None:
+    """Expert e has the rows from starts[e] up to starts[e + 1]. `panels` is [expert, panel, part, bytes]."""
+    tallies, records = make_tallies(2), empty_floats(count_tiles(starts), tile_bytes(plan) // 4)
+    for _ in prange(threads):
+        multiply_pieces(x, starts, panels, plan, records, out, threads, tallies)
+
+
+@allocating_helper
+def make_scratch(rows: int, size: int) -> tuple[Array, Array]:
+    """The starts and the records for dense matrices, whose tiles have at most this size."""
+    starts = np.empty(2, np.int64)
+    starts[0], starts[1] = 0, rows
+    return starts, empty_floats((rows + ROWS - 1) // ROWS, size // 4)
+
+
+@helper
+def tile_bytes(plan: Array) -> int:
+    return int(plan[_GROUPS] * plan[_BLOCKS] * ROWS * plan[_RECORD_BYTES])
+
+
+@helper
+def count_tiles(starts: Array) -> int:
+    tiles = int64(0)
+    for expert in range(len(starts) - 1):
+        tiles += _tiles_of(starts, expert)
+    return int(tiles)
+
+
+@helper
+def _tiles_of(starts: Array, expert: int) -> int:
+    return int((starts[expert + 1] - starts[expert] + ROWS - 1) // ROWS)
+
+
+@allocating_helper
+def multiply_pieces(
+    x: Array, starts: Array, panels: Array, plan: Array, records: Array, out: Array, threads: int, tallies: Array
+) -> None:
+    """Unlike a plain helper it is not inlined, so a layer's products share one copy of the code."""
+    _encode(x, starts, plan, _address(records), tallies[0])
+    _multiply_runs(starts, panels, plan, _address(records), out, threads, tallies[1])
+
+
+@helper
+def _encode(x: Array, starts: Array, plan: Array, records: int, tally: Array) -> None:
+    expert = passed = int64(0)
+    for tile in claim(tally, count_tiles(starts)):
+        while tile >= passed + _tiles_of(starts, expert):
+            expert, passed = expert + 1, passed + _tiles_of(starts, expert)
+        top, last = starts[expert] + (tile - passed) * ROWS, starts[expert + 1] - 1
+        for r in range(1 << _height(last + 1 - top)):  # the last row again, since stale bytes may be slow denormals
+            row, first = (
+                _address(x) + min(top + r, last) * x.strides[0],
+                tile * tile_bytes(plan) + r * plan[_RECORD_BYTES],
+            )
+            _call(plan[_ENCODE], row, plan[_GROUPS] * plan[_BLOCKS], records + first)
+
+
+@helper
+def _height(rows: int) -> int:
+    """The power of two of the lowest tile that holds them, or of the tallest."""
+    return int((rows > 1) + (rows > 2) + (rows > 4 and ROWS > 4))
+
+
+@helper
+def _multiply_runs(
+    starts: Array, panels: Array, plan: Array, records: int, out: Array, threads: int, tally: Array
+) -> None:
+    """A piece is a run of all the tiles, counted by expert and then by panel."""
+    count, rounds = panels.shape[1], _ROUNDS if len(out) >= _LEAST_ROWS_FOR_ROUNDS else 1
+    work = count * count_tiles(starts)
+    for piece in claim(tally, rounds * threads):
+        low, high = piece_start(piece, rounds, threads, work), piece_start(piece + 1, rounds, threads, work)
+        own = records
+        for expert in range(len(panels)):
+            top, bottom = starts[expert], starts[expert + 1]
+            if top < bottom:
+                tiles = _tiles_of(starts, expert)
+                first, end = max(0, low // tiles), min(count, high // tiles)
+                _multiply_panels(own, panels[expert], plan, out[top:bottom], first, end)
+                own, low, high = own + tiles * tile_bytes(plan), low - count * tiles, high - count * tiles
+
+
+@helper
+def _multiply_panels(records: int, panels: Array, plan: Array, out: Array, first: int, end: int) -> None:
+    all_tiles, size, sums = (len(out) + ROWS - 1) // ROWS, tile_bytes(plan), _two_tiles()
+    groups, (_, parts, run) = 1 + all_tiles // max(_LEAST_GROUP, _GROUP_BYTES // size), panels.shape
+    for index in range(groups):
+        top = all_tiles * index // groups
+        tiles = all_tiles * (index + 1) // groups - top
+        # Several tiles each fetch their share of the next panel, so that memory is read all the while.
+        share = parts * run // tiles
+        stride = (share + parts * plan[_LINES] - 1) // (parts * plan[_LINES])
+        for panel in range(first, end):
+            start = _address(panels) + panel * parts * run
+            for tile in range(tiles):
+                row, ahead = (top + tile) * ROWS, start + (parts * run + tile * share if tiles > 1 else _PREFETCH_BYTES)
+                function, own = plan[_MULTIPLY + _height(len(out) - row)], records + (top + tile) * size
+                for part in range(parts):
+                    where = sums + part * _TILE_BYTES, ahead + (share >> 1) * part, stride
+                    _call(function, own, start + part * run, plan[_GROUPS], plan[_BLOCKS], *where)
+                for r in range(min(ROWS, len(out) - row)):
+                    result = _vector_at(sums + 4 * WIDTH * r)
+                    if parts > 1:
+                        result = _vector_at(sums + _TILE_BYTES + 4 * WIDTH * r) * result / (1 + exp(0 - result))
+                    store(out, (row + r, panel * WIDTH), result)
+
+
+@instruction(types.int64)
+def _address(emit: Emitter) -> Any:
+    return emit.ir.ptrtoint(emit.array(0).data, I64)
+
+
+@instruction(types.int64)
+def _two_tiles(emit: Emitter) -> Any:
+    """The address of room for them on the stack."""
+    room = cgutils.alloca_once(emit.ir, ir.ArrayType(F32, 2 * ROWS * WIDTH))
+    room.align = CACHE_LINE
+    return emit.ir.ptrtoint(room, I64)
+
+
+@instruction(VECTOR)
+def _vector_at(emit: Emitter) -> Any:
+    return emit.ir.load(emit.ir.inttoptr(emit.values[0], FLOATS.as_pointer()), align=4)
+
+
+@instruction(types.void)
+def _call(emit: Emitter) -> None:
+    """_call(address, *integers)"""
+    address, *arguments = (emit.scalar(index, types.int64) for index in range(len(emit.kinds)))
+    kind = ir.FunctionType(ir.VoidType(), [I64] * len(arguments))
+    emit.ir.call(emit.ir.inttoptr(address, kind.as_pointer()), arguments)
