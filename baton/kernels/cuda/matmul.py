@@ -166,31 +166,27 @@ def _multiply(
     sources = rows // PAIRS_PER_ROW
     x_at, total = x + (sources * INPUTS)[None, :], tl.zeros([COLUMNS, ROWS], tl.float32)
     for step in range(GROUPS * STEPS):  # no step crosses from one group into the next
+        within = step % STEPS * DEPTH + tl.arange(0, DEPTH)
+        at = step // STEPS * GROUP + within
+        is_even: tl.constexpr = GROUP % DEPTH == 0 and INPUTS % GROUP == 0
+        exists = tl.full([DEPTH], 1, tl.int1) if is_even else (within < GROUP) & (at < INPUTS)
         if IS_MXFP4:
-            quarter = tl.arange(0, DEPTH // 4)
-            words = tl.load(weight_at + (step * (DEPTH // 4) + quarter)[None, :])
+            words = tl.load(weight_at + (step * (DEPTH // 4) + tl.arange(0, DEPTH // 4))[None, :])
             exponents = tl.load(scales + (expert * GROUPS + step) * OUTPUTS + columns)
-            for part in tl.static_range(4):
-                at = (step * DEPTH + part * (DEPTH // 4) + quarter)[:, None]
-                right = tl.load(x_at + at, (at < INPUTS) & is_row[None, :], 0.0)
-                total = product(upcast_mxfp4(words, exponents, part, right.dtype), right, total)
+            left = upcast_mxfp4(words, exponents, x.dtype.element_ty)
         else:
-            within = step % STEPS * DEPTH + tl.arange(0, DEPTH)
-            at = step // STEPS * GROUP + within
-            is_even: tl.constexpr = GROUP % DEPTH == 0 and INPUTS % GROUP == 0
-            exists = tl.full([DEPTH], 1, tl.int1) if is_even else (within < GROUP) & (at < INPUTS)
             left = tl.load(weight_at + at[None, :], exists[None, :], 0.0)
-            right = tl.load(x_at + at[:, None], exists[:, None] & is_row[None, :], 0.0)
-            if left.dtype == tl.int8:
-                left = upcast_fp8(left, right.dtype)
-            if GROUPS == 1:
-                total = product(left, right, total)
-            else:
-                group = step // STEPS
-                scaled = product(left, right) * tl.load(scales + (expert * GROUPS + group) * OUTPUTS + columns)[:, None]
-                if x_scales is not None:
-                    scaled *= tl.load(x_scales + group * x_rows + sources, is_row, 0.0)[None, :]
-                total += scaled
+        right = tl.load(x_at + at[:, None], exists[:, None] & is_row[None, :], 0.0)
+        if left.dtype == tl.int8:
+            left = upcast_fp8(left, right.dtype)
+        if GROUPS == 1 or IS_MXFP4:
+            total = product(left, right, total)
+        else:
+            group = step // STEPS
+            scaled = product(left, right) * tl.load(scales + (expert * GROUPS + group) * OUTPUTS + columns)[:, None]
+            if x_scales is not None:
+                scaled *= tl.load(x_scales + group * x_rows + sources, is_row, 0.0)[None, :]
+            total += scaled
 
     if GROUPS == 1 and scales is not None and not IS_MXFP4:
         total *= tl.load(scales + expert * OUTPUTS + columns)[:, None]

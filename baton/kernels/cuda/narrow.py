@@ -61,8 +61,16 @@ def upcast_fp8(fp8_bits: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def upcast_mxfp4(words: tl.tensor, scales: tl.tensor, GROUP: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
-    """One group of a block. A scale's bits are the exponent of a float32."""
+def upcast_mxfp4(words: tl.tensor, scales: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """One block of each row."""
+    even = tl.join(_upcast_group(words, scales, 0, dtype), _upcast_group(words, scales, 2, dtype))
+    odd = tl.join(_upcast_group(words, scales, 1, dtype), _upcast_group(words, scales, 3, dtype))
+    return tl.reshape(tl.permute(tl.join(even, odd), (0, 2, 3, 1)), [words.shape[0], 4 * words.shape[1]])
+
+
+@triton.jit
+def _upcast_group(words: tl.tensor, scales: tl.tensor, GROUP: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    """A scale's bits are the exponent of a float32."""
     factors = ((scales >> 8 * GROUP & 255) << 23).to(tl.float32, bitcast=True)[:, None]
     if dtype == tl.bfloat16 and not INTERPRETED:
         inputs = [words, tl.broadcast_to(factors.to(tl.bfloat16), words.shape)]
