@@ -60,8 +60,8 @@ class ModelChoice:
     """Whose code runs the model. With auto it is Baton's own where Baton has the family, and otherwise Transformers'.
     vllm allows only Baton's own."""
     quantization: str | None = field(default=None, kw_only=True)
-    """fp8, int8 or int4 quantizes a 16-bit checkpoint as it loads. A quantized checkpoint needs no flag, and its format's
-    name, such as awq or modelopt, changes nothing."""
+    """fp8, int8 or int4 quantizes a 16-bit checkpoint as it loads. A quantized checkpoint needs no flag, and its
+    format's name, such as awq or modelopt, changes nothing."""
 
     def __post_init__(self) -> None:
         for name in ("model", "revision", "tokenizer", "tokenizer_revision", "download_dir"):
