@@ -189,8 +189,8 @@ def load_rank(
     if gpu and not ops:
         log.info("Checking the kernels on %s (slow the first time)", gpu.info.name)
         with phase("Checked the kernels"):
-            shares = [Share(shape, (parallel or ALONE).split, checkpoint.vocab_size)]
-            shares += [Share(draft, ALONE.split, checkpoint.vocab_size)] if draft else []
+            shares = [Share(shape, (parallel or ALONE).split, checkpoint.vocab_size, dtype == FP8_KV)]
+            shares += [Share(draft, ALONE.split, checkpoint.vocab_size, dtype == FP8_KV)] if draft else []
             ops, failed = create_gpu_ops(gpu, getattr(torch, config.dtype), shares)
     threads = max(1, (config.threads or usable_cores()) // config.ranks_per_host)
     ops = ops or create_cpu_ops(threads, config.dtype, shared_weights)

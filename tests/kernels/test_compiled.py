@@ -184,14 +184,14 @@ def takes_fp8_activations(gpu_info, dtype):
     return gpu_info.capability >= (8, 9) and dtype == "bfloat16"
 
 
-def compile_and_check(checkpoint, gpu_info, dtype):
+def compile_and_check(checkpoint, gpu_info, dtype, **options):
     from baton.kernels.cuda import TritonOps
 
     gpu = MetaGpu(gpu_info)
     ops = TritonOps(gpu, getattr(torch, dtype), w8a8=takes_fp8_activations(gpu_info, dtype), grouped=True)
     with gpu.watch_ops(strict=False), compile_launches(gpu_info) as compiled:
         settings = {"dtype": dtype, "load_format": "dummy", "num_gpu_blocks_override": 4000, "max_num_seqs": 128}
-        engine = make_engine(checkpoint, ops=ops, on=gpu, enforce_eager=True, **settings)
+        engine = make_engine(checkpoint, ops=ops, on=gpu, enforce_eager=True, **settings, **options)
         cache = engine._executor.runner.cache.groups[0]
         cache.write([3], read_blocks(cache, [1], gpu))
         at_start = set(compiled)

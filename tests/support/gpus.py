@@ -53,7 +53,7 @@ def compile_launches(gpu_info):
         yield compiled
 
 
-def check_fit(compiled, gpu_info, dtype):
+def check_fit(compiled, gpu_info, dtype, *, may_spill=True):
     for kernel in compiled:
         name, ptx = kernel.name, kernel.asm["ptx"]
         assert kernel.asm["cubin"]
@@ -63,7 +63,7 @@ def check_fit(compiled, gpu_info, dtype):
         if name in ("_attend", "_multiply", "_attend_latents", "_score"):
             assert "cp.async.cg" in ptx, f"{name} reads KV or weights 16 bytes at a time, and ahead"
             assert ("mma" in ptx) == (dtype != "float32"), f"{name} runs on tensor cores"
-        if (gpu_info, dtype) == (H100, "bfloat16"):
+        if not may_spill or (gpu_info, dtype) == (H100, "bfloat16"):
             assert spilled_bytes(kernel) == 0, name
 
 

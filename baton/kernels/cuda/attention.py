@@ -15,6 +15,7 @@ from baton.checkpoint.model_config import WHOLE_CONTEXT
 from baton.core.cache_spec import BLOCK_SIZE
 from baton.kernels.cuda.attention_plan import Division, Planner, read_job
 from baton.kernels.cuda.common import Tiling, product, wait_for_inputs
+from baton.kernels.cuda.narrow import as_bits, load_kv
 from baton.kernels.cuda.softmax import LOG2_E, LOWEST, add_keys, merge, store_results
 from baton.kernels.device import GpuInfo
 from baton.kernels.interface import AttentionOptions
@@ -33,7 +34,7 @@ class Launch(NamedTuple):
 
 
 def choose_launches(group: int, dim: int, itemsize: int, gpu_info: GpuInfo, *, decode: bool) -> list[Launch]:
-    """From the smallest tile up. `baton gpu-check` sweeps these sizes."""
+    """From the smallest tile up. `itemsize` is the queries'. `baton gpu-check` sweeps these sizes."""
     span, least_rows = max(16, triton.next_power_of_2(dim)), max(16, triton.next_power_of_2(group))
     keys = max(16, min(64, 16384 // (span * itemsize)))
     is_roomy = gpu_info.shared_memory > 2**17 and itemsize == 2
@@ -60,7 +61,7 @@ def paged_attention(
     """A row of `qkv` begins with its queries."""
     _, kv_heads, _, dim = keys.shape
     out = qkv.new_empty(len(qkv), options.heads, dim)
-    arguments = qkv, keys, values, options.sinks, tables, options.window, options.first
+    arguments = qkv, as_bits(keys), as_bits(values), options.sinks, tables, options.window, options.first
     constants = {"SCALE": options.scale, "SOFT_CAP": options.soft_cap, "WIDTH": qkv.shape[1]}
     run_launches(_attend, arguments, constants, out, kv_heads, options.window, launches, plan, gpu_info)
     return out.flatten(1)
@@ -153,13 +154,13 @@ def _attend(
         read = tl.minimum(tl.maximum(seen, oldest), last_position).to(tl.uint32)
         blocks = tl.load(tables + table_start + read // BLOCK).to(tl.int64)
         at = (((blocks * KV_HEADS + head) * BLOCK + read % BLOCK) * DIM)[:, None] + dims[None, :]
-        scores = product(queries, tl.trans(tl.load(keys + at, in_dim, 0.0)))
+        scores = product(queries, tl.trans(load_kv(keys + at, in_dim, queries.dtype)))
         if SOFT_CAP > 0:  # tanh(x) is 2 * sigmoid(2x) - 1
             scores = (2 * tl.sigmoid(scores * (2 * SCALE / SOFT_CAP)) - 1) * (SOFT_CAP / SCALE)
         if (begin + offset + KEYS > first_position + 1) | (begin + offset < seen_by_all):
             earliest = tl.maximum(own + 1 - window, tl.minimum(own, first))
             scores = tl.where((seen[None, :] <= own) & (seen[None, :] >= earliest), scores, float("-inf"))
-        mixed, peak, weight = add_keys(scores, tl.load(values + at, in_dim, 0.0), mixed, peak, weight, SCALE)
+        mixed, peak, weight = add_keys(scores, load_kv(values + at, in_dim, queries.dtype), mixed, peak, weight, SCALE)
 
     out_at = out + (tokens * GROUP * KV_HEADS + query_heads) * DIM
     store_results(mixed, peak, weight, out_at, means, weights, is_row, splits, DIM)

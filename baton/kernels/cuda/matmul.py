@@ -1,4 +1,4 @@
-"""Our own matrix products: of a few rows, with prefetching; with FP8 or MXFP4 weights; and with each row's expert.
+"""Our own matrix products: of a few rows, with prefetching; with quantized weights; and with each row's expert.
 
 Those are upcast in registers unless the activations are FP8 too, so any GPU that Triton supports runs them.
 An FP8 scale multiplies the sum over its group of columns, not each weight.
@@ -12,16 +12,17 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.checkpoint.experts_config import ExpertActivation
+from baton.kernels.cuda.codes import BLOCK, PackedCodes, upcast_block
 from baton.kernels.cuda.common import INTERPRETED, Tiling, activate, describe_activation, product, wait_for_inputs
-from baton.kernels.cuda.narrow import MXFP4_BLOCK, PackedMxfp4, upcast_fp8, upcast_mxfp4
+from baton.kernels.cuda.narrow import upcast_fp8
 from baton.kernels.device import GpuInfo
-from baton.kernels.weight import Fp8Weight, Weight
+from baton.kernels.weight import Fp8Weight
 
 # While it waits for its inputs, a program asks the L2 cache for this much of each of its rows of weights.
 PREFETCH_BYTES = 2048
 _CACHE_LINE = tl.constexpr(128)
 
-Matrix = Weight | PackedMxfp4
+Matrix = Tensor | Fp8Weight | PackedCodes
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ def choose_tiling(rows: int, x_size: int, weight_size: int, *, routed: bool) -> 
 
 
 def multiply(
-    x: Weight,
+    x: Tensor | Fp8Weight,
     weight: Matrix,
     dtype: torch.dtype,
     gpu_info: GpuInfo,
@@ -71,14 +72,15 @@ def multiply(
 
     tiling = tiling or choose_tiling(triton.cdiv(rows, experts), x.itemsize, values.itemsize, routed=bool(routes))
     depth = max(32, min(tiling.depth, triton.next_power_of_2(group)))
-    if isinstance(weight, PackedMxfp4):
-        group = depth = MXFP4_BLOCK
+    tables: tuple[Tensor | None, ...] = None, None
+    if isinstance(weight, PackedCodes):
+        depth, tables, constants = BLOCK.value, (weight.scales, weight.zeros), constants | weight.constants
     stage_bytes = depth * (tiling.rows * x.itemsize + tiling.columns * values.itemsize * values.shape[-1] // inputs)
     # An upper bound: each expert may end in a part-filled tile.
     tiles = min(rows, (rows + experts * (tiling.rows - 1)) // tiling.rows)
-    ahead = min(PREFETCH_BYTES, 1 << (inputs * values.itemsize).bit_length() - 1)
+    ahead = min(PREFETCH_BYTES, 1 << (values.shape[-1] * values.itemsize).bit_length() - 1)
     _multiply[(tiles * triton.cdiv(outputs, tiling.columns),)](
-        *(x, x_scales, values, scales, bias, out),
+        *(x, x_scales, values, scales, *tables, bias, out),
         *((routes.pairs, routes.counts, routes.pairs.shape[1]) if routes else (None, None, rows)),
         len(x),
         OUTPUTS=outputs,
@@ -101,6 +103,8 @@ def multiply(
 
 
 def _parts(matrix: Matrix) -> tuple[Tensor, Tensor | None]:
+    if isinstance(matrix, PackedCodes):
+        return matrix.values, matrix.row_scales
     return (matrix, None) if isinstance(matrix, Tensor) else (matrix.values, matrix.scales)
 
 
@@ -110,6 +114,8 @@ def _multiply(
     x_scales: tl.tensor,
     weight: tl.tensor,
     scales: tl.tensor,
+    code_scales: tl.tensor,
+    zeros: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     pairs: tl.tensor,
@@ -131,12 +137,13 @@ def _multiply(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     LINES_AHEAD: tl.constexpr,
+    KIND: tl.constexpr = None,
+    CODE_GROUP: tl.constexpr = None,
 ) -> None:
     """It computes a tile transposed, since tensor cores take a short side and an upcast one only that way round."""
     STRIPS: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
     GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
     STEPS: tl.constexpr = (GROUP + DEPTH - 1) // DEPTH
-    IS_MXFP4: tl.constexpr = weight.dtype.element_ty == tl.int16
     tile, first_column = tl.program_id(0) // STRIPS, tl.program_id(0) % STRIPS * (COLUMNS // SIDES)
     each = tl.arange(0, COLUMNS)  # a gate lies beside what it multiplies
     columns = tl.minimum(first_column + each // SIDES, OUTPUTS // SIDES - 1) + each % SIDES * (OUTPUTS // SIDES)
@@ -170,16 +177,24 @@ def _multiply(
         at = step // STEPS * GROUP + within
         is_even: tl.constexpr = GROUP % DEPTH == 0 and INPUTS % GROUP == 0
         exists = tl.full([DEPTH], 1, tl.int1) if is_even else (within < GROUP) & (at < INPUTS)
-        if IS_MXFP4:
-            words = tl.load(weight_at + (step * (DEPTH // 4) + tl.arange(0, DEPTH // 4))[None, :])
-            exponents = tl.load(scales + (expert * GROUPS + step) * OUTPUTS + columns)
-            left = upcast_mxfp4(words, exponents, x.dtype.element_ty)
+        if KIND is not None:
+            left = upcast_block(
+                weight_at,
+                code_scales,
+                zeros,
+                (expert, columns, step),
+                OUTPUTS,
+                INPUTS,
+                KIND,
+                CODE_GROUP,
+                x.dtype.element_ty,
+            )
         else:
             left = tl.load(weight_at + at[None, :], exists[None, :], 0.0)
         right = tl.load(x_at + at[:, None], exists[:, None] & is_row[None, :], 0.0)
         if left.dtype == tl.int8:
             left = upcast_fp8(left, right.dtype)
-        if GROUPS == 1 or IS_MXFP4:
+        if GROUPS == 1:
             total = product(left, right, total)
         else:
             group = step // STEPS
@@ -188,7 +203,7 @@ def _multiply(
                 scaled *= tl.load(x_scales + group * x_rows + sources, is_row, 0.0)[None, :]
             total += scaled
 
-    if GROUPS == 1 and scales is not None and not IS_MXFP4:
+    if GROUPS == 1 and scales is not None:
         total *= tl.load(scales + expert * OUTPUTS + columns)[:, None]
         if x_scales is not None:
             total *= tl.load(x_scales + sources, is_row, 0.0)[None, :]

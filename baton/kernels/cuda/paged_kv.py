@@ -10,7 +10,8 @@ from torch import Tensor
 from baton.core.cache_spec import BLOCK_SIZE, AttentionSpec
 from baton.kernels.cuda.attention import choose_launches, paged_attention
 from baton.kernels.cuda.attention_plan import Plans
-from baton.kernels.cuda.common import limited, wait_for_inputs
+from baton.kernels.cuda.common import wait_for_inputs
+from baton.kernels.cuda.narrow import as_bits, store_kv
 from baton.kernels.device import Gpu
 from baton.kernels.interface import AttentionOptions, Batch, LayerCache
 
@@ -36,7 +37,7 @@ class TritonAttention:
         (_, kv_heads, _, dim), gpu_info = keys.shape, self._gpu.info
         group, half = options.heads // kv_heads, 0 if rotary is None else rotary.shape[1] // 2
         _rotate_and_store[len(qkv), kv_heads](
-            *(qkv, rotary, batch.positions, tables.slots, keys, values),
+            *(qkv, rotary, batch.positions, tables.slots, as_bits(keys), as_bits(values)),
             WIDTH=qkv.shape[1],
             KV_HEADS=kv_heads,
             GROUP=group,
@@ -51,7 +52,7 @@ class TritonAttention:
             launch_pdl=gpu_info.has_pdl,
         )
         plan = self._plans.planner(batch, tables)
-        launches = choose_launches(group, dim, keys.itemsize, gpu_info, decode=len(qkv) < len(batch.starts))
+        launches = choose_launches(group, dim, qkv.itemsize, gpu_info, decode=len(qkv) < len(batch.starts))
         return paged_attention(qkv, keys, values, tables.blocks, options, launches, plan, gpu_info)
 
 
@@ -74,7 +75,13 @@ class TritonKV:
         planes, size = 2 * len(self.layers), self._pool.stride(2)
         grid = len(blocks), planes, triton.cdiv(size, _COPY_SPAN)
         _copy_blocks[grid](
-            self._pool, content, blocks, self._pool.shape[2], SIZE=size, SPAN=_COPY_SPAN, TO_POOL=to_pool
+            as_bits(self._pool),
+            as_bits(content),
+            blocks,
+            self._pool.shape[2],
+            SIZE=size,
+            SPAN=_COPY_SPAN,
+            TO_POOL=to_pool,
         )
 
 
@@ -117,14 +124,14 @@ def _rotate_and_store(
         slot, dims = tl.load(slots + token), tl.arange(0, DIM_SPAN)
         target = ((slot // BLOCK * KV_HEADS + head) * BLOCK + slot % BLOCK) * DIM
         key = row + (GROUP * KV_HEADS + head) * DIM
-        tl.store(values + target + dims, tl.load(key + KV_HEADS * DIM + dims, dims < DIM), dims < DIM)
+        store_kv(values + target + dims, tl.load(key + KV_HEADS * DIM + dims, dims < DIM), dims < DIM, LARGEST)
         if 2 * HALF < DIM:
             stays = (dims >= 2 * HALF) & (dims < DIM)
-            tl.store(keys + target + dims, tl.load(key + dims, stays), stays)
+            store_kv(keys + target + dims, tl.load(key + dims, stays), stays, LARGEST)
         if HALF > 0:
             a, b = tl.load(key + low, turns, 0.0).to(tl.float32), tl.load(key + HALF + low, turns, 0.0).to(tl.float32)
-            tl.store(keys + target + low, limited(a * cos - b * sin, LARGEST).to(dtype), turns)
-            tl.store(keys + target + HALF + low, limited(b * cos + a * sin, LARGEST).to(dtype), turns)
+            store_kv(keys + target + low, a * cos - b * sin, turns, LARGEST)
+            store_kv(keys + target + HALF + low, b * cos + a * sin, turns, LARGEST)
 
 
 @triton.jit(do_not_specialize=["num_blocks"])

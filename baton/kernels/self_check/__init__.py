@@ -11,6 +11,7 @@ from baton.kernels.interface import Ops
 from baton.kernels.reference import ReferenceOps
 from baton.kernels.self_check import mixers, rows
 from baton.kernels.self_check.trial import Share, Trial, make_batch, runs_through_transformers
+from baton.kernels.weight import FP8
 
 __all__ = ["TOLERANCES", "Share", "find_fault", "kernels_of", "make_batch", "relative_error"]
 
@@ -18,6 +19,8 @@ __all__ = ["TOLERANCES", "Share", "find_fault", "kernels_of", "make_batch", "rel
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
 # FP8 keeps four bits of an activation, so there it is the whole result that must be near.
 _W8A8_ERROR = 0.1
+# A last bit of float32 can tip a key's rounding to FP8. So a few may differ, and attention feels it.
+_MOST_TIPPED, _FP8_KV_TOLERANCE = 1e-3, 3e-2
 # Each yields its results on the same small inputs every time.
 _TRIALS: dict[str, Callable[[Trial], Iterator[Tensor]]] = {
     "linear": rows.linear,
@@ -54,11 +57,15 @@ def kernels_of(model: ModelConfig) -> list[str]:
 
 def find_fault(name: str, ops: Ops, reference: ReferenceOps, share: Share) -> str | None:
     may_quantize = name in ("w8a8", "grouped_mm") and share.model.fp8
+    tolerance = max(TOLERANCES[reference.dtype], _FP8_KV_TOLERANCE if share.fp8_kv and "attention" in name else 0)
     try:
         ours, theirs = (_TRIALS[name](Trial(each, reference, share)) for each in (ops, reference))
         for actual, expected in zip(ours, theirs, strict=True):
-            if not may_quantize:
-                margin = TOLERANCES[reference.dtype] if actual.is_floating_point() else 0
+            if expected.dtype == FP8:
+                if (tipped := float((actual.float() != expected.float()).float().mean())) > _MOST_TIPPED:
+                    return f"{tipped:.1%} of its FP8 KV differs"
+            elif not may_quantize:
+                margin = tolerance if actual.is_floating_point() else 0
                 torch.testing.assert_close(actual, expected, atol=margin, rtol=margin)
             elif not (error := relative_error(actual, expected)) < _W8A8_ERROR:
                 return f"it is off by {error:.0%}"

@@ -79,8 +79,9 @@ def short_conv(trial: Trial) -> Iterator[Tensor]:
 def _random_cache(trial: Trial, spec: CacheSpec, context: int) -> tuple[LayerCache, Tensor]:
     """And two sequences' tables."""
     count = 2 * -(-context // BLOCK_SIZE)
-    pool, tables = trial.ops.make_pool(spec, 2, count, trial.dtype), trial.on_host(count).argsort().view(2, -1)
-    pool.scatter(tables.flatten().to(trial.device), [trial.random(count, *part.shape(2)) for part in spec.parts("")])
+    pool, tables = trial.ops.make_pool(spec, 2, count, trial.kv_dtype), trial.on_host(count).argsort().view(2, -1)
+    parts = [trial.random(count, *part.shape(2)).to(trial.kv_dtype) for part in spec.parts("")]
+    pool.scatter(tables.flatten().to(trial.device), parts)
     return LayerCache(pool, 1, 0), tables
 
 

@@ -1,18 +1,22 @@
 """Trials of the operations that take each token by itself."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from baton.checkpoint.experts_config import ClampedSwiglu
+from baton.checkpoint.experts_config import ClampedSwiglu, ExpertsConfig
+from baton.checkpoint.quantization import Scheme
 from baton.checkpoint.registry import SILU
-from baton.kernels.interface import Penalties, Sampling
-from baton.kernels.self_check.trial import Trial
-from baton.kernels.weight import MXFP4_GROUP, Expert
+from baton.kernels.interface import Activation, Linear, Penalties, Sampling
+from baton.kernels.self_check.trial import Trial, whole_groups
+from baton.kernels.weight import MXFP4_GROUP, Expert, QuantizedWeight, Weight
 
 # For one matrix, so that a product takes each of its tiles.
 _ROW_COUNTS = (3, 40, 70)
+# So many that integers and FP4 are dequantized first.
+_MANY_ROWS = 260
 
 
 def norm(trial: Trial) -> Iterator[Tensor]:
@@ -28,26 +32,31 @@ def norm(trial: Trial) -> Iterator[Tensor]:
 
 
 def linear(trial: Trial) -> Iterator[Tensor]:
-    layer = trial.ops.linear(trial.weight(48, trial.model.hidden_size), trial.random(48))
-    for rows in _ROW_COUNTS:
-        yield layer(trial.random(rows, trial.model.hidden_size))
+    for scheme in trial.schemes:
+        width = whole_groups(trial.model.hidden_size, scheme)
+        layer = trial.ops.linear(weight := trial.weight(48, width, scheme), trial.random(48))
+        for rows in (*_ROW_COUNTS, _MANY_ROWS) if isinstance(weight, QuantizedWeight) else _ROW_COUNTS:
+            yield layer(trial.random(rows, width))
 
 
 def gated_linear(trial: Trial) -> Iterator[Tensor]:
-    weight = trial.weight(2 * len(trial.split.share(trial.model.intermediate_size)), 16)
-    layer = trial.ops.gated_linear(weight, None, "silu" if trial.model.family.activations == SILU else "gelu")
-    for rows in _ROW_COUNTS[:2]:
-        yield layer(trial.random(rows, 16))
+    activation: Activation = "silu" if trial.model.family.activations == SILU else "gelu"
+    return _up_projections(trial, 2, lambda weight: trial.ops.gated_linear(weight, None, activation))
 
 
 def relu2_linear(trial: Trial) -> Iterator[Tensor]:
-    layer = trial.ops.relu2_linear(trial.weight(len(trial.split.share(trial.model.intermediate_size)), 16))
-    for rows in _ROW_COUNTS[:2]:
-        yield layer(trial.random(rows, 16))
+    return _up_projections(trial, 1, trial.ops.relu2_linear)
+
+
+def _up_projections(trial: Trial, sides: int, build: Callable[[Weight], Linear]) -> Iterator[Tensor]:
+    for scheme in trial.schemes:
+        width = whole_groups(16, scheme)
+        layer = build(trial.weight(sides * len(trial.split.share(trial.model.intermediate_size)), width, scheme))
+        for rows in _ROW_COUNTS[:2]:
+            yield layer(trial.random(rows, width))
 
 
 def experts(trial: Trial) -> Iterator[Tensor]:
-    """As many as the model has, but narrow: at full size they would be gigabytes. The last is on another rank."""
     if not (config := trial.model.experts):
         return
     if config.sigmoid_routing:
@@ -57,13 +66,18 @@ def experts(trial: Trial) -> Iterator[Tensor]:
         for rows in _ROW_COUNTS:
             chosen, shares = router(few.repeat(rows // len(few), 1))
             yield from (chosen.long(), shares)
+    for scheme in [Scheme("mxfp4", MXFP4_GROUP)] if trial.model.mxfp4 else trial.schemes:
+        yield from _experts(trial, config, scheme and replace(scheme, actorder=False))
 
+
+def _experts(trial: Trial, config: ExpertsConfig, scheme: Scheme | None) -> Iterator[Tensor]:
+    """As many as the model has, but narrow: at full size they would be gigabytes. The last is on another rank."""
     sizes = len(trial.split.share(config.intermediate_size)), config.width
-    inner, width = (min(size + -size % MXFP4_GROUP, 256) for size in sizes)
+    inner, width = (whole_groups(min(size + -size % MXFP4_GROUP, 256), scheme) for size in sizes)
     shapes = (inner if config.activation == "relu2" else 2 * inner, width), (width, inner)
 
     def expert() -> Expert:
-        up, down = ((trial.mxfp4_weight if trial.model.mxfp4 else trial.weight)(*shape) for shape in shapes)
+        up, down = (trial.weight(*shape, scheme) for shape in shapes)
         if isinstance(config.activation, ClampedSwiglu):
             return Expert(up, down, trial.on_host(len(up)) / 2, trial.on_host(len(down)) / 2)
         return Expert(up, down)

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from baton.checkpoint.model_config import ModelConfig
+from baton.checkpoint.quantization import Scheme
 from baton.core.cache_spec import BLOCK_SIZE
 from baton.core.parallel import Split
 from baton.kernels.interface import Batch, BlockTables, Ops
 from baton.kernels.reference import ReferenceOps
-from baton.kernels.weight import FP8, MXFP4_GROUP, Fp8Weight, Mxfp4Weight, Weight
+from baton.kernels.weight import FP8, MIDDLE_CODES, Fp8Weight, QuantizedWeight, Weight
 
 
 class Share(NamedTuple):
@@ -20,12 +21,14 @@ class Share(NamedTuple):
     model: ModelConfig
     split: Split
     vocab_size: int
+    fp8_kv: bool = False
 
 
 class Trial:
     def __init__(self, ops: Ops, reference: ReferenceOps, share: Share) -> None:
         self.ops, self.device, self.dtype = ops, reference.device, reference.dtype
-        self.model, self.split, self.vocab_size = share
+        self.model, self.split, self.vocab_size, fp8_kv = share
+        self.kv_dtype = FP8 if fp8_kv else self.dtype
         self.heads, self._generator = len(self.split.share(self.model.num_heads)), torch.Generator().manual_seed(0)
         layers = [each for each in self.model.attention.values() if not each.latent]
         self.attention_kinds = {(len(self.split.kv_heads(each.num_kv_heads)), each.head_dim): each for each in layers}
@@ -36,21 +39,36 @@ class Trial:
     def random(self, *shape: int) -> Tensor:
         return self.on_host(*shape).to(self.device, self.dtype)
 
-    def weight(self, rows: int, columns: int) -> Weight:
-        """Stored as the model's are."""
-        values, fp8 = self.on_host(rows, columns), self.model.fp8
-        if not fp8:
-            return values / math.sqrt(columns)
-        group = fp8.block[1] if fp8.block else columns
-        scales = 0.5 + torch.rand(rows, -(-columns // group), generator=self._generator)
-        return Fp8Weight(values.to(FP8), scales / (1.5 * columns**0.5), group)
+    @property
+    def schemes(self) -> list[Scheme | None]:
+        """Each way in which the model's projections are stored. None is for plain ones."""
+        fp8, formats = self.model.fp8, self.model.formats
+        schemes: list[Scheme | None] = [Scheme("fp8", fp8.block[1] if fp8.block else 0)] if fp8 else []
+        return [*schemes, *(each for each in (formats.schemes if formats else ()) if each.kind != "fp8")] or [None]
 
-    def mxfp4_weight(self, rows: int, columns: int) -> Mxfp4Weight:
-        codes, steps = (
-            torch.randint(high, (rows, columns // each), generator=self._generator, dtype=torch.uint8)
-            for high, each in [(256, 2), (2, MXFP4_GROUP)]
+    def weight(self, rows: int, columns: int, scheme: Scheme | None) -> Weight:
+        """Its results are near 1. Unless it is FP8, the scheme's group must divide the columns."""
+        if not scheme:
+            return self.on_host(rows, columns) / math.sqrt(columns)
+        group = scheme.group or columns
+        scales = (0.5 + torch.rand(rows, -(-columns // group), generator=self._generator)) / (1.5 * columns**0.5)
+        if scheme.kind == "fp8":
+            return Fp8Weight(self.on_host(rows, columns).to(FP8), scales, group)
+        values = torch.randint(256, (rows, columns * scheme.bits // 8), generator=self._generator, dtype=torch.uint8)
+        order = self.on_host(columns).argsort() if scheme.actorder else None
+        if scheme.kind == "int8" or scheme.kind == "int4":
+            middle, dtype = MIDDLE_CODES[scheme.kind], getattr(torch, self.model.dtype)
+            zeros = None if scheme.symmetric else (middle + self.on_host(*scales.shape).clamp(-3, 3)).byte()
+            return QuantizedWeight(scheme.kind, values, (scales / middle).to(dtype), group, zeros, order=order)
+        row_scales = 1 + self.on_host(rows) / 8 if scheme.kind == "nvfp4" else None
+        return QuantizedWeight(
+            "fp4", values, (scales / 4).log2().round().exp2().bfloat16(), group, None, row_scales, order
         )
-        return Mxfp4Weight(codes, steps + (124 - columns.bit_length() // 2))
+
+
+def whole_groups(columns: int, scheme: Scheme | None) -> int:
+    """Rounded up to what the scheme can store."""
+    return columns + -columns % (scheme.group or 2) if scheme and scheme.kind != "fp8" else columns
 
 
 def runs_through_transformers(model: ModelConfig) -> bool:

@@ -15,7 +15,7 @@ from baton.kernels.cuda.experts.stack import ExpertStack
 from baton.kernels.cuda.linear import FEW_FP8_ROWS
 from baton.kernels.cuda.matmul import Matrix, multiply
 from baton.kernels.device import Gpu
-from baton.kernels.weight import Expert, Fp8Weight, Weight
+from baton.kernels.weight import Expert, Fp8Weight
 
 # With more rows than this for each expert, arithmetic outweighs the copies that torch's grouped products need.
 _FEW_GROUPED_ROWS = 64
@@ -46,7 +46,7 @@ class TritonExperts:
             return sum_pairs(results, rows, stack.down_bias, chosen, shares, count, gpu_info)
 
         def project(rows: Tensor, weight: Matrix, **options: Any) -> Tensor:
-            inputs: Weight = rows
+            inputs: Tensor | Fp8Weight = rows
             if self._w8a8 and isinstance(weight, Fp8Weight) and chosen.numel() > FEW_FP8_ROWS // 4 * count:
                 inputs = quantize(rows, weight.group, gpu_info)
             return multiply(inputs, weight, x.dtype, gpu_info, routes=routes, tiling=tiling, **options)

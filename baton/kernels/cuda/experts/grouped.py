@@ -65,6 +65,7 @@ def run_grouped(
 def _product(x: Tensor, stack: Matrix, ends: Tensor, gpu_info: GpuInfo) -> Tensor:
     if isinstance(stack, Tensor):
         return functional.grouped_mm(x, stack.mT, offs=ends)
+    assert isinstance(stack, Fp8Weight)
     narrow, by_row = quantize(x, x.shape[1], gpu_info), functional.ScalingType.RowWise
     x_scales, scales = narrow.scales[:, 0], stack.scales[:, :, 0]
     return functional.scaled_grouped_mm(  # type: ignore[attr-defined, no-any-return]

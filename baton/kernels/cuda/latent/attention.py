@@ -15,6 +15,7 @@ from baton.kernels.cuda.attention import Launch, run_launches
 from baton.kernels.cuda.attention_plan import Plans, read_job
 from baton.kernels.cuda.common import Tiling, product, wait_for_inputs
 from baton.kernels.cuda.latent.store import store_latents, turn
+from baton.kernels.cuda.narrow import as_bits, load_kv
 from baton.kernels.cuda.softmax import LOWEST, add_keys, store_results
 from baton.kernels.device import Gpu, GpuInfo
 from baton.kernels.interface import Batch, LayerCache
@@ -68,7 +69,7 @@ class TritonLatentAttention:
         is_decode, rope_dim = tokens < len(batch.starts), q_rope.shape[2]
         strips, launches = choose_launches(heads, rank, q.itemsize, gpu_info, decode=is_decode, sparse=bool(selection))
         top_k = selection.chosen.shape[1] if selection else WHOLE_CONTEXT
-        arguments = q_rope, pool, tables.blocks, *(selection or (None, None)), self._first
+        arguments = q_rope, as_bits(pool), tables.blocks, *(selection or (None, None)), self._first
         constants = {"SCALE": self._scale, "TOP_K": top_k, "ROPE": rope_dim}
         constants["ROPE_SPAN"] = max(16, triton.next_power_of_2(rope_dim))
         plan = self._plans.planner(batch, tables)
@@ -135,8 +136,8 @@ def _attend_latents(
             read, is_seen = tl.load(chosen + first_token * TOP_K + read).to(tl.uint32), (seen < end)[None, :]
         slots = tl.load(tables + table_start + read // BLOCK).to(tl.int64) * BLOCK + read % BLOCK
         at = pool + slots[:, None] * (DIM + ROPE)
-        keys = tl.load(at + dims, in_dim, 0.0)
-        scores = product(turned_queries, tl.trans(tl.load(at + DIM + turned, in_rope, 0.0)))
+        keys = load_kv(at + dims, in_dim, queries.dtype)
+        scores = product(turned_queries, tl.trans(load_kv(at + DIM + turned, in_rope, queries.dtype)))
         scores = tl.where(is_seen, product(queries, tl.trans(keys), scores), float("-inf"))
         mixed, peak, weight = add_keys(scores, keys, mixed, peak, weight, SCALE)
     tl.debug_barrier()  # every thread has read its queries

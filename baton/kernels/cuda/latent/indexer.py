@@ -16,6 +16,7 @@ from baton.kernels.cuda.common import product, wait_for_inputs
 from baton.kernels.cuda.latent.attention import Positions
 from baton.kernels.cuda.latent.select import candidate_room, ordered_bits, select_best
 from baton.kernels.cuda.latent.store import store_index_keys, turn
+from baton.kernels.cuda.narrow import as_bits, load_kv
 from baton.kernels.device import Gpu
 from baton.kernels.interface import Batch, LayerCache
 from baton.kernels.latent import IndexerWeights
@@ -66,7 +67,7 @@ class TritonIndexer:
             # Even in a large batch, a long context is shared among several programs.
             splits = max(triton.cdiv(4 * gpu_info.processors, end - begin), gpu_info.processors // 8)
             _score[end - begin, min(splits, triton.cdiv(longest, _LEAST_KEYS.value))](
-                *(queries, weights, pool, self._scores, owners, batch.starts, batch.positions),
+                *(queries, weights, as_bits(pool), self._scores, owners, batch.starts, batch.positions),
                 *(tables.blocks, tables.starts, begin, end, self._first),
                 WEIGHT_ROW=weights.stride(0),
                 LONGEST=longest,
@@ -155,6 +156,6 @@ def _score(
         seen = done + offset + tl.arange(0, KEYS)
         read = tl.minimum(seen, length - 1).to(tl.uint32)
         slots = tl.load(table + read // BLOCK).to(tl.int64) * BLOCK + read % BLOCK
-        products = product(tl.load(pool + slots[:, None] * DIM + dims, in_dim, 0.0), tl.trans(q))
+        products = product(load_kv(pool + slots[:, None] * DIM + dims, in_dim, q.dtype), tl.trans(q))
         totals = tl.sum(tl.reshape(tl.maximum(products, 0.0) * weight, [KEYS, TOKENS, HEAD_SPAN]), 2)
         tl.store(rows + seen[:, None], ordered_bits(totals), (seen < length)[:, None] & (members < count)[None, :])

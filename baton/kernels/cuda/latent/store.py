@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.kernels.cuda.common import limited, wait_for_inputs
+from baton.kernels.cuda.common import wait_for_inputs
+from baton.kernels.cuda.narrow import as_bits, store_kv
 from baton.kernels.device import GpuInfo
 from baton.kernels.latent import LATENT_NORM_EPS
 
@@ -17,7 +18,7 @@ def store_latents(
     kv: Tensor, norm: Tensor, rotary: Tensor, positions: Tensor, slots: Tensor, pool: Tensor, gpu_info: GpuInfo
 ) -> None:
     _store[(len(kv),)](
-        *(kv, norm, None, rotary, positions, slots, pool),
+        *(kv, norm, None, rotary, positions, slots, as_bits(pool)),
         **_sizes(kv, rotary, pool),
         TURNS_FROM=len(norm),
         num_warps=2,
@@ -36,7 +37,7 @@ def store_index_keys(
     gpu_info: GpuInfo,
 ) -> None:
     _store[(len(k),)](
-        *(k, norm, bias, rotary, positions, slots, pool),
+        *(k, norm, bias, rotary, positions, slots, as_bits(pool)),
         **_sizes(k, rotary, pool),
         TURNS_FROM=0,
         num_warps=1,
@@ -103,8 +104,8 @@ def _store(
         normed += tl.load(bias + dims, is_normed, 0.0)
     values = tl.where(is_normed, normed, values)
     to_partner, cos, sin = _rope(rotary + tl.load(positions + token) * 2 * HALF, dims - TURNS_FROM, HALF)
-    turned = limited(values * cos + tl.gather(values, dims + to_partner, 0) * sin, LARGEST)
-    tl.store(pool + tl.load(slots + token) * DIM + dims, turned.to(pool.dtype.element_ty), dims < DIM)
+    turned = values * cos + tl.gather(values, dims + to_partner, 0) * sin
+    store_kv(pool + tl.load(slots + token) * DIM + dims, turned, dims < DIM, LARGEST)
 
 
 @triton.jit
