@@ -92,7 +92,7 @@ def test_a_row_depends_on_no_other_even_one_of_nan_or_zeros():
 def test_each_kind_of_dot_product_holds_the_largest_sums(dots, kind):
     weight, x = random_codes(kind, 64, 64, 32, zeros=kind == "int4"), on_grid(3, 64)
     weight.values[0], weight.values[1], weight.values[-2], weight.values[-1], x[0], x[1] = 0, 255, 0x77, 255, 1, -1
-    packed = pack_codes(weight, None, 1, integers=True, dots=dots)
+    packed = pack_codes(weight, None, 1, dots, integers=True)
     assert_close(packed(x.numpy(), np.array([0, 3]), 2), x @ dequantize(weight).T)
 
 

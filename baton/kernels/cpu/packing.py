@@ -2,11 +2,13 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from baton.kernels.cpu.arrays import aligned_zeros, as_array
 from baton.kernels.cpu.quantized import PackedCodes, pack_codes
+from baton.kernels.cpu.quantized.dots import best_dots
 from baton.kernels.cpu.target import BFLOAT16_PAIRS, BFLOAT16_TERMS, WIDTH, Array
 from baton.kernels.weight import FP8_AS_FLOAT16, MXFP4_GROUP, ExpertWeight, Fp8Weight, Mxfp4Weight, QuantizedWeight
 
@@ -27,13 +29,17 @@ class Packer(NamedTuple):
     integers: bool
     """To 8 bits, for integer and FP4 weights."""
 
-    def __call__(self, weight: ExpertWeight, bias: Tensor | None, parts: int) -> Packed | PackedCodes:
+    def __call__(
+        self, weight: ExpertWeight, bias: Tensor | None, parts: int, *, silu: bool = True
+    ) -> Packed | PackedCodes:
+        """Two parts are gates and ups. Without `silu`, the product gives a vector of each by turns."""
         if isinstance(weight, Mxfp4Weight):
             scales = (weight.scales.short() << 7).view(torch.bfloat16)
             weight = QuantizedWeight("fp4", weight.values, scales, MXFP4_GROUP)
         if isinstance(weight, QuantizedWeight):
-            return pack_codes(weight, bias, parts, integers=self.integers)
-        return pack_weight(weight, bias, parts, dots=self.dots)
+            return pack_codes(weight, bias, parts, best_dots(), integers=self.integers, silu=silu)
+        packed = pack_weight(weight, bias, parts, dots=self.dots)
+        return packed if silu else _ungated(packed)
 
 
 def pack_weight(weight: Tensor | Fp8Weight, bias: Tensor | None, parts: int, *, dots: bool) -> Packed:
@@ -44,6 +50,13 @@ def pack_weight(weight: Tensor | Fp8Weight, bias: Tensor | None, parts: int, *, 
     if dots and weight.dtype == torch.bfloat16 and not weight.shape[1] % 2:
         return Packed(_pack(weight.contiguous().view(torch.float32), parts).view(BFLOAT16_TERMS), None, 0, biases)
     return Packed(_pack(weight, parts), None, 0, biases)
+
+
+def _ungated(matrix: Packed) -> Packed:
+    """Each part of a panel as a panel of its own, so that the product applies no SiLU."""
+    return Packed._make(
+        each.reshape(-1, 1, *each.shape[2:]) if isinstance(each, np.ndarray) else each for each in matrix
+    )
 
 
 def _pack(weight: Tensor, parts: int) -> Array:

@@ -27,7 +27,6 @@ CPU_NAME = binding.get_host_cpu_name() if numba.config.CPU_NAME is None else num
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 SUPPORTED = "+f16c" in FEATURES or not IS_X86
 HAS_AVX512 = "+avx512f" in FEATURES
-HAS_VNNI_512 = "+avx512vnni" in FEATURES
 # A tile takes 16 of AVX-512's 32 registers, 12 of AVX2's 16, and 24 of NEON's 32.
 WIDTH, TILE_ROWS = (32, 8) if HAS_AVX512 else (16, 6)
 # On AMD's processors, the only ones with SSE4a, it doubles the rate of arithmetic. It is untried on Intel's.

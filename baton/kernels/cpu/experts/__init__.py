@@ -33,13 +33,12 @@ class PackedExperts:
     ) -> None:
         self._count, self._activation = count, activation
         for index, (up, down, up_bias, down_bias) in enumerate(weights):
-            matrices = pack(up, up_bias, 1 if activation == "relu2" else 2), pack(down, down_bias, 1)
+            inner = pack(up, up_bias, 1 if activation == "relu2" else 2, silu=activation == "silu")
+            matrices = inner, pack(down, down_bias, 1)
             if index == 0:
                 self._up, self._down = (_Stack(each, count, threads) for each in matrices)
             self._up.put(index, matrices[0])
             self._down.put(index, matrices[1])
-        if activation != "silu":
-            self._up.ungate()
         for stack in (self._up, self._down):
             stack.packed = stack.packed._replace(panels=share(stack.packed.panels))
 
@@ -86,11 +85,6 @@ class _Stack:
     def put(self, expert: int, matrix: Packed | PackedCodes) -> None:
         for name, stack in _weights(self.packed).items():
             stack[expert] = getattr(matrix, name)
-
-    def ungate(self) -> None:
-        """Each part of a panel becomes a panel of its own, so that the product applies no SiLU."""
-        arrays = {name: each.reshape(len(each), -1, 1, *each.shape[3:]) for name, each in _weights(self.packed).items()}
-        self.packed = self.packed._replace(**arrays)
 
     def __call__(self, x: Array, starts: Array) -> Array:
         if isinstance(self.packed, PackedCodes):

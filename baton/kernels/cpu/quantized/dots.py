@@ -1,14 +1,14 @@
 """Each processor's integer dot products: a word of TERMS weights times a word of TERMS signed activations."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from llvmlite import ir
 
 from baton.kernels.cpu.quantized.builder import I8, Builder, Value, like
 from baton.kernels.cpu.quantized.layout import TERMS
 from baton.kernels.cpu.simd.emit import I16, I32
-from baton.kernels.cpu.target import FEATURES, HAS_VNNI_512
+from baton.kernels.cpu.target import FEATURES
 
 _FP4_MIDDLE = 12
 _FP4_BYTES = [_FP4_MIDDLE + sign * twice for sign in (1, -1) for twice in (0, 1, 2, 3, 4, 6, 8, 12)]
@@ -27,6 +27,8 @@ class Dots:
 
     lanes: int
     """The words in a register."""
+    register: ClassVar[str] = ""
+    """The constraint for one in inline assembly."""
 
     def coding(self, kind: str, high: bool) -> Coding:
         return {"int8": Coding(1, 0), "int4": Coding(1, 8), "fp4": Coding(2, _FP4_MIDDLE)}[kind]
@@ -60,11 +62,19 @@ class Dots:
     def end(self, code: Builder, kind: str, sums: Value, start: Value) -> Value:
         return sums
 
+    def settled(self, code: Builder, sums: Value) -> Value:
+        """Computed by this point. Left alone, LLVM reorders a block's work until it overflows the registers."""
+        if not self.register:
+            return sums
+        return code.asm(ir.FunctionType(sums.type, [sums.type]), "", f"={self.register},0", [sums], side_effect=True)
+
     def as_bytes(self, code: Builder, words: Value) -> Value:
         return code.bitcast(words, ir.VectorType(I8, TERMS * self.lanes))
 
 
 class Neon(Dots):
+    register = "w"
+
     def look_up(self, code: Builder, table: Value, indices: Value) -> Value:
         return code.intrinsic("aarch64.neon.tbl1.v16i8", table.type, table, indices)
 
@@ -74,6 +84,8 @@ class Neon(Dots):
 
 
 class _X86(Dots):
+    register = "v"
+
     def look_up(self, code: Builder, table: Value, indices: Value) -> Value:
         name = "x86.avx512.pshuf.b.512" if self.lanes == 16 else "x86.avx2.pshuf.b"
         return code.intrinsic(name, table.type, table, indices)
@@ -91,17 +103,13 @@ class Avx2(_X86):
             x = code.intrinsic("x86.avx2.psign.b", x.type, x, weights)
             weights = code.intrinsic("abs.v32i8", x.type, weights, ir.IntType(1)(0))
         pairs = code.intrinsic("x86.avx2.pmadd.ub.sw", ir.VectorType(I16, 2 * self.lanes), weights, x)
-        return self._add_in_order(code, sums, pairs if kind == "int4" else self._widen(code, pairs))
+        return code.add(sums, pairs if kind == "int4" else self._widen(code, pairs))
 
     def end(self, code: Builder, kind: str, sums: Value, start: Value) -> Value:
         return code.add(start, self._widen(code, sums)) if kind == "int4" else sums
 
     def _widen(self, code: Builder, pairs: Value) -> Value:
         return code.intrinsic("x86.avx2.pmadd.wd", ir.VectorType(I32, self.lanes), pairs, like(pairs, 1))
-
-    def _add_in_order(self, code: Builder, sums: Value, terms: Value) -> Value:
-        """LLVM would turn a chain of sums into a tree, whose leaves do not fit the registers."""
-        return code.asm(ir.FunctionType(sums.type, [sums.type]), "", "=x,0", [code.add(sums, terms)], side_effect=True)
 
 
 class Vnni(_X86):
@@ -136,7 +144,7 @@ def unsigned_byte(code: Builder, words: Value, index: int) -> Value:
 
 
 def best_dots() -> Dots:
-    if HAS_VNNI_512:
+    if "+avx512vnni" in FEATURES:
         return Vnni(16)
     if "+avx2" in FEATURES and "+fma" in FEATURES:
         return Vnni(8) if "+avxvnni" in FEATURES else Avx2(8)

@@ -10,25 +10,24 @@ from numba.core import cgutils
 from baton.kernels.cpu.arrays import CACHE_LINE
 from baton.kernels.cpu.jit import allocating_helper, helper, kernel
 from baton.kernels.cpu.pieces import claim, make_tallies, piece_start
-from baton.kernels.cpu.quantized.layout import ROWS
+from baton.kernels.cpu.quantized.layout import PANEL, ROWS
 from baton.kernels.cpu.simd import empty_floats, exp, store
 from baton.kernels.cpu.simd.emit import F32, FLOATS, I64, VECTOR, Emitter, instruction
 from baton.kernels.cpu.target import WIDTH, Array
 
-# A plan is an array of: the groups, the blocks in each, a record's bytes, the cache lines of a panel's codes, and the
-# addresses that `compile_layout` gives.
-_GROUPS, _BLOCKS, _RECORD_BYTES, _LINES, _ENCODE, _MULTIPLY = range(6)
+# A plan is an array of: the groups, the blocks in each, a record's bytes, the cache lines of a panel's codes, whether
+# a panel is gates for SiLU and then their ups, and the addresses that `compile_layout` gives.
+_GROUPS, _BLOCKS, _RECORD_BYTES, _LINES, _IS_GATED, _ENCODE = range(6)
 
 # The records of rows that go through all of a thread's panels together must stay in its L2 cache.
-_GROUP_BYTES, _LEAST_GROUP = 400_000, 8
+_GROUP_BYTES, _LEAST_GROUP = 400_000, 16
 _PREFETCH_BYTES = 4096
 _ROUNDS, _LEAST_ROWS_FOR_ROUNDS = 5, 24
-_TILE_BYTES = 4 * ROWS * WIDTH
 
 
 @kernel(parallel=True)
 def multiply(x: Array, starts: Array, panels: Array, plan: Array, out: Array, threads: int) -> None:
-    """Expert e has the rows from starts[e] up to starts[e + 1]. `panels` is [expert, panel, part, bytes]."""
+    """Expert e has the rows from starts[e] up to starts[e + 1]. `panels` is [expert, panel, bytes]."""
     tallies, records = make_tallies(2), empty_floats(count_tiles(starts), tile_bytes(plan) // 4)
     for _ in prange(threads):
         multiply_pieces(x, starts, panels, plan, records, out, threads, tallies)
@@ -75,19 +74,10 @@ def _encode(x: Array, starts: Array, plan: Array, records: int, tally: Array) ->
     for tile in claim(tally, count_tiles(starts)):
         while tile >= passed + _tiles_of(starts, expert):
             expert, passed = expert + 1, passed + _tiles_of(starts, expert)
-        top, last = starts[expert] + (tile - passed) * ROWS, starts[expert + 1] - 1
-        for r in range(1 << _height(last + 1 - top)):  # the last row again, since stale bytes may be slow denormals
-            row, first = (
-                _address(x) + min(top + r, last) * x.strides[0],
-                tile * tile_bytes(plan) + r * plan[_RECORD_BYTES],
-            )
-            _call(plan[_ENCODE], row, plan[_GROUPS] * plan[_BLOCKS], records + first)
-
-
-@helper
-def _height(rows: int) -> int:
-    """The power of two of the lowest tile that holds them, or of the tallest."""
-    return int((rows > 1) + (rows > 2) + (rows > 4 and ROWS > 4))
+        top = starts[expert] + (tile - passed) * ROWS
+        for r in range(min(ROWS, starts[expert + 1] - top)):
+            first = records + tile * tile_bytes(plan) + r * plan[_RECORD_BYTES]
+            _call(plan[_ENCODE], _address(x) + (top + r) * x.strides[0], plan[_GROUPS] * plan[_BLOCKS], first)
 
 
 @helper
@@ -111,27 +101,28 @@ def _multiply_runs(
 
 @helper
 def _multiply_panels(records: int, panels: Array, plan: Array, out: Array, first: int, end: int) -> None:
-    all_tiles, size, sums = (len(out) + ROWS - 1) // ROWS, tile_bytes(plan), _two_tiles()
-    groups, (_, parts, run) = 1 + all_tiles // max(_LEAST_GROUP, _GROUP_BYTES // size), panels.shape
+    all_tiles, size, run, sums = (len(out) + ROWS - 1) // ROWS, tile_bytes(plan), panels.shape[1], _stack_tile()
+    groups = 1 + all_tiles // max(_LEAST_GROUP, _GROUP_BYTES // size)
     for index in range(groups):
         top = all_tiles * index // groups
         tiles = all_tiles * (index + 1) // groups - top
-        # Several tiles each fetch their share of the next panel, so that memory is read all the while.
-        share = parts * run // tiles
-        stride = (share + parts * plan[_LINES] - 1) // (parts * plan[_LINES])
+        # Several tiles each fetch their share of what lies ahead, so that memory is read all the while.
+        share = run // tiles
+        stride, distance = (share + plan[_LINES] - 1) // plan[_LINES], run if tiles > 1 else _PREFETCH_BYTES
         for panel in range(first, end):
-            start = _address(panels) + panel * parts * run
+            start = _address(panels) + panel * run
             for tile in range(tiles):
-                row, ahead = (top + tile) * ROWS, start + (parts * run + tile * share if tiles > 1 else _PREFETCH_BYTES)
-                function, own = plan[_MULTIPLY + _height(len(out) - row)], records + (top + tile) * size
-                for part in range(parts):
-                    where = sums + part * _TILE_BYTES, ahead + (share >> 1) * part, stride
-                    _call(function, own, start + part * run, plan[_GROUPS], plan[_BLOCKS], *where)
-                for r in range(min(ROWS, len(out) - row)):
-                    result = _vector_at(sums + 4 * WIDTH * r)
-                    if parts > 1:
-                        result = _vector_at(sums + _TILE_BYTES + 4 * WIDTH * r) * result / (1 + exp(0 - result))
-                    store(out, (row + r, panel * WIDTH), result)
+                row, own = (top + tile) * ROWS, records + (top + tile) * size
+                rows, ahead = min(ROWS, len(out) - row), start + distance + tile * share
+                _call(plan[_ENCODE + rows], own, start, plan[_GROUPS], plan[_BLOCKS], sums, ahead, stride)
+                for r in range(rows):
+                    low, high = _vector_at(sums + 4 * PANEL * r), _vector_at(sums + 4 * (PANEL * r + WIDTH))
+                    if plan[_IS_GATED]:
+                        store(out, (row + r, panel * WIDTH), high * low / (1 + exp(0 - low)))
+                    else:
+                        store(out, (row + r, panel * PANEL), low)
+                        if panel * PANEL + WIDTH < out.shape[1]:
+                            store(out, (row + r, panel * PANEL + WIDTH), high)
 
 
 @instruction(types.int64)
@@ -140,9 +131,9 @@ def _address(emit: Emitter) -> Any:
 
 
 @instruction(types.int64)
-def _two_tiles(emit: Emitter) -> Any:
-    """The address of room for them on the stack."""
-    room = cgutils.alloca_once(emit.ir, ir.ArrayType(F32, 2 * ROWS * WIDTH))
+def _stack_tile(emit: Emitter) -> Any:
+    """The address of room for one on the stack."""
+    room = cgutils.alloca_once(emit.ir, ir.ArrayType(F32, ROWS * PANEL))
     room.align = CACHE_LINE
     return emit.ir.ptrtoint(room, I64)
 

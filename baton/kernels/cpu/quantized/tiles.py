@@ -6,6 +6,7 @@ registers to the integer ones.
 """
 
 import functools
+from itertools import product
 
 import torch
 from llvmlite import ir
@@ -13,10 +14,12 @@ from llvmlite import ir
 from baton.kernels.cpu.arrays import CACHE_LINE
 from baton.kernels.cpu.quantized.builder import I8, Builder, Value, compile_functions, like
 from baton.kernels.cpu.quantized.dots import Dots, signed_byte, unsigned_byte
-from baton.kernels.cpu.quantized.layout import OFFSET, ROWS, SCALE, START_HIGH, START_LOW, TERMS, TOTAL, Layout
+from baton.kernels.cpu.quantized.layout import OFFSET, PANEL, ROWS, SCALE, START_HIGH, START_LOW, TERMS, TOTAL, Layout
 from baton.kernels.cpu.simd.emit import F32, I16, I32
 from baton.kernels.cpu.target import WIDTH
 from baton.kernels.weight import MIDDLE_CODES
+
+Registers = dict[int, Value]
 
 _MAGIC, _MAGIC_BITS = 1.5 * 2**23, 0x4B400000
 # The bits of 2 ** -80. A block of zeros gets this peak, whose scale has an inverse and makes no denormals.
@@ -29,10 +32,10 @@ def compile_layout(layout: Layout, dots: Dots) -> list[int]:
 
 
 def write_module(layout: Layout, dots: Dots) -> ir.Module:
-    """It has `encode`, and then a product for 1 row, for 2, and so on by doubling up to ROWS."""
+    """It has `encode`, and then a product for each count of rows up to ROWS."""
     module = ir.Module()
     _write_encode(Builder(module, "encode", 3), layout, dots)
-    for rows in (1 << power for power in range(ROWS.bit_length())):
+    for rows in range(1, ROWS + 1):
         _Product(Builder(module, f"multiply_{rows}", 7), layout, dots, rows).write()
     return module
 
@@ -72,15 +75,18 @@ def _round_block(code: Builder, layout: Layout, dots: Dots, x: Value, record: Va
 
 
 class _Product:
-    """multiply(records, panel, groups, blocks in each, out, address to prefetch, its stride). `out` is [rows, WIDTH].
+    """multiply(records, panel, groups, blocks in each, out, address to prefetch, its stride). `out` is [rows, PANEL].
 
-    It prefetches once for each cache line of codes that it reads. A list has a register for each of its `_columns`.
+    It prefetches once for each cache line of codes that it reads. Registers are found by their first column.
     """
 
     def __init__(self, code: Builder, layout: Layout, dots: Dots, rows: int) -> None:
         self._code, self._layout, self._dots, self._rows = code, layout, dots, range(rows)
-        self._columns = range(0, WIDTH, dots.lanes)
-        self._codings = [dots.coding(layout.kind, column >= WIDTH // 2) for column in self._columns]
+        self._columns = range(0, PANEL, dots.lanes)
+        # Narrower registers hold the sums of only one vector at a time.
+        width = PANEL if dots.lanes == 16 else WIDTH
+        self._passes = [range(first, first + width, dots.lanes) for first in range(0, PANEL, width)]
+        self._codings = {column: dots.coding(layout.kind, _is_high(column)) for column in self._columns}
         self._floats, self._words = ir.VectorType(F32, dots.lanes), ir.VectorType(I32, dots.lanes)
         self._out, self._stride = code.function.args[4], code.function.args[6]
 
@@ -88,109 +94,117 @@ class _Product:
         code, layout = self._code, self._layout
         records, panel, groups, blocks, _, ahead, _ = code.function.args
         biases, panel = self._take(panel, F32)
-        for row in self._rows:
-            self._set_sums(row, biases)
-        row_scales, panel = self._take(panel, F32) if layout.has_row_scales else ([], panel)
+        for row, column in product(self._rows, self._columns):
+            self._set_sum(row, column, biases[column])
+        row_scales, panel = self._take(panel, F32) if layout.has_row_scales else ({}, panel)
         with code.loop(groups, records, panel, ahead) as outer:
             records, panel, ahead = outer
-            scales, panel = self._take_scales(panel, row_scales)
-            shifts, panel = self._take_shifts(panel) if layout.has_zeros else ([], panel)
+            self._scales, panel = self._take_scales(panel, row_scales)
+            self._shifts, panel = self._take_shifts(panel) if layout.has_zeros else ({}, panel)
             with code.loop(blocks, records, panel, ahead) as inner:
                 records, panel, self._ahead = inner
-                (self._add_integers if layout.integers else self._add_floats)(records, panel, scales, shifts)
+                for columns in self._passes:
+                    (self._add_integers if layout.integers else self._add_floats)(records, panel, columns)
                 panel = code.offset(panel, layout.block // TERMS * layout.step_bytes)
                 inner[:] = code.offset(records, ROWS * layout.record_bytes), panel, self._ahead
             outer[:] = inner
         code.ret_void()
 
-    def _take(self, panel: Value, element: ir.Type) -> tuple[list[Value], Value]:
+    def _take(self, panel: Value, element: ir.Type) -> tuple[Registers, Value]:
         """An element for each output, and the address after them."""
         size, kind = {F32: 4, I8: 1}.get(element, 2), ir.VectorType(element, self._dots.lanes)
-        vectors = [self._code.read(panel, size * column, kind) for column in self._columns]
-        return vectors, self._code.offset(panel, size * WIDTH)
+        registers = {column: self._code.read(panel, size * column, kind) for column in self._columns}
+        return registers, self._code.offset(panel, size * PANEL)
 
-    def _take_scales(self, panel: Value, row_scales: list[Value]) -> tuple[list[Value], Value]:
+    def _take_scales(self, panel: Value, row_scales: Registers) -> tuple[Registers, Value]:
         code, dtype = self._code, self._layout.scale_type
         scales, panel = self._take(panel, {torch.float32: F32, torch.float16: ir.HalfType()}.get(dtype, I16))
-        for index, (scale, (gain, _)) in enumerate(zip(scales, self._codings, strict=True)):
+        for column, scale in scales.items():
             if dtype == torch.bfloat16:
                 bits = code.zext(scale, self._words)
                 wide = code.bitcast(code.shl(bits, like(bits, 16)), self._floats)
             else:
                 wide = code.fpext(scale, self._floats)
-            wide = code.fmul(wide, row_scales[index]) if row_scales else wide
-            scales[index] = code.fmul(wide, like(wide, 1 / gain))
+            wide = code.fmul(wide, row_scales[column]) if row_scales else wide
+            scales[column] = code.fmul(wide, like(wide, 1 / self._codings[column].gain))
         return scales, panel
 
-    def _take_shifts(self, panel: Value) -> tuple[list[Value], Value]:
+    def _take_shifts(self, panel: Value) -> tuple[Registers, Value]:
         """What to add to a decoded byte, less its coding's middle, for a zero point that is not the middle code."""
-        code, (zeros, panel) = self._code, self._take(panel, I8)
-        shifts = []
-        for zero, (gain, _) in zip(zeros, self._codings, strict=True):
-            wide = code.uitofp(zero, self._floats)
-            shifts.append(
-                code.multiply_add(wide, like(wide, -gain), like(wide, gain * MIDDLE_CODES[self._layout.kind]))
-            )
+        code, middle = self._code, MIDDLE_CODES[self._layout.kind]
+        shifts, panel = self._take(panel, I8)
+        for column, zeros in shifts.items():
+            wide, gain = code.uitofp(zeros, self._floats), self._codings[column].gain
+            shifts[column] = code.multiply_add(wide, like(wide, -gain), like(wide, gain * middle))
         return shifts, panel
 
-    def _weights(self, panel: Value, step: int) -> list[Value]:
+    def _weights(self, panel: Value, step: int, columns: range) -> Registers:
         code, size, kind = self._code, self._layout.step_bytes, self._layout.kind
-        for _ in range(-step * size % CACHE_LINE, size, CACHE_LINE):
+        for _ in range(0 if columns.start else size // CACHE_LINE):
             code.intrinsic("prefetch.p0", ir.VoidType(), code.pointer(self._ahead, 0, I8), I32(0), I32(2), I32(1))
             self._ahead = code.add(self._ahead, self._stride)
-        words = {column: code.read(panel, step * size + TERMS * column % size, self._words) for column in self._columns}
-        return [self._dots.decode(code, kind, each, column >= WIDTH // 2) for column, each in words.items()]
+        places = {at: at if kind == "int8" else at // WIDTH * (WIDTH // 2) + at % (WIDTH // 2) for at in columns}
+        words = {place: code.read(panel, step * size + TERMS * place, self._words) for place in places.values()}
+        return {at: self._dots.decode(code, kind, words[place], _is_high(at)) for at, place in places.items()}
 
     def _spread(self, records: Value, row: int, offset: int, kind: ir.Type) -> Value:
         word = self._code.read(records, row * self._layout.record_bytes + offset, kind)
         return self._code.splat(word, self._dots.lanes)
 
-    def _add_integers(self, records: Value, panel: Value, scales: list[Value], shifts: list[Value]) -> None:
+    def _add_integers(self, records: Value, panel: Value, columns: range) -> None:
         code, dots, kind, block = self._code, self._dots, self._layout.kind, self._layout.block
 
         def field(row: int, index: int, kind: ir.Type = F32) -> Value:
             return self._spread(records, row, block + 4 * index, kind)
 
-        def starts(row: int) -> list[Value]:
-            return [field(row, START_LOW if column < WIDTH // 2 else START_HIGH, I32) for column in self._columns]
+        def starts(row: int) -> Registers:
+            fields = {at: START_LOW if self._codings[at] == self._codings[0] else START_HIGH for at in columns}
+            return {at: field(row, index, I32) for at, index in fields.items()}
 
-        tile = [[dots.begin(kind, start) for start in starts(row)] for row in self._rows]
+        tile = [{at: dots.begin(kind, start) for at, start in starts(row).items()} for row in self._rows]
         for step in range(block // TERMS):
-            weights = self._weights(panel, step)
+            weights = self._weights(panel, step, columns)
             for row, sums in enumerate(tile):
                 x = self._spread(records, row, step * TERMS, I32)
-                sums[:] = [dots.add(code, kind, own, each, x) for own, each in zip(sums, weights, strict=True)]
+                for at in columns:
+                    sums[at] = dots.settled(code, dots.add(code, kind, sums[at], weights[at], x))
         for row, sums in enumerate(tile):
-            scale, offset, results = field(row, SCALE), field(row, OFFSET), self._get_sums(row)
-            for index, start in enumerate(starts(row)):
-                dot = code.bitcast(dots.end(code, kind, sums[index], start), self._floats)
+            scale, offset = field(row, SCALE), field(row, OFFSET)
+            total = field(row, TOTAL) if self._shifts else None
+            for at, start in starts(row).items():
+                dot = code.bitcast(dots.end(code, kind, sums[at], start), self._floats)
                 if type(dots) is Dots:  # the processor may have no FMA
                     dot = code.fmul(code.fsub(dot, like(dot, _MAGIC)), scale)
                 else:
                     dot = code.multiply_add(dot, scale, offset)
-                dot = code.multiply_add(shifts[index], field(row, TOTAL), dot) if shifts else dot
-                results[index] = code.multiply_add(dot, scales[index], results[index])
-            self._set_sums(row, results)
+                dot = code.multiply_add(self._shifts[at], total, dot) if self._shifts else dot
+                self._set_sum(row, at, code.multiply_add(dot, self._scales[at], self._get_sum(row, at)))
 
-    def _add_floats(self, records: Value, panel: Value, scales: list[Value], shifts: list[Value]) -> None:
-        code, tile = self._code, [self._get_sums(row) for row in self._rows]
+    def _add_floats(self, records: Value, panel: Value, columns: range) -> None:
+        code, tile = self._code, [{at: self._get_sum(row, at) for at in columns} for row in self._rows]
         for step in range(self._layout.block // TERMS):
-            words = self._weights(panel, step)
+            words = self._weights(panel, step, columns)
             for term in range(TERMS):
-                weights = []
-                for index, (_, middle) in enumerate(self._codings):
-                    byte = (unsigned_byte if middle else signed_byte)(code, words[index], term)
-                    number = code.fsub(code.sitofp(byte, self._floats), like(scales[index], middle))
-                    weights.append(code.fmul(code.fadd(number, shifts[index]) if shifts else number, scales[index]))
+                weights = {at: self._dequantize(words[at], term, at) for at in columns}
                 for row, sums in enumerate(tile):
                     x = self._spread(records, row, 4 * (step * TERMS + term), F32)
-                    sums[:] = [code.multiply_add(x, each, own) for own, each in zip(sums, weights, strict=True)]
-        for row, sums in enumerate(tile):
-            self._set_sums(row, sums)
+                    for at in columns:
+                        sums[at] = self._dots.settled(code, code.multiply_add(x, weights[at], sums[at]))
+        for row, at in product(self._rows, columns):
+            self._set_sum(row, at, tile[row][at])
 
-    def _get_sums(self, row: int) -> list[Value]:
-        return [self._code.read(self._out, 4 * (row * WIDTH + column), self._floats) for column in self._columns]
+    def _dequantize(self, words: Value, term: int, column: int) -> Value:
+        code, middle = self._code, self._codings[column].middle
+        byte = code.sitofp((unsigned_byte if middle else signed_byte)(code, words, term), self._floats)
+        number = code.fsub(byte, like(byte, middle))
+        return code.fmul(code.fadd(number, self._shifts[column]) if self._shifts else number, self._scales[column])
 
-    def _set_sums(self, row: int, sums: list[Value]) -> None:
-        for column, vector in zip(self._columns, sums, strict=True):
-            self._code.write(self._out, 4 * (row * WIDTH + column), vector)
+    def _get_sum(self, row: int, column: int) -> Value:
+        return self._code.read(self._out, 4 * (row * PANEL + column), self._floats)
+
+    def _set_sum(self, row: int, column: int, value: Value) -> None:
+        self._code.write(self._out, 4 * (row * PANEL + column), value)
+
+
+def _is_high(column: int) -> bool:
+    return column % WIDTH >= WIDTH // 2
