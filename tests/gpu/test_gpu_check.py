@@ -7,7 +7,7 @@ import pytest
 from baton.checkpoint.parse import parse_model_config
 from baton.kernels.self_check import kernels_of
 from baton_bench.gpu_check.bench import Bench, Sizes
-from baton_bench.gpu_check.models import LLAMA_8B, OTHER_FAMILIES, QWEN_35B_A3B
+from baton_bench.gpu_check.models import LLAMA_8B, OTHER_FAMILIES, PACKED, QWEN_35B_A3B
 from baton_bench.gpu_check.run import SECTIONS
 
 pytestmark = [pytest.mark.full, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
@@ -22,7 +22,7 @@ SPARSE |= {"linear_value_head_dim": 16, "shared_expert_intermediate_size": 16}
 SIZES = Sizes(DENSE, SPARSE, batches=(2,), context=16, steps=3, prompt=16, long_prompt=16, repeats=1, blocks=32)
 # The others differ from these only in their weights.
 FINDINGS = {"kernels-fp8": 1, "layers": 3, "bf16": 6, "experts": 3, "speculation": 1, "sampling": 2, "handoff": 2}
-FINDINGS |= {"tiles": 6}
+FINDINGS |= {"tiles": 6, "kernels-fp8-kv": 1, "nvfp4": 3}
 
 
 @pytest.mark.parametrize("name", FINDINGS)
@@ -37,3 +37,8 @@ def test_a_section_passes_and_reports_every_figure(gpu, tmp_path, name):
 def test_the_other_families_cover_the_other_kernels():
     names = {name for config in OTHER_FAMILIES.values() for name in kernels_of(parse_model_config(config))}
     assert names >= {"latent_attention", "mamba2", "short_conv", "relu2_linear"}
+
+
+def test_the_packed_formats_cover_each_kind():
+    schemes = [parse_model_config(QWEN_35B_A3B | storage).formats.schemes for storage in PACKED.values()]
+    assert [scheme.kind for [scheme] in schemes] == ["int4", "int8", "nvfp4"]

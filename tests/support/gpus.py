@@ -61,7 +61,9 @@ def check_fit(compiled, gpu_info, dtype, *, may_spill=True):
         assert (kernel.metadata.tmem_size or 0) <= 512, f"{name} needs more tensor memory than Blackwell has"
         assert "tf32" not in ptx
         if name in ("_attend", "_multiply", "_attend_latents", "_score"):
-            assert "cp.async.cg" in ptx, f"{name} reads KV or weights 16 bytes at a time, and ahead"
+            is_fp8_kv = name != "_multiply" and "!tt.ptr<i8>" in kernel.asm["ttir"]
+            wide_copy = r"cp\.async\.(cg|ca.*, 0x8\b)" if is_fp8_kv else r"cp\.async\.cg"
+            assert re.search(wide_copy, ptx), f"{name} reads ahead, 16 bytes of weights or 8 values of KV at a time"
             assert ("mma" in ptx) == (dtype != "float32"), f"{name} runs on tensor cores"
         if not may_spill or (gpu_info, dtype) == (H100, "bfloat16"):
             assert spilled_bytes(kernel) == 0, name

@@ -33,7 +33,9 @@ class Launch(NamedTuple):
     tile_tokens: int
 
 
-def choose_launches(group: int, dim: int, itemsize: int, gpu_info: GpuInfo, *, decode: bool) -> list[Launch]:
+def choose_launches(
+    group: int, dim: int, itemsize: int, gpu_info: GpuInfo, *, decode: bool, fp8: bool = False
+) -> list[Launch]:
     """From the smallest tile up. `itemsize` is the queries'. `baton gpu-check` sweeps these sizes."""
     span, least_rows = max(16, triton.next_power_of_2(dim)), max(16, triton.next_power_of_2(group))
     keys = max(16, min(64, 16384 // (span * itemsize)))
@@ -43,6 +45,7 @@ def choose_launches(group: int, dim: int, itemsize: int, gpu_info: GpuInfo, *, d
         return [Launch(1 if decode else WHOLE_CONTEXT, streams, 2, 64, least_rows // group)]
     rows = max(least_rows, min(128, 16384 // span))
     drafts = streams._replace(rows=max(least_rows, min(32, rows // 2)))
+    keys = max(16, keys // 2) if fp8 else keys  # they pass through registers to be upcast
     prompts = Tiling(rows, span, keys, 8 if rows * span > 8192 else 4, 3 if is_roomy else 2)
     few = drafts.rows // group
     return [Launch(few, drafts, 2, 64, few), Launch(WHOLE_CONTEXT, prompts, 2, 1024, rows // group)]

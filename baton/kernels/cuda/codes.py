@@ -1,7 +1,7 @@
 """Integer and FP4 weights: their one layout on the GPU, and their upcast in registers, which needs no special hardware.
 
 A row is cut into blocks of 128 columns, and a block into as many parts as a 16-bit word has codes. A word has one
-column of each part, the first in its lowest bits. So a tile of words upcasts with no move between threads.
+column of each part, the first in its lowest bits. So each part of a tile is a shift and a mask away.
 """
 
 from dataclasses import dataclass

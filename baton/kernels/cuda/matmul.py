@@ -21,6 +21,8 @@ from baton.kernels.weight import Fp8Weight
 # While it waits for its inputs, a program asks the L2 cache for this much of each of its rows of weights.
 PREFETCH_BYTES = 2048
 _CACHE_LINE = tl.constexpr(128)
+# All that a thread can have. Left to itself, ptxas would rather spill a few than go just past 128.
+_MOST_REGISTERS = 255
 
 Matrix = Tensor | Fp8Weight | PackedCodes
 
@@ -97,6 +99,7 @@ def multiply(
         LINES_AHEAD=ahead // _CACHE_LINE.value if gpu_info.has_pdl and not routes else 0,
         num_warps=tiling.warps,
         num_stages=max(1, min(tiling.stages, int(0.9 * gpu_info.shared_memory) // stage_bytes)),
+        maxnreg=_MOST_REGISTERS if isinstance(weight, PackedCodes) else None,
         launch_pdl=gpu_info.has_pdl,
     )
     return out

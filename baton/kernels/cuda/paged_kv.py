@@ -52,7 +52,8 @@ class TritonAttention:
             launch_pdl=gpu_info.has_pdl,
         )
         plan = self._plans.planner(batch, tables)
-        launches = choose_launches(group, dim, qkv.itemsize, gpu_info, decode=len(qkv) < len(batch.starts))
+        is_decode = len(qkv) < len(batch.starts)
+        launches = choose_launches(group, dim, qkv.itemsize, gpu_info, decode=is_decode, fp8=keys.itemsize == 1)
         return paged_attention(qkv, keys, values, tables.blocks, options, launches, plan, gpu_info)
 
 

@@ -31,18 +31,19 @@ class Positions(NamedTuple):
 
 
 def choose_launches(
-    heads: int, rank: int, itemsize: int, gpu_info: GpuInfo, *, decode: bool, sparse: bool
+    heads: int, rank: int, itemsize: int, gpu_info: GpuInfo, *, decode: bool, sparse: bool, fp8: bool
 ) -> tuple[int, list[Launch]]:
     """Among how many programs a token's heads are divided, and the launches from the smallest tile up."""
     span, is_roomy = max(16, triton.next_power_of_2(rank)), gpu_info.shared_memory > 2**17
-    most_rows = 16 if itemsize == 4 else 64 if is_roomy else 32
+    # FP8 keys pass through registers to be upcast, which leaves fewer for the results.
+    most_rows = 16 if itemsize == 4 else 64 if is_roomy and not fp8 else 32
     group = max(size for size in range(1, most_rows + 1) if not heads % size)
     keys = 16 if itemsize == 4 or not is_roomy else 32
 
     def launch(longest: int, rows: int, least_keys: int) -> Launch:
         # Two tiles of keys are on their way. Each load in the chain that leads to them takes as many stages.
         stages = 1 + 2 * (2 + sparse) if itemsize == 2 else 1
-        tiling = Tiling(rows, span, keys, 8 if rows * span * itemsize > 16384 else 4, stages)
+        tiling = Tiling(rows, span, keys, 8 if rows * span * (itemsize + fp8) > 16384 else 4, stages)
         return Launch(longest, tiling, 2, least_keys, 1 if sparse else rows // group)
 
     # With a selection each token has keys of its own, and so a tile of its own.
@@ -67,7 +68,9 @@ class TritonLatentAttention:
         latents = _by_head(q_nope, self._keys)
 
         is_decode, rope_dim = tokens < len(batch.starts), q_rope.shape[2]
-        strips, launches = choose_launches(heads, rank, q.itemsize, gpu_info, decode=is_decode, sparse=bool(selection))
+        strips, launches = choose_launches(
+            heads, rank, q.itemsize, gpu_info, decode=is_decode, sparse=bool(selection), fp8=pool.itemsize == 1
+        )
         top_k = selection.chosen.shape[1] if selection else WHOLE_CONTEXT
         arguments = q_rope, as_bits(pool), tables.blocks, *(selection or (None, None)), self._first
         constants = {"SCALE": self._scale, "TOP_K": top_k, "ROPE": rope_dim}

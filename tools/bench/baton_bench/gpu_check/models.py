@@ -44,3 +44,16 @@ OTHER_FAMILIES: dict[str, Config] = {
 }
 FP8_BY_ROW: Config = {"quantization_config": {"quant_method": "fp8"}}
 FP8_BY_BLOCK: Config = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+
+
+def _compressed(layout: str, **weights: Any) -> Config:
+    group = {"targets": ["Linear"], "weights": {"strategy": "group", "symmetric": True} | weights}
+    settings = {"quant_method": "compressed-tensors", "format": layout, "config_groups": {"group_0": group}}
+    return {"quantization_config": settings | {"ignore": ["lm_head"]}}
+
+
+PACKED: dict[str, Config] = {
+    "int4": _compressed("pack-quantized", type="int", num_bits=4, group_size=128, symmetric=False),
+    "int8": _compressed("pack-quantized", type="int", num_bits=8, group_size=32),
+    "nvfp4": _compressed("nvfp4-pack-quantized", type="float", num_bits=4, group_size=16),
+}

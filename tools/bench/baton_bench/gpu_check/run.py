@@ -19,7 +19,7 @@ from baton.kernels.device import Gpu
 from baton_bench.gpu_check.bench import Bench, Finding, Sizes
 from baton_bench.gpu_check.checks import check_kernels, check_kernels_of, check_layers
 from baton_bench.gpu_check.handoff import check_handoff
-from baton_bench.gpu_check.models import FP8_BY_BLOCK, FP8_BY_ROW, OTHER_FAMILIES
+from baton_bench.gpu_check.models import FP8_BY_BLOCK, FP8_BY_ROW, OTHER_FAMILIES, PACKED
 from baton_bench.gpu_check.speed import time_dense, time_model, time_sampling, time_speculation
 
 log = logging.getLogger(__name__)
@@ -42,12 +42,16 @@ CHECKS: dict[str, Section] = {
     "kernels-experts": partial(check_kernels, kind="sparse", storage={}),
     "kernels-experts-fp8": partial(check_kernels, kind="sparse", storage=FP8_BY_BLOCK),
     **{f"kernels-{name}": partial(check_kernels_of, config=config) for name, config in OTHER_FAMILIES.items()},
+    **{f"kernels-{name}": partial(check_kernels, kind="sparse", storage=storage) for name, storage in PACKED.items()},
+    "kernels-fp8-kv": partial(check_kernels, kind="dense", storage={}, fp8_kv=True),
+    "kernels-indexer-fp8-kv": partial(check_kernels_of, config=OTHER_FAMILIES["indexer"], fp8_kv=True),
     "layers": check_layers,
 }
 SECTIONS: dict[str, Section] = CHECKS | {
     "bf16": time_dense,
     "fp8": partial(time_model, kind="dense", storage=FP8_BY_ROW),
     "fp8-blocks": partial(time_model, kind="dense", storage=FP8_BY_BLOCK),
+    **{name: partial(time_model, kind="dense", storage=storage) for name, storage in PACKED.items()},
     "experts": partial(time_model, kind="sparse", storage={}),
     "speculation": time_speculation,
     "sampling": time_sampling,

@@ -15,10 +15,10 @@ from baton.kernels.cuda.common import Tiling
 from baton.kernels.cuda.experts import TritonExperts
 from baton.kernels.cuda.experts.routing import top_k
 from baton.kernels.cuda.linear import place
-from baton.kernels.cuda.matmul import choose_tiling, multiply
+from baton.kernels.cuda.matmul import Matrix, choose_tiling, multiply
 from baton.kernels.interface import AttentionOptions
 from baton.kernels.self_check import make_batch
-from baton.kernels.weight import FP8, Expert, Fp8Weight, Weight
+from baton.kernels.weight import FP8, Expert, Fp8Weight
 from baton_bench.gpu_check.bench import Bench, Finding
 
 # Calls take turns at this many copies of their data, or the GPU's cache would serve them.
@@ -86,7 +86,7 @@ def _attention(bench: Bench, what: str, spans: list[tuple[int, int]]) -> Finding
 
 def _one_row(bench: Bench, is_fp8: bool) -> Finding:
     gpu, outputs, inputs = bench.gpu, bench.sizes.dense["hidden_size"], bench.sizes.dense["intermediate_size"]
-    weights: list[Weight] = []
+    weights: list[Matrix] = []
     for values in bench.randn(_COPIES, outputs, inputs):
         weight = Fp8Weight(values.to(FP8), torch.ones(outputs, 1), inputs) if is_fp8 else values
         weights.append(place(weight, gpu.torch_device, bench.dtype))
