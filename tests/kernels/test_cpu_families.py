@@ -5,6 +5,7 @@ import torch
 
 from baton.checkpoint.experts_config import ClampedSwiglu, ExpertsConfig, SigmoidRouting
 from baton.kernels.cpu import CpuOps
+from baton.kernels.cpu.quantized.layout import PANEL
 from baton.kernels.reference import ReferenceOps
 from baton.kernels.weight import Expert, Mxfp4Weight, dequantize
 from tests.support.kernels import check_every_fp8_value, check_experts, random_expert, random_weight
@@ -75,7 +76,8 @@ def test_every_mxfp4_value_is_widened_exactly_and_takes_four_bits():
     experts = OPS.experts([Expert(up, down)], 1, "relu2")
     result = experts(torch.eye(32, 64).numpy(), *OPS.top_k(torch.zeros(32, 1).numpy(), 1, True))
     assert torch.equal(OPS.to_torch(result), dequantize(down).T)
-    assert sum(stack.numel() for stack in experts.stacks()) == 2 * 32 * 64 * 18 // 32 + 4 * (32 + 64)  # with biases
+    rows = max(32, PANEL)  # of `up`, with its padding
+    assert sum(stack.numel() for stack in experts.stacks()) == (rows + 32) * 64 * 18 // 32 + 4 * (rows + 64)  # biases
 
 
 @pytest.mark.parametrize("storage", [torch.float32, 16, "mxfp4"], ids=str)
