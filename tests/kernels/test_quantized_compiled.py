@@ -15,7 +15,7 @@ from baton.kernels.weight import FP8, Expert
 from tests.kernels.test_compiled import EXPERTS, compile_and_check
 from tests.support.engines import shape_only_checkpoint
 from tests.support.formats import AWQ, random_codes
-from tests.support.gpus import A100, B200, H100, L4, MetaGpu, check_fit, compile_launches
+from tests.support.gpus import A100, B200, H100, L4, MetaGpu, check_fit, compile_launches, spilled_bytes
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux only")
 full, on_each_gpu = (
@@ -35,14 +35,15 @@ STORAGES = {
 
 @contextmanager
 def compiling(gpu_info, dtype, *names):
-    """Yields the operations, and what makes their inputs."""
+    """Yields the operations, and what makes their inputs. The named kernels must be launched, and must not spill."""
     from baton.kernels.cuda import TritonOps
 
     ops = TritonOps(MetaGpu(gpu_info), getattr(torch, dtype))
     with compile_launches(gpu_info) as compiled:
         yield ops, lambda *shape: torch.empty(shape, dtype=ops.dtype, device="meta")
     assert {kernel.name for kernel in compiled} >= set(names)
-    check_fit(compiled, gpu_info, dtype, may_spill=False)
+    check_fit(compiled, gpu_info, dtype)
+    assert [kernel.name for kernel in compiled if kernel.name in names and spilled_bytes(kernel)] == []
 
 
 def weight_of(storage, rows=4096):

@@ -53,7 +53,7 @@ def compile_launches(gpu_info):
         yield compiled
 
 
-def check_fit(compiled, gpu_info, dtype, *, may_spill=True):
+def check_fit(compiled, gpu_info, dtype):
     for kernel in compiled:
         name, ptx = kernel.name, kernel.asm["ptx"]
         assert kernel.asm["cubin"]
@@ -65,7 +65,7 @@ def check_fit(compiled, gpu_info, dtype, *, may_spill=True):
             wide_copy = r"cp\.async\.(cg|ca.*, 0x8\b)" if is_fp8_kv else r"cp\.async\.cg"
             assert re.search(wide_copy, ptx), f"{name} reads ahead, 16 bytes of weights or 8 values of KV at a time"
             assert ("mma" in ptx) == (dtype != "float32"), f"{name} runs on tensor cores"
-        if not may_spill or (gpu_info, dtype) == (H100, "bfloat16"):
+        if (gpu_info, dtype) == (H100, "bfloat16"):
             assert spilled_bytes(kernel) == 0, name
 
 

@@ -21,7 +21,7 @@ from baton.kernels.weight import Fp8Weight
 # While it waits for its inputs, a program asks the L2 cache for this much of each of its rows of weights.
 PREFETCH_BYTES = 2048
 _CACHE_LINE = tl.constexpr(128)
-# All that a thread can have. Left to itself, ptxas would rather spill a few than go just past 128.
+# For small tiles of codes, which need about 128. Left to itself, ptxas would rather spill a few than go past that.
 _MOST_REGISTERS = 255
 
 Matrix = Tensor | Fp8Weight | PackedCodes
@@ -99,7 +99,7 @@ def multiply(
         LINES_AHEAD=ahead // _CACHE_LINE.value if gpu_info.has_pdl and not routes else 0,
         num_warps=tiling.warps,
         num_stages=max(1, min(tiling.stages, int(0.9 * gpu_info.shared_memory) // stage_bytes)),
-        maxnreg=_MOST_REGISTERS if isinstance(weight, PackedCodes) else None,
+        maxnreg=_MOST_REGISTERS if isinstance(weight, PackedCodes) and tiling.warps == 4 else None,
         launch_pdl=gpu_info.has_pdl,
     )
     return out
