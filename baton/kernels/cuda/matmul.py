@@ -21,7 +21,6 @@ from baton.kernels.weight import Fp8Weight
 # While it waits for its inputs, a program asks the L2 cache for this much of each of its rows of weights.
 PREFETCH_BYTES = 2048
 _CACHE_LINE = tl.constexpr(128)
-# For small tiles of codes, which need about 128. Left to itself, ptxas would rather spill a few than go past that.
 _MOST_REGISTERS = 255
 
 Matrix = Tensor | Fp8Weight | PackedCodes
@@ -81,6 +80,8 @@ def multiply(
     # An upper bound: each expert may end in a part-filled tile.
     tiles = min(rows, (rows + experts * (tiling.rows - 1)) // tiling.rows)
     ahead = min(PREFETCH_BYTES, 1 << (values.shape[-1] * values.itemsize).bit_length() - 1)
+    # Unless it is told that it may have more, ptxas would rather spill a few.
+    is_near_128_registers = isinstance(weight, PackedCodes) and (tiling.warps == 4 or gpu_info.capability >= (10, 0))
     _multiply[(tiles * triton.cdiv(outputs, tiling.columns),)](
         *(x, x_scales, values, scales, *tables, bias, out),
         *((routes.pairs, routes.counts, routes.pairs.shape[1]) if routes else (None, None, rows)),
@@ -99,7 +100,7 @@ def multiply(
         LINES_AHEAD=ahead // _CACHE_LINE.value if gpu_info.has_pdl and not routes else 0,
         num_warps=tiling.warps,
         num_stages=max(1, min(tiling.stages, int(0.9 * gpu_info.shared_memory) // stage_bytes)),
-        maxnreg=_MOST_REGISTERS if isinstance(weight, PackedCodes) and tiling.warps == 4 else None,
+        maxnreg=_MOST_REGISTERS if is_near_128_registers else None,
         launch_pdl=gpu_info.has_pdl,
     )
     return out
