@@ -7,8 +7,12 @@ from safetensors.torch import load_file, save_file
 from baton import BatonError
 from baton.checkpoint.files import open_checkpoint
 from baton.config.engine import EngineConfig
+from baton.core.cache_spec import FP8_KV
 from baton.engine.kv_cache.capacity import plan_capacity
+from baton.kernels.cpu import CpuOps
+from baton.kernels.reference import ReferenceOps
 from tests.support.engines import block_bytes, hand_off, make_engine, make_request, run
+from tests.support.logits import baton_logits
 from tests.support.oracle import Oracle
 from tests.support.stores import BACKENDS, start_backend
 from tests.support.tiny import GEMMA4_SMALL, random_tokens, save_tiny_model
@@ -63,6 +67,13 @@ def test_a_pull_gives_the_colocated_tokens(tmp_path, monkeypatch, architecture, 
 def test_a_handoff_through_a_store_gives_the_colocated_tokens(tiny_checkpoint, request, backend):
     with start_backend(request, BACKENDS[backend]) as server:
         check_handoff(tiny_checkpoint, *(make_engine(tiny_checkpoint, server.open(), **FP8) for _ in range(2)))
+
+
+@pytest.mark.full
+def test_latents_and_an_indexers_keys_give_the_references_logits(tmp_path):
+    folder = save_tiny_model(tmp_path, "GlmMoeDsaForCausalLM")
+    ours, theirs = (baton_logits(folder, ops, kv_dtype=FP8_KV) for ops in (CpuOps(2), ReferenceOps()))
+    torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=0)
 
 
 def error_of(folder):
