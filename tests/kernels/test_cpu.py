@@ -46,8 +46,9 @@ def test_silu_over_the_whole_range(ops):
     torch.testing.assert_close(result, torch.nn.functional.silu(x), rtol=1e-6, atol=1e-8)
 
 
-def test_a_rows_result_does_not_depend_on_its_batch(ops):
-    linear, x = ops.linear(torch.randn(70, 90).bfloat16()), torch.randn(23, 90)
+@pytest.mark.parametrize(("kind", "outputs"), [("linear", 70), ("linear", 600), ("gated_linear", 700)])
+def test_a_rows_result_does_not_depend_on_its_batch(ops, kind, outputs):
+    linear, x = getattr(ops, kind)(torch.randn(outputs, 90).bfloat16()), torch.randn(23, 90)
     alone = torch.cat([ops.to_torch(linear(ops.from_torch(row[None]))) for row in x])
     assert torch.equal(ops.to_torch(linear(ops.from_torch(x))), alone)
 

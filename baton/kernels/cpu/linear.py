@@ -15,6 +15,7 @@ from baton.kernels.cpu.packing import Packed
 from baton.kernels.cpu.pieces import claim, make_tallies
 from baton.kernels.cpu.simd import (
     Tile,
+    Vector,
     add_outer,
     empty_operand,
     exp,
@@ -28,7 +29,7 @@ from baton.kernels.cpu.simd import (
     vector_bytes,
 )
 from baton.kernels.cpu.simd.quantized import load_scale, load_terms
-from baton.kernels.cpu.target import BFLOAT16_BITS, BFLOAT16_TERMS, TILE_ROWS, WIDTH, Array
+from baton.kernels.cpu.target import BFLOAT16_BITS, BFLOAT16_TERMS, PREFERS_STREAMS, TILE_ROWS, WIDTH, Array
 
 # Rows that go through all of a thread's panels together must stay in its L2 cache.
 _GROUP_BYTES, _LEAST_GROUP = 400_000, 8 * TILE_ROWS
@@ -109,6 +110,9 @@ def _piece_start(piece: int, rounds: int, threads: int, panels: int) -> int:
 def multiply_panels(
     x: Array, panels: Array, scales: Array | None, group: int, bias: Array, out: Array, first: int, end: int
 ) -> None:
+    if PREFERS_STREAMS and scales is None and len(x) == 1:
+        _multiply_row(x, panels, bias, out, first, end)
+        return
     all_tiles = (len(x) + TILE_ROWS - 1) // TILE_ROWS
     groups = 1 + len(x) // max(_LEAST_GROUP, _GROUP_BYTES // x.strides[0])
     for index in range(groups):
@@ -128,6 +132,32 @@ def multiply_panels(
                     _multiply_tile(tile_of_2(0), x, panels, scales, group, bias, out, *where)
                 else:
                     _multiply_tile(tile_of_1(0), x, panels, scales, group, bias, out, *where)
+
+
+@helper
+def _multiply_row(x: Array, panels: Array, bias: Array, out: Array, first: int, end: int) -> None:
+    """Four panels at a time, each a stream for the processor's own prefetcher. The sums are those of a tile."""
+    quarter, zero = (end - first + 3) // 4, tile_of_1(0)
+    for panel in range(first, first + quarter):
+        at = panel, min(panel + quarter, end - 1), min(panel + 2 * quarter, end - 1), min(panel + 3 * quarter, end - 1)
+        gates = sums = zero, zero, zero, zero
+        for part in range(panels.shape[1]):
+            a, b = tile_of_1(load(bias, (at[0], part, 0, 0))), tile_of_1(load(bias, (at[1], part, 0, 0)))
+            c, d = tile_of_1(load(bias, (at[2], part, 0, 0))), tile_of_1(load(bias, (at[3], part, 0, 0)))
+            for k in range(panels.shape[2]):
+                column = k * terms_of(panels)
+                a = add_outer(a, x, 0, column, load(panels, (at[0], part, k, 0)))
+                b = add_outer(b, x, 0, column, load(panels, (at[1], part, k, 0)))
+                c = add_outer(c, x, 0, column, load(panels, (at[2], part, k, 0)))
+                d = add_outer(d, x, 0, column, load(panels, (at[3], part, k, 0)))
+            gates, sums = sums, (a, b, c, d)
+        for i in range(4):
+            store(out, (0, at[i] * WIDTH), _gated(sums[i][0], gates[i][0]) if panels.shape[1] > 1 else sums[i][0])
+
+
+@helper
+def _gated(up: Vector, gate: Vector) -> Vector:
+    return up * gate / (1 + exp(0 - gate))
 
 
 @helper
@@ -176,8 +206,7 @@ def _multiply_tile(
         ahead += panels.shape[2] * stride
     for r in range(len(sums)):
         if row + r < len(x):
-            result = sums[r] * gates[r] / (1 + exp(0 - gates[r])) if panels.shape[1] > 1 else sums[r]
-            store(out, (row + r, panel * WIDTH), result)
+            store(out, (row + r, panel * WIDTH), _gated(sums[r], gates[r]) if panels.shape[1] > 1 else sums[r])
 
 
 @kernel(parallel=False)

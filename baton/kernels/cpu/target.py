@@ -32,3 +32,5 @@ HAS_AVX512 = "+avx512f" in _FEATURES
 WIDTH, TILE_ROWS = (32, 8) if HAS_AVX512 else (16, 6)
 # On AMD's processors, the only ones with SSE4a, it doubles the rate of arithmetic. It is untried on Intel's.
 HAS_DOT = "+avx512bf16" in _FEATURES and "+sse4a" in _FEATURES
+# Intel's cores read four streams a fifth faster than one that software prefetches. It is untried on others.
+PREFERS_STREAMS = IS_X86 and "+sse4a" not in _FEATURES
