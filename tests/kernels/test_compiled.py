@@ -71,11 +71,17 @@ def expert_cases():
 
 
 @pytest.mark.parametrize(("gpu_info", "dtype", "storage"), list(expert_cases()))
-def test_so_do_those_for_experts_and_fp8_with_no_wait_for_the_gpu(gpu_info, dtype, storage, tmp_path):
+def test_so_do_those_for_experts_and_fp8_with_no_wait_for_the_gpu(gpu_info, dtype, storage, tmp_path, monkeypatch):
+    def scaled_grouped_mm(x, weights, x_scales, _, scales, __, *, offs, use_fast_accum):
+        """Only its older form takes tensors with no values."""
+        return torch._scaled_grouped_mm(x, weights, x_scales, scales, offs, out_dtype=torch.bfloat16)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_grouped_mm", scaled_grouped_mm)
     checkpoint = shape_only_checkpoint(tmp_path, **EXPERTS, quantization_config=STORAGES[storage])
     compiled = compile_and_check(checkpoint, gpu_info, dtype)
     names = {kernel.name for kernel in compiled}
     assert names >= KERNELS - {"_activate"} | {"_head_norm", "_route", "_list_pairs", "_multiply", "_sum"}
+    assert ("_spread" in names) == ((gpu_info, dtype) == (H100, "bfloat16") and storage != "blocks")
     assert ("_quantize" in names) == (storage != "plain" and takes_fp8_activations(gpu_info, dtype))
     assert any("!tt.ptr<i8>" in kernel.asm["ttir"] for kernel in compiled) == (storage != "plain")
 

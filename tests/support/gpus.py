@@ -61,7 +61,8 @@ def check_fit(compiled, gpu_info, dtype):
         assert (kernel.metadata.tmem_size or 0) <= 512, f"{name} needs more tensor memory than Blackwell has"
         assert "tf32" not in ptx
         if name in ("_attend", "_multiply", "_attend_latents", "_score"):
-            assert "cp.async.cg" in ptx, f"{name} reads KV or weights 16 bytes at a time, and ahead"
+            is_one_tile = "scf.for" not in kernel.asm["ttgir"]
+            assert is_one_tile or "cp.async.cg" in ptx, f"{name} reads KV or weights 16 bytes at a time, and ahead"
             assert ("mma" in ptx) == (dtype != "float32"), f"{name} runs on tensor cores"
         if (gpu_info, dtype) == (H100, "bfloat16"):
             assert spilled_bytes(kernel) == 0, name
