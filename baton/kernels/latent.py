@@ -7,7 +7,7 @@ from torch import Tensor
 
 from baton.core.cache_spec import LatentSpec
 
-# Of the norms inside the attention, whatever the model's other norms have.
+# Of the norms inside DeepSeek's attention and of every indexer's, whatever the model's other norms have.
 LATENT_NORM_EPS = 1e-6
 
 Selection = Any
@@ -30,6 +30,7 @@ class LatentWeights:
     scale: float
     first: int = 0
     """As in `AttentionOptions`."""
+    eps: float = LATENT_NORM_EPS
 
 
 @dataclass(frozen=True, eq=False)

@@ -27,10 +27,12 @@ class MultiHeadLatentAttention:
         spec, heads, rotary = latent.spec, build.split.share(config.num_heads), build.rotary(config.attention[index])
         q_dim, turning = latent.nope_dim + spec.rope_dim, spec.rope_dim * interleaved
 
+        # GLM is served with its config's everywhere else, though Transformers gives it DeepSeek's.
+        eps = config.norm_eps if config.family.model_type.startswith("glm") else LATENT_NORM_EPS
         self._index, self._compress_q = index, lambda x: x
         if latent.q_rank:
             q_a = build.linear(f"{name}.q_a_proj", latent.q_rank, config.hidden_size, bias=bias)
-            q_norm = ops.rms_norm(build.norm_weight(f"{name}.q_a_layernorm", latent.q_rank), LATENT_NORM_EPS)
+            q_norm = ops.rms_norm(build.norm_weight(f"{name}.q_a_layernorm", latent.q_rank), eps)
             self._compress_q = lambda x: q_norm(q_a(x))
         q_rows, q_name = (
             _halves_apart(heads, q_dim, latent.nope_dim, turning),
@@ -48,7 +50,7 @@ class MultiHeadLatentAttention:
         )
         norm, scale = build.norm_weight(f"{name}.kv_a_layernorm", spec.rank), q_dim**-0.5 * _yarn_scale(build) ** 2
         self._attend = ops.latent_attention(
-            LatentWeights(spec, norm, keys, values, rotary, scale, build.first_position)
+            LatentWeights(spec, norm, keys, values, rotary, scale, build.first_position, eps)
         )
         out = build.row_parallel(f"{name}.o_proj", build.share(config.num_heads, latent.value_dim), bias=bias)
         self._out = build.all_reduced(ops.linear(*out))

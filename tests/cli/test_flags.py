@@ -109,7 +109,7 @@ def test_a_tuning_flag_gets_one_line_and_a_missing_feature_its_advice(command):
         "--no-enable-chunked-prefill",
         "--load_format fastsafetensors",
         "--kv-cache-dtype auto",
-        "--no-enable-expert-parallel",
+        "--no-enable-sleep-mode",
         "--cpu-offload-gb 0.0",
         "-dp 1",
     ],

@@ -13,7 +13,7 @@ from baton.layers.experts import load_experts
 from baton.models import gpt_oss
 from baton.models.loader import make_builder
 from tests.support.fp8 import quantize
-from tests.support.logits import baton_logits, check_logits, transformers_logits
+from tests.support.logits import TOKENS, baton_logits, check_logits, transformers_logits
 from tests.support.mxfp4 import MXFP4_SIZES, to_mxfp4
 from tests.support.oracle import Oracle
 from tests.support.tiny import GEMMA4_SMALL, MULTIMODAL, TINY_FAMILIES, edit_json, save_tiny_model
@@ -71,6 +71,16 @@ def test_logits_equal_transformers(tmp_path, architecture):
 )
 def test_a_familys_options(tmp_path, architecture, options):
     check_logits(save_tiny_model(tmp_path, architecture, **options), CPU)
+
+
+def test_glms_latent_norms_have_the_configs_epsilon(tmp_path):
+    oracle = Oracle(save_tiny_model(tmp_path, "Glm4MoeLiteForCausalLM", rms_norm_eps=0.5))
+    for name, module in oracle._model.named_modules():
+        if name.endswith("_a_layernorm"):
+            module.variance_epsilon = 0.5
+    expected = oracle.logits(TOKENS, [0])[0]
+    for ops in (CPU, ReferenceOps()):
+        torch.testing.assert_close(baton_logits(tmp_path, ops)[-1], expected, atol=1e-4, rtol=0)
 
 
 def test_mxfp4_experts_equal_transformers_and_stay_4_bit(tmp_path):

@@ -15,7 +15,7 @@ from baton.checkpoint.speculative import open_speculation
 from baton.config.engine import EngineConfig
 from baton.kernels.reference import ReferenceOps
 from baton.kernels.weight import FP8, dequantize
-from baton.layers.weights.linear_method import linear_method
+from baton.layers.weights.linear_method import Fp8LinearMethod
 from baton.layers.weights.shards import StoredTensor
 from baton.layers.weights.sources import StoredWeights
 from baton.models.loader import load_model
@@ -100,7 +100,7 @@ def test_fp8_experts_that_are_stored_as_one_tensor(tmp_path):
 def test_a_block_of_fused_fp8_scales_may_reach_from_the_gate_into_the_up_projection(tmp_path):
     values, scales, name = torch.randn(2, 48, 32).to(FP8), torch.rand(2, 3, 1), "model.layers.0.experts.gate_up_proj"
     save_file({name: values, f"{name}_scale_inv": scales}, tmp_path / "model.safetensors")
-    method = linear_method(StoredWeights([tmp_path / "model.safetensors"]), Fp8Config((16, 32)))
+    method = Fp8LinearMethod(StoredWeights([tmp_path / "model.safetensors"]), Fp8Config((16, 32)))
     halves = [method.read(f"model.layers.0.experts.1.{part}_proj.weight", (24, 32)) for part in ("gate", "up")]
     assert torch.equal(torch.cat([*map(dequantize, halves)]), values[1].float() * scales[1].repeat_interleave(16, 0))
 

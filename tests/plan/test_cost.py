@@ -44,7 +44,7 @@ def test_an_estimate_stays_within_the_data_sheet_and_a_split_gains_less_than_its
 
 
 def test_only_splits_that_fit_are_offered():
-    large = replace(LLAMA, hidden_size=8192, intermediate_size=28672, layers=LLAMA.layers[:1] * 80, num_heads=64)
+    large = replace(LLAMA, hidden_size=8192, mlp_sizes=(28672,) * 80, layers=LLAMA.layers[:1] * 80, num_heads=64)
     setup = make_setup(large, HardwareConfig(gpu="H100"), Tuning())
     assert [*setup.kinds][-2:] == [4, 8]
     assert 1 not in setup.kinds

@@ -45,7 +45,7 @@ class ReferenceLatentAttention:
         angles = own.rotary[batch.positions]
         q_nope, q_rope = torch.unflatten(q.float(), 1, (heads, -1)).tensor_split([nope_dim], dim=2)
         queries = torch.cat([q_nope, rotate(q_rope, angles[:, None])], dim=2).transpose(0, 1)
-        latents = functional.rms_norm(kv[:, :rank].float(), (rank,), self._norm.float(), LATENT_NORM_EPS)
+        latents = functional.rms_norm(kv[:, :rank].float(), (rank,), self._norm.float(), own.eps)
         new, results = torch.cat([latents, rotate(kv[:, rank:].float(), angles)], dim=1), []
         for sequence, (rows, context, seen) in enumerate(_contexts(new, 0, cache, batch, own.first)):
             latents, k_rope = context.tensor_split([rank], dim=1)

@@ -55,7 +55,7 @@ class CpuLatentAttention:
         keys, values = by_head(weights.keys.mT), by_head(weights.values)
         no_bias = aligned_zeros((max(keys.shape[1], values.shape[1]), 1, 1, WIDTH), np.float32)
         arrays = as_array(weights.norm.float()), keys, values, no_bias, weights.rotary
-        self._weights, self._threads = (*arrays, float(weights.scale), weights.first), threads
+        self._weights, self._threads = (*arrays, float(weights.scale), weights.first, weights.eps), threads
         self._heads = weights.values.shape[:2]
 
     def __call__(self, q: Array, kv: Array, cache: LayerCache, batch: Batch, selection: Selected | None) -> Array:

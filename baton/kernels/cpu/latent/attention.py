@@ -24,10 +24,9 @@ from baton.kernels.cpu.simd import (
 from baton.kernels.cpu.simd.masked import load_first, store_first
 from baton.kernels.cpu.simd.modes import keep_loops_rolled
 from baton.kernels.cpu.target import TILE_ROWS, WIDTH, Array
-from baton.kernels.latent import LATENT_NORM_EPS
 
-Weights = tuple[Array, Array, Array, Array, Array, float, int]
-"""The norm's weight, each head's panels of keys and of values, a bias of zeros, and the rotary, scale and first."""
+Weights = tuple[Array, Array, Array, Array, Array, float, int, float]
+"""The norm's weight, each head's panels of keys and of values, a bias of zeros, the rotary, scale, first and eps."""
 
 # Tokens go through the three stages this many at a time, which bounds the memory that their absorbed queries take.
 _ROUND = 128
@@ -57,7 +56,7 @@ def attend(
     q: Array, kv: Array, weights: Weights, pool: Array, tokens: Tokens, selected: Selected, out: Array, threads: int
 ) -> None:
     """`out` is [token, head, value_dim]."""
-    _store(kv, weights[0], weights[4], pool, tokens)
+    _store(kv, weights[0], weights[7], weights[4], pool, tokens)
     latents = empty_floats(out.shape[1] * min(len(q), _ROUND), weights[1].shape[1] * WIDTH)
     tallies = make_tallies(3 * (len(q) // _ROUND + 1))
     for _ in prange(threads):
@@ -65,13 +64,13 @@ def attend(
 
 
 @helper
-def _store(kv: Array, norm: Array, rotary: Array, pool: Array, tokens: Tokens) -> None:
+def _store(kv: Array, norm: Array, eps: float, rotary: Array, pool: Array, tokens: Tokens) -> None:
     rank = len(norm)
     for token in range(len(kv)):
         row, slot, squares = kv[token], tokens[1][token], np.float32(0)
         for i in range(rank):
             squares += row[i] * row[i]
-        scale = np.float32(1 / np.sqrt(squares / rank + LATENT_NORM_EPS))
+        scale = np.float32(1 / np.sqrt(squares / rank + eps))
         for i in range(rank):
             row[i] *= scale * norm[i]
         rotate(row[rank:], rotary[tokens[0][token]])
@@ -93,7 +92,7 @@ def _work(
 ) -> None:
     """`latents` is [head and token, rank]: first the absorbed queries, and then what each has mixed."""
     keep_loops_rolled()
-    (norm, keys, values, no_bias, rotary, scale, first), (heads, value_dim) = weights, out.shape[1:]
+    (norm, keys, values, no_bias, rotary, scale, first, _), (heads, value_dim) = weights, out.shape[1:]
     (positions, _, tables, table_starts), rank, nope_dim = tokens, len(norm), keys.shape[3]
     # With fewer tokens than threads, a token's heads are shared out.
     tiles = (heads + TILE_ROWS - 1) // TILE_ROWS

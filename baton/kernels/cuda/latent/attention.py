@@ -55,12 +55,13 @@ class TritonLatentAttention:
     def __init__(self, weights: LatentWeights, plans: Plans, gpu: Gpu, dtype: torch.dtype) -> None:
         self._keys, self._values = (each.to(gpu.torch_device, dtype) for each in (weights.keys, weights.values))
         self._norm, self._rotary = weights.norm.to(gpu.torch_device, torch.float32), weights.rotary
+        self._eps = weights.eps
         self._scale, self._first, self._plans, self._gpu_info = weights.scale, weights.first, plans, gpu.info
 
     def __call__(self, q: Tensor, kv: Tensor, cache: LayerCache, batch: Batch, selection: Positions | None) -> Tensor:
         (heads, nope_dim, rank), tokens, gpu_info = self._keys.shape, len(q), self._gpu_info
         pool, tables = cache.pool.parts[0][cache.layer], batch.tables[cache.table]
-        store_latents(kv, self._norm, self._rotary, batch.positions, tables.slots, pool, gpu_info)
+        store_latents(kv, self._norm, self._eps, self._rotary, batch.positions, tables.slots, pool, gpu_info)
         q_nope, q_rope = torch.unflatten(q, 1, (heads, -1)).tensor_split([nope_dim], dim=2)
         q_rope = turn(q_rope, self._rotary, batch.positions, gpu_info)
         latents = _by_head(q_nope, self._keys)

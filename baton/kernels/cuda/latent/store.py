@@ -9,17 +9,24 @@ from baton.kernels.cuda.common import limited, wait_for_inputs
 from baton.kernels.device import GpuInfo
 from baton.kernels.latent import LATENT_NORM_EPS
 
-_EPS = tl.constexpr(LATENT_NORM_EPS)
 _HEAD_SPAN = 16
 
 
 def store_latents(
-    kv: Tensor, norm: Tensor, rotary: Tensor, positions: Tensor, slots: Tensor, pool: Tensor, gpu_info: GpuInfo
+    kv: Tensor,
+    norm: Tensor,
+    eps: float,
+    rotary: Tensor,
+    positions: Tensor,
+    slots: Tensor,
+    pool: Tensor,
+    gpu_info: GpuInfo,
 ) -> None:
     _store[(len(kv),)](
         *(kv, norm, None, rotary, positions, slots, pool),
         **_sizes(kv, rotary, pool),
         TURNS_FROM=len(norm),
+        EPS=eps,
         num_warps=2,
         launch_pdl=gpu_info.has_pdl,
     )
@@ -39,6 +46,7 @@ def store_index_keys(
         *(k, norm, bias, rotary, positions, slots, pool),
         **_sizes(k, rotary, pool),
         TURNS_FROM=0,
+        EPS=LATENT_NORM_EPS,
         num_warps=1,
         launch_pdl=gpu_info.has_pdl,
     )
@@ -90,6 +98,7 @@ def _store(
     HALF: tl.constexpr,
     LARGEST: tl.constexpr,
     TURNS_FROM: tl.constexpr,
+    EPS: tl.constexpr,
 ) -> None:
     """One token's. With a bias, all of it has a LayerNorm. Otherwise the part before the turning has an RMSNorm."""
     wait_for_inputs()
@@ -98,7 +107,7 @@ def _store(
     NORMED: tl.constexpr = TURNS_FROM if bias is None else DIM
     is_normed = dims < NORMED
     centred = tl.where(is_normed, values if bias is None else values - tl.sum(values) / DIM, 0.0)
-    normed = centred * tl.rsqrt(tl.sum(centred * centred) / NORMED + _EPS) * tl.load(norm + dims, is_normed, 0.0)
+    normed = centred * tl.rsqrt(tl.sum(centred * centred) / NORMED + EPS) * tl.load(norm + dims, is_normed, 0.0)
     if bias is not None:
         normed += tl.load(bias + dims, is_normed, 0.0)
     values = tl.where(is_normed, normed, values)
