@@ -75,7 +75,7 @@ def test_an_unknown_model():
 
 def test_an_unknown_architecture(tiny_model, tmp_path):
     edit_json(shutil.copytree(tiny_model, tmp_path / "model") / "config.json", architectures=["Mamba"])
-    assert fails_with("choose a model with LlamaForCausalLM", "serve", tmp_path / "model") == []
+    assert fails_with("Baton serves only LlamaForCausalLM", "serve", tmp_path / "model") == []
 
 
 @pytest.mark.parametrize(

@@ -146,6 +146,9 @@ def test_blocks_pass_through_memory_that_was_pinned_at_start(start, store):
     registered, mover = dict(gpu.cuda.registered), engine._mover
     with gpu.watch():
         run(engine, make_request(prompt := random_tokens(50, 0), max_tokens=1))
+        while engine.is_moving_kv:  # its own save, on a thread that would share the fake's current stream
+            engine.wait_for_work()
+            engine.step()
         extend_block_hashes(hashes := [], prompt, "")
         chain, gpu.timeline[:] = Chain("ns", hashes, 2**20), []
         assert mover.save(Save(0, chain, [0, 1, 2])) == mover.fetch(Fetch(9, 0, chain, [0, 1, 2], [5, 6, 7])) == 3

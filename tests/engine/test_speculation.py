@@ -272,7 +272,8 @@ def test_drafts_that_miss_stop_and_start_again_when_they_would_hit(heads, monkey
     [
         ("{method: ngram}", "not JSON"),
         ("[]", "must be an object"),
-        ({"method": "mtp"}, "method must be one of"),
+        ({"method": "suffix"}, "method must be one of"),
+        ({"method": "mtp", "model": "other"}, "mtp takes no model"),
         ({"method": "eagle"}, "needs a model"),
         ({"method": "ngram", "num_speculative_tokens": 0}, "from 1 to 32"),
         ({"method": "ngram", "tokens": 2}, "no key 'tokens'"),
