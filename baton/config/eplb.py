@@ -1,6 +1,6 @@
 """The fields of --eplb-config."""
 
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from baton.core.errors import BatonError
@@ -19,7 +19,7 @@ class EplbConfig:
 def parse_eplb_config(given: Any) -> EplbConfig:
     if not isinstance(given, dict):
         raise BatonError('--eplb-config must be an object, like {"num_redundant_experts": 8}.')
-    defaults = {field.name: field.default for field in fields(EplbConfig)}
+    defaults = asdict(EplbConfig())
     for key, value in given.items():
         if key not in defaults:
             raise BatonError(f"--eplb-config has no key {key!r:.40}; it takes {', '.join(defaults)}.")

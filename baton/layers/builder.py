@@ -94,7 +94,7 @@ class LayerBuilder:
         self, name: str, outputs: int, rows: Tensor, *, bias: bool = False, inputs: int | None = None
     ) -> Linear:
         """A projection that gives these of its outputs, in this order."""
-        needed, places = rows.unique(return_inverse=True)
+        needed, places = torch.unique(rows, return_inverse=True)
         runs = needed.tensor_split((needed.diff() > 1).nonzero().flatten() + 1)
         spans = [{name: (outputs, range(int(run[0]), int(run[-1]) + 1))} for run in runs]
         weights, biases = zip(*(self.column_parallel(span, bias=bias, inputs=inputs) for span in spans), strict=True)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from baton.checkpoint.fields import get, get_optional
 from baton.checkpoint.model_config import LatentConfig
-from baton.kernels.interface import Activations, Batch
+from baton.kernels.interface import Activations, Batch, Linear
 from baton.kernels.latent import LATENT_NORM_EPS, IndexerWeights, LatentWeights, Selection
 from baton.kernels.weight import dequantize
 from baton.layers.attention import Caches
@@ -29,7 +29,8 @@ class MultiHeadLatentAttention:
 
         # GLM is served with its config's everywhere else, though Transformers gives it DeepSeek's.
         eps = config.norm_eps if config.family.model_type.startswith("glm") else LATENT_NORM_EPS
-        self._index, self._compress_q = index, lambda x: x
+        self._index = index
+        self._compress_q: Linear = lambda x: x
         if latent.q_rank:
             q_a = build.linear(f"{name}.q_a_proj", latent.q_rank, config.hidden_size, bias=bias)
             q_norm = ops.rms_norm(build.norm_weight(f"{name}.q_a_layernorm", latent.q_rank), eps)

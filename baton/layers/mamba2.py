@@ -17,7 +17,8 @@ class Mamba2:
         inner, keys, bias = spec.value_heads * spec.value_dim, spec.key_heads * spec.key_dim, settings["use_bias"]
         sizes = [inner, inner, keys, keys, spec.value_heads]
         z, x, b, c, dt = (
-            rows.view(spec.key_heads, -1)[groups.start : groups.stop] for rows in torch.arange(sum(sizes)).split(sizes)
+            rows.view(spec.key_heads, -1)[groups.start : groups.stop]
+            for rows in torch.split(torch.arange(sum(sizes)), sizes)
         )
         convolved = torch.cat([c, b, x], dim=1)
         rows = torch.cat([each.flatten() for each in (convolved, z, dt)])

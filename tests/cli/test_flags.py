@@ -43,7 +43,8 @@ NO_EFFECT = """
     --mamba-cache-philox-rounds 5 --mamba-ssu-algorithm horizontal --media-io-kwargs '{"video": {"fps": 1}}'
     --mm-encoder-attn-backend TORCH_SDPA --uvicorn-log-level warning --enable-prompt-tokens-details"""
 REFUSED = """
-    --kv-cache-dtype fp8 --quantization awq --expert-placement-strategy round_robin --allowed-local-media-path / --enable-sleep-mode
+    --kv-cache-dtype fp8 --quantization awq --expert-placement-strategy round_robin
+    --allowed-local-media-path / --enable-sleep-mode
     --data-parallel-hybrid-lb --decode-context-parallel-size 8 --reasoning-parser-plugin a.py --cpu-offload-gb 50
     --reasoning-config '{"reasoning_end_str": ""}' --tool-call-parser-plugin b.py"""
 
