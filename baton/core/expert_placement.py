@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-Placement = np.ndarray[Any, np.dtype[np.int64]]
+Placement = NDArray[np.int64]
 """[ranks, slots]: the expert in each. The replicas of one share its tokens equally."""
 
 Slot = tuple[int, int]
