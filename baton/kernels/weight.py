@@ -34,23 +34,6 @@ class Fp8Weight:
 
 
 @dataclass(frozen=True, eq=False)
-class Mxfp4Weight:
-    values: Tensor
-    """uint8, [rows, columns / 2]: two E2M1 numbers each, of which the low four bits are the even column's."""
-    scales: Tensor
-    """uint8, [rows, columns / 32]: a group of columns is multiplied by 2 ** (scale - 127)."""
-
-    def __len__(self) -> int:
-        return len(self.values)
-
-    def __getitem__(self, rows: slice | Tensor) -> "Mxfp4Weight":
-        return Mxfp4Weight(self.values[rows], self.scales[rows])
-
-    def to(self, device: torch.device | str) -> "Mxfp4Weight":
-        return Mxfp4Weight(self.values.to(device), self.scales.to(device))
-
-
-@dataclass(frozen=True, eq=False)
 class QuantizedWeight:
     """Codes of 8 or 4 bits, with a scale for each group of a row's columns. Every format but FP8 is repacked to this.
 
@@ -91,27 +74,27 @@ class QuantizedWeight:
 
 
 Weight = Tensor | Fp8Weight | QuantizedWeight
-ExpertWeight = Weight | Mxfp4Weight
+
+
+def mxfp4_weight(values: Tensor, exponents: Tensor) -> QuantizedWeight:
+    """A group's scale is 2 ** (exponent - 127), so its bits are those of a bfloat16's exponent."""
+    return QuantizedWeight("fp4", values, (exponents.short() << 7).view(torch.bfloat16), MXFP4_GROUP)
 
 
 class Expert(NamedTuple):
-    up: ExpertWeight
+    up: Weight
     """If the activation is gated, the first half of its rows is the gate."""
-    down: ExpertWeight
+    down: Weight
     up_bias: Tensor | None = None
     down_bias: Tensor | None = None
 
 
-def dequantize(weight: ExpertWeight) -> Tensor:
+def dequantize(weight: Weight) -> Tensor:
     """A quantized matrix in float32, and any other as it is."""
     if isinstance(weight, Tensor):
         return weight
     if isinstance(weight, QuantizedWeight):
         return _dequantize_codes(weight)
-    if isinstance(weight, Mxfp4Weight):
-        codes = torch.stack([weight.values & 15, weight.values >> 4], dim=2).view(len(weight), -1, MXFP4_GROUP)
-        numbers = torch.tensor([*_E2M1, *(-each for each in _E2M1)], device=codes.device)
-        return (numbers[codes.int()] * (weight.scales[..., None].float() - 127).exp2()).flatten(1)
     return weight.values.float() * weight.scales.repeat_interleave(weight.group, dim=1)[:, : weight.values.shape[1]]
 
 
@@ -126,10 +109,8 @@ def _dequantize_codes(weight: QuantizedWeight) -> Tensor:
     return values if weight.order is None else values[:, weight.order.argsort()]
 
 
-def storage_of(weight: ExpertWeight) -> object:
+def storage_of(weight: Weight) -> object:
     """Equal for matrices that can lie in one array."""
-    if isinstance(weight, Mxfp4Weight):
-        return Mxfp4Weight
     if isinstance(weight, QuantizedWeight):
         order = None if weight.order is None else tuple(weight.order.tolist())
         return weight.kind, weight.group, weight.scales.dtype, *weight.by_row, order

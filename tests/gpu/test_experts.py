@@ -11,7 +11,7 @@ from baton.checkpoint.experts_config import ClampedSwiglu, ExpertsConfig, Sigmoi
 from baton.kernels.cuda import TritonOps
 from baton.kernels.reference import ReferenceOps
 from baton.kernels.self_check import TOLERANCES, relative_error
-from baton.kernels.weight import Expert, Mxfp4Weight, dequantize
+from baton.kernels.weight import Expert, dequantize, mxfp4_weight
 from tests.support.kernels import check_experts, random_expert
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, about NaN
@@ -71,7 +71,7 @@ def test_every_mxfp4_code_in_a_row_of_several_tiles(gpu, dtype):
     ours, _ = both(gpu, dtype)
     values, scales = torch.zeros(256, 160, dtype=torch.uint8), torch.randint(120, 135, (256, 10), dtype=torch.uint8)
     values[range(256), torch.arange(256) % 160] = torch.arange(256, dtype=torch.uint8)
-    down = Mxfp4Weight(values, scales)
+    down = mxfp4_weight(values, scales)
     experts = ours.experts([Expert(torch.zeros(320, 256), down, torch.ones(320))], 1, "relu2")
     x = ours.from_torch(torch.zeros(1, 256))
     result = experts(x, *ours.top_k(x[:, :1], 1, True))

@@ -7,7 +7,7 @@ from baton.checkpoint.experts_config import ClampedSwiglu, ExpertsConfig, Sigmoi
 from baton.kernels.cpu import CpuOps
 from baton.kernels.cpu.quantized.layout import PANEL
 from baton.kernels.reference import ReferenceOps
-from baton.kernels.weight import Expert, Mxfp4Weight, dequantize
+from baton.kernels.weight import Expert, dequantize, mxfp4_weight
 from tests.support.kernels import check_every_fp8_value, check_experts, random_expert, random_weight
 
 OPS, REFERENCE = CpuOps(2), ReferenceOps()
@@ -68,11 +68,11 @@ def test_experts_with_biases(activation, storage, hidden, inner):
 
 def test_every_mxfp4_value_is_widened_exactly_and_takes_four_bits():
     scales = torch.arange(32, 224, 3, dtype=torch.uint8).view(64, 1)
-    down = Mxfp4Weight(torch.arange(64 * 16).to(torch.uint8).view(64, 16), scales)
+    down = mxfp4_weight(torch.arange(64 * 16).to(torch.uint8).view(64, 16), scales)
     # Row i of x makes the i-th inner value 1, and so reads that column of `down`.
     inner = torch.arange(32)[:, None]
     ones = (inner // 2 == inner.T) * (2 << 4 * (inner % 2))
-    up = Mxfp4Weight(ones.to(torch.uint8), torch.full((32, 2), 127, dtype=torch.uint8))
+    up = mxfp4_weight(ones.to(torch.uint8), torch.full((32, 2), 127, dtype=torch.uint8))
     experts = OPS.experts([Expert(up, down)], 1, "relu2")
     result = experts(torch.eye(32, 64).numpy(), *OPS.top_k(torch.zeros(32, 1).numpy(), 1, True))
     assert torch.equal(OPS.to_torch(result), dequantize(down).T)

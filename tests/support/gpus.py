@@ -61,9 +61,12 @@ def check_fit(compiled, gpu_info, dtype):
         assert (kernel.metadata.tmem_size or 0) <= 512, f"{name} needs more tensor memory than Blackwell has"
         assert "tf32" not in ptx
         if name in ("_attend", "_multiply", "_attend_latents", "_score"):
+            is_one_tile = "scf.for" not in kernel.asm["ttgir"]
             is_fp8_kv = name != "_multiply" and "!tt.ptr<i8>" in kernel.asm["ttir"]
             wide_copy = r"cp\.async\.(cg|ca.*, 0x8\b)" if is_fp8_kv else r"cp\.async\.cg"
-            assert re.search(wide_copy, ptx), f"{name} reads ahead, 16 bytes of weights or 8 values of KV at a time"
+            assert is_one_tile or re.search(wide_copy, ptx), (
+                f"{name} reads ahead, 16 bytes of weights or 8 values of KV at a time"
+            )
             assert ("mma" in ptx) == (dtype != "float32"), f"{name} runs on tensor cores"
         if (gpu_info, dtype) == (H100, "bfloat16"):
             assert spilled_bytes(kernel) == 0, name

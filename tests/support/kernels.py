@@ -6,7 +6,7 @@ import torch
 
 from baton.kernels.interface import AttentionOptions, LayerCache, Sampling
 from baton.kernels.self_check import make_batch
-from baton.kernels.weight import FP8, MXFP4_GROUP, Expert, Fp8Weight, Mxfp4Weight
+from baton.kernels.weight import FP8, MXFP4_GROUP, Expert, Fp8Weight, mxfp4_weight
 
 SAMPLING_CASES = [
     {"temperature": 0},
@@ -77,7 +77,7 @@ def random_weight(rows, columns, storage):
     """`storage` is a type, "mxfp4", or for FP8 the columns in a group."""
     if storage == "mxfp4":
         scales = 125 - columns.bit_length() // 2 + torch.randint(2, (rows, columns // MXFP4_GROUP))
-        return Mxfp4Weight(torch.randint(256, (rows, columns // 2), dtype=torch.uint8), scales.to(torch.uint8))
+        return mxfp4_weight(torch.randint(256, (rows, columns // 2), dtype=torch.uint8), scales.to(torch.uint8))
     if isinstance(storage, torch.dtype):
         return (torch.randn(rows, columns) / columns**0.5).to(storage)
     scales = (0.5 + torch.rand(rows, -(-columns // storage))) / (100 * columns**0.5)

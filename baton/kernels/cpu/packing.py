@@ -10,7 +10,7 @@ from baton.kernels.cpu.arrays import aligned_zeros, as_array
 from baton.kernels.cpu.quantized import PackedCodes, pack_codes
 from baton.kernels.cpu.quantized.dots import best_dots
 from baton.kernels.cpu.target import BFLOAT16_PAIRS, BFLOAT16_TERMS, WIDTH, Array
-from baton.kernels.weight import FP8_AS_FLOAT16, MXFP4_GROUP, ExpertWeight, Fp8Weight, Mxfp4Weight, QuantizedWeight
+from baton.kernels.weight import FP8_AS_FLOAT16, Fp8Weight, QuantizedWeight, Weight
 
 
 class Packed(NamedTuple):
@@ -29,13 +29,8 @@ class Packer(NamedTuple):
     integers: bool
     """To 8 bits, for integer and FP4 weights."""
 
-    def __call__(
-        self, weight: ExpertWeight, bias: Tensor | None, parts: int, *, silu: bool = True
-    ) -> Packed | PackedCodes:
+    def __call__(self, weight: Weight, bias: Tensor | None, parts: int, *, silu: bool = True) -> Packed | PackedCodes:
         """Two parts are gates and ups. Without `silu`, the product gives a vector of each by turns."""
-        if isinstance(weight, Mxfp4Weight):
-            scales = (weight.scales.short() << 7).view(torch.bfloat16)
-            weight = QuantizedWeight("fp4", weight.values, scales, MXFP4_GROUP)
         if isinstance(weight, QuantizedWeight):
             return pack_codes(weight, bias, parts, best_dots(), integers=self.integers, silu=silu)
         packed = pack_weight(weight, bias, parts, dots=self.dots)

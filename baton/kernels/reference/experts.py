@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from baton.checkpoint.experts_config import ClampedSwiglu, ExpertActivation, SigmoidRouting
 from baton.kernels.interface import Linear
-from baton.kernels.weight import Expert, ExpertWeight, dequantize
+from baton.kernels.weight import Expert, Weight, dequantize
 
 GATES: dict[str, Linear] = {"silu": functional.silu, "gelu": partial(functional.gelu, approximate="tanh")}
 
@@ -66,7 +66,7 @@ class ReferenceExperts:
                 self._stacks[place] = tensor.new_empty(count, *tensor.shape, device=device)
             return self._stacks[place][len(self._experts)].copy_(tensor)
 
-        def stacked(index: int, part: ExpertWeight | None) -> ExpertWeight | None:
+        def stacked(index: int, part: Weight | None) -> Weight | None:
             if part is None or isinstance(part, Tensor):
                 return part if part is None else put((index, ""), part.to(dtype))
             tensors: dict[str, Any] = {name: each for name, each in vars(part).items() if isinstance(each, Tensor)}

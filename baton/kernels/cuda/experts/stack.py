@@ -9,7 +9,7 @@ from torch import Tensor
 
 from baton.kernels.cuda.codes import pack_codes
 from baton.kernels.cuda.matmul import Matrix
-from baton.kernels.weight import MXFP4_GROUP, Expert, ExpertWeight, Fp8Weight, Mxfp4Weight, QuantizedWeight
+from baton.kernels.weight import Expert, Fp8Weight, QuantizedWeight, Weight
 
 
 class ExpertStack:
@@ -44,9 +44,7 @@ class ExpertStack:
         return self.memory[-1]
 
 
-def _packed(weight: ExpertWeight) -> Matrix:
-    if isinstance(weight, Mxfp4Weight):  # a scale's bits are the exponent of a bfloat16
-        weight = QuantizedWeight("fp4", weight.values, (weight.scales.short() << 7).view(torch.bfloat16), MXFP4_GROUP)
+def _packed(weight: Weight) -> Matrix:
     return pack_codes(weight) if isinstance(weight, QuantizedWeight) else weight
 
 

@@ -5,7 +5,7 @@ import math
 import torch
 
 from baton.core.errors import BatonError
-from baton.kernels.weight import MXFP4_GROUP, ExpertWeight, Mxfp4Weight
+from baton.kernels.weight import MXFP4_GROUP, Weight, mxfp4_weight
 from baton.layers.weights.formats.plain import LinearMethod
 from baton.layers.weights.sources import ALL, DummyWeights
 
@@ -13,7 +13,7 @@ from baton.layers.weights.sources import ALL, DummyWeights
 class Mxfp4LinearMethod(LinearMethod):
     """Only stacks of experts are MXFP4."""
 
-    def read_stacked(self, name: str, shape: tuple[int, int, int], expert: int, columns: slice = ALL) -> ExpertWeight:
+    def read_stacked(self, name: str, shape: tuple[int, int, int], expert: int, columns: slice = ALL) -> Weight:
         """`columns` must be whole groups."""
         grid, own = (*shape[:2], shape[2] // MXFP4_GROUP), slice(expert, expert + 1)
         if isinstance(self.weights, DummyWeights):
@@ -27,4 +27,4 @@ class Mxfp4LinearMethod(LinearMethod):
         if not values.dtype == scales.dtype == torch.uint8:
             raise BatonError(f"the tensors {name}_blocks and {name}_scales must be U8, as MXFP4 is stored.")
         groups = slice(*(bound // MXFP4_GROUP for bound in columns.indices(shape[2])[:2]))
-        return Mxfp4Weight(values[:, groups].flatten(1).contiguous(), scales[:, groups].contiguous())
+        return mxfp4_weight(values[:, groups].flatten(1).contiguous(), scales[:, groups].contiguous())

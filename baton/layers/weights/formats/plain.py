@@ -1,7 +1,7 @@
 """The linear method for weights that are not quantized, which the others extend."""
 
 from baton.core.errors import BatonError
-from baton.kernels.weight import FP8, ExpertWeight, Weight, dequantize
+from baton.kernels.weight import FP8, Weight, dequantize
 from baton.layers.weights.sources import ALL, Weights
 
 # The matrices that published checkpoints quantize.
@@ -27,7 +27,7 @@ class LinearMethod:
         """It may be stored as the embedding."""
         return self.read(name, shape, rows)
 
-    def read_stacked(self, name: str, shape: tuple[int, int, int], expert: int, columns: slice = ALL) -> ExpertWeight:
+    def read_stacked(self, name: str, shape: tuple[int, int, int], expert: int, columns: slice = ALL) -> Weight:
         """One of a stack of [experts, outputs, inputs], which gpt-oss stores with the inputs first."""
         count, outputs, inputs = shape
         return (
