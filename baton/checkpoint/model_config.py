@@ -237,7 +237,7 @@ class ModelConfig:
     @cached_property
     def _projections(self) -> dict[str, int]:
         """The parameters of those that checkpoints quantize alike, by the name of one of them."""
-        found, hidden = {}, self.hidden_size
+        found, hidden = dict[str, int](), self.hidden_size
         is_gated = not self.has_learned_positions and "relu2" not in self.family.activations
         for index, layer in enumerate(self.layers):
             own = self._mixer(layer) | {"per_layer_projection": 3 * self.size("hidden_size_per_layer_input") * hidden}

@@ -83,6 +83,7 @@ class Inputs:
         self._stages = [(host, {name: view.numpy() for name, view in split(host).items()}) for host in hosts]
         self._unread: dict[Sequence, int] = {}
         self._sampling = functools.cache(self._make_sampling)
+        self._views = functools.lru_cache(maxsize=256)(self._make_views)
 
     def upload(self, chunks: list[Chunk], padding: Padding | None = None) -> tuple[int, int]:
         """Returns how many rows of logits are for samples, and how many for scored tokens."""
@@ -107,21 +108,9 @@ class Inputs:
         )
 
     def batch(self, tokens: int, sequences: int, logit_rows: int) -> Batch:
-        fields = self._fields
-        return Batch(
-            token_ids=fields["tokens"].index_select(0, fields["sources"][:tokens]),
-            positions=fields["positions"][:tokens],
-            starts=fields["starts"][: sequences + 1],
-            tables=[
-                BlockTables(
-                    fields["block_tables"],
-                    fields[f"table_starts {table}"][: sequences + 1],
-                    fields[f"slots {table}"][:tokens],
-                )
-                for table in self._tables
-            ],
-            logit_rows=self.logit_rows(logit_rows),
-        )
+        sources, positions, starts, tables = self._views(tokens, sequences)
+        token_ids = self._fields["tokens"].index_select(0, sources)
+        return Batch(token_ids, positions, starts, [BlockTables(*each) for each in tables], self.logit_rows(logit_rows))
 
     def num_tokens(self, sequences: int) -> Tensor:
         """Without padding."""
@@ -137,6 +126,18 @@ class Inputs:
         """So that the next step can start from them before the host has read them."""
         self._fields["tokens"][: len(sequences)] = tokens
         self._unread = dict(zip(sequences, range(len(sequences)), strict=True))
+
+    def _make_views(self, tokens: int, sequences: int) -> tuple[Tensor, Tensor, Tensor, list[tuple[Tensor, ...]]]:
+        fields = self._fields
+        tables: list[tuple[Tensor, ...]] = [
+            (
+                fields["block_tables"],
+                fields[f"table_starts {table}"][: sequences + 1],
+                fields[f"slots {table}"][:tokens],
+            )
+            for table in self._tables
+        ]
+        return fields["sources"][:tokens], fields["positions"][:tokens], fields["starts"][: sequences + 1], tables
 
     def _make_sampling(self, rows: int) -> Sampling:
         return Sampling(**{name: self._fields[name][:rows] for name in SAMPLING_RECORD.names or ()})

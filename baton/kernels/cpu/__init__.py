@@ -49,6 +49,7 @@ from baton.kernels.weight import Expert, Weight
 
 # Numba's workqueue threads, the only kind on macOS, abort the process if two callers use them at once.
 _THREAD_POOL = threading.Lock()
+_CALLER = threading.local()
 
 
 class CpuOps:
@@ -158,7 +159,9 @@ class CpuOps:
     @contextmanager
     def running(self) -> Iterator[None]:
         with _THREAD_POOL:
-            numba.set_num_threads(self._threads)  # numba keeps this for each calling thread
+            if getattr(_CALLER, "threads", 0) != self._threads:  # numba keeps it for each thread, and is slow to set it
+                numba.set_num_threads(self._threads)
+                _CALLER.threads = self._threads
             yield
 
     def _matrix(self, weight: Weight, bias: Tensor | None, parts: int = 1) -> PackedLinear:

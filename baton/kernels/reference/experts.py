@@ -69,8 +69,9 @@ class ReferenceExperts:
         def stacked(index: int, part: Weight | None) -> Weight | None:
             if part is None or isinstance(part, Tensor):
                 return part if part is None else put((index, ""), part.to(dtype))
-            tensors: dict[str, Any] = {name: each for name, each in vars(part).items() if isinstance(each, Tensor)}
-            return replace(part, **tensors | {name: put((index, name), each) for name, each in tensors.items()})
+            tensors = {name: each for name, each in vars(part).items() if isinstance(each, Tensor)}
+            placed: dict[str, Any] = {name: put((index, name), each) for name, each in tensors.items()}
+            return replace(part, **placed)
 
         for expert in weights:
             self._experts.append(Expert._make(stacked(*each) for each in enumerate(expert)))

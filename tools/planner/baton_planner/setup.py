@@ -74,6 +74,7 @@ def make_setup(model: ModelConfig, hardware: HardwareConfig, tuning: Tuning, siz
     max_len = longest_request(tuning.engine(), model)
     profiles = [read_profile(user_path(path), model) for path in hardware.profile]
     notes: tuple[str, ...] = ()
+    kv_dtype: str
     if profiles:
         first, kinds = profiles[0], measured_kinds(profiles, model, tuning, sizes or set())
         name, device, threads, kv_dtype = first.hardware, first.device, first.threads, first.kv_dtype

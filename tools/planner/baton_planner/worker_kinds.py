@@ -1,6 +1,7 @@
 """What a worker's steps cost and its pools hold, at each tensor parallel size."""
 
 from dataclasses import dataclass, replace
+from typing import Any, cast
 
 from baton.checkpoint.model_config import ModelConfig
 from baton.core.cache_spec import BLOCK_SIZE, FP8_KV
@@ -69,7 +70,10 @@ def estimated_kinds(
 
 
 def _measured_kind(profile: Profile, model: ModelConfig, tuning: Tuning) -> WorkerKind:
-    size, dtype = profile.tensor_parallel_size, "bfloat16" if profile.kv_dtype == FP8_KV else profile.kv_dtype
+    size, dtype = (
+        profile.tensor_parallel_size,
+        cast(Any, "bfloat16" if profile.kv_dtype == FP8_KV else profile.kv_dtype),
+    )
     blocks = tuning.num_gpu_blocks_override or profile.kv_tokens // BLOCK_SIZE
     engine = replace(tuning.engine(), device=profile.device, dtype=dtype, tensor_parallel_size=size)
     model.check_split(engine.split)
