@@ -5,7 +5,7 @@ from dataclasses import fields
 from types import NoneType, UnionType
 from typing import Literal, Union, get_args, get_origin, get_type_hints
 
-from baton.config.engine import EngineConfig, flag
+from baton.config.engine import EngineConfig, ModelChoice, flag
 from baton.config.logs import LogConfig
 from baton.config.values import COUNTS
 from baton.core.errors import BatonError
@@ -19,6 +19,7 @@ NOT_FOR_USERS = {
     *("port", "http_port", "device", "kv", "kv_port", "worker_id", "memory_size", "tensor_parallel_size"),
     *("pipeline_parallel_size", "api_key", "worker_secret", "secret", "tls_cert", "tls_key"),
     *("nnodes", "node_rank", "master_addr", "master_port", "disk_path", "disk_size"),
+    *("model", "revision", "served_model_name", "tokenizer", "tokenizer_revision", "hf_overrides", "download_dir"),
 }
 ADDED_LATER = {"tokenizer", "tokenizerRevision", "hfOverrides"}
 JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string"}
@@ -107,7 +108,7 @@ def component(**own):
 def values():
     worker_flags, pool = {"$ref": "#/definitions/workerFlags"}, {"$ref": "#/definitions/pool"}
     definitions = {
-        "workerFlags": flags(WorkerConfig, EngineConfig),
+        "workerFlags": flags(WorkerConfig, EngineConfig, ModelChoice),
         "pool": component(
             replicas=whole(0),
             minReplicas=whole(0),

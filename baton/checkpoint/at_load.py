@@ -8,7 +8,8 @@ from baton.checkpoint.registry import FAMILIES
 from baton.config.engine import QUANTIZED_AT_LOAD
 from baton.core.errors import BatonError
 
-# For each flag, the scheme of the projections and that of the head.
+# For each flag, the scheme of the projections and that of the head. KV is named after these rules alone, so whoever
+# changes how scales are chosen must change them too.
 _SCHEMES = {
     "fp8": (Scheme("fp8", 128), None),
     "int8": (Scheme("int8", 32), Scheme("int8", 32)),

@@ -77,7 +77,7 @@ class Checkpoint:
 
     @cached_property
     def raw_config(self) -> dict[str, Any]:
-        return apply_overrides(_read_config(self.folder), self.overrides)
+        return apply_overrides(read_config(self.folder / "config.json"), self.overrides)
 
     @cached_property
     def weight_names(self) -> list[str]:
@@ -172,7 +172,9 @@ def open_checkpoint(
     on_hub = (local := _local_folder("model", model)) is None
     folder = local or download(model, [*_TEXT_FILES, _WEIGHT_INDEX, _MODELOPT_CONFIG, _ADAPTER_CONFIG], choice.revision)
     parse = parse or partial(parse_model_config, model_impl=choice.model_impl)
-    config = with_quantization(parse(apply_overrides(_read_config(folder), overrides)), choice.quantization)
+    config = with_quantization(
+        parse(apply_overrides(read_config(folder / "config.json"), overrides)), choice.quantization
+    )
     checkpoint = Checkpoint(
         folder, config, find_tokenizer(choice), overrides, choice.download_dir, choice.model_impl, choice.quantization
     )
@@ -197,10 +199,10 @@ def find_tokenizer(choice: ModelChoice) -> Path | None:
     return folder
 
 
-def _read_config(folder: Path) -> dict[str, Any]:
+def read_config(file: Path) -> dict[str, Any]:
     """Older versions of ModelOpt say nothing in config.json, or leave there how the model was quantized before."""
-    raw = read_json(folder / "config.json")
-    if (path := folder / _MODELOPT_CONFIG).exists():
+    raw = read_json(file)
+    if (path := file.parent / _MODELOPT_CONFIG).exists():
         settings = {"quantization_config": read_json(path) | {"quant_method": "modelopt"}}
         try:
             parse_formats(settings)

@@ -207,6 +207,14 @@ class ModelConfig:
         sizes = [self._quantized[name][1] if name in self._quantized else DTYPE_BYTES[dtype] for name in names]
         return fmean(sizes, [self._projections[name] for name in names]) if names else DTYPE_BYTES[dtype]
 
+    def bytes_if_dequantized(self, dtype: str) -> int:
+        """How much more it takes over several ranks, which cannot keep a matrix packed whose groups are scattered."""
+        formats, rows = self.formats, [name for name in self._quantized if name.endswith(("o_proj", "down_proj"))]
+        scattered = [name for name in rows if formats and (scheme := formats.scheme_of(name)) and scheme.actorder]
+        return int(
+            sum(count * (DTYPE_BYTES[dtype] - size) for count, size in map(self._quantized.__getitem__, scattered))
+        )
+
     def _stage_bounds(self, stages: int) -> list[int]:
         """The first stage gets no more than any other, since it also has the embedding and the head."""
         last_start = min(self.num_layers * (stages - 1) // stages, self._last_possible_start)

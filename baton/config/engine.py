@@ -96,7 +96,8 @@ class EngineConfig:
     """Where the model runs; auto takes CUDA where there is a GPU."""
     dtype: Literal["auto", "float32", "float16", "bfloat16", "float", "half"] = "auto"
     """The model's type; auto is the checkpoint's, in 16 bits. On a CPU it is the type of the KV, and with bfloat16 that
-    of a product's inputs where the processor is faster so. float32 is the exact mode."""
+    of a product's inputs where the processor is faster so. Integer and FP4 weights have 8-bit inputs there. float32 is
+    the exact mode."""
     kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3", "bfloat16", "float16"] = "auto"
     """With fp8 or fp8_e4m3, KV is kept in 8 bits, with the checkpoint's scales if it has them. With the others it has
     the model's type."""

@@ -6,6 +6,8 @@ from baton import BatonError
 from baton.checkpoint.model_config import WHOLE_CONTEXT
 from baton.checkpoint.parse import parse_model_config
 from baton.checkpoint.quantization import Fp8Config, parse_quantization
+from baton.config.engine import EngineConfig
+from baton.engine.kv_cache.capacity import rank_weight_bytes
 from tests.support.formats import AUTO_ROUND, AWQ, GPTQ, NVFP4, PACK, compressed, group
 from tests.support.fp8 import LAYOUTS
 
@@ -177,3 +179,23 @@ def test_yarn_lengthens_the_context():
 def test_what_cannot_be_served_is_refused_in_one_line(raw, message):
     with pytest.raises(BatonError, match=f"^.*{message}.*$"):
         parse_model_config(raw)
+
+
+GPTQ_IN_ANY_ORDER = {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": True}
+
+
+def test_a_pattern_that_would_never_finish_is_refused():
+    model = parse_model_config(
+        LLAMA | {"quantization_config": GPTQ_IN_ANY_ORDER | {"dynamic": {"-:(.|..|...)*(?<=x)y": {}}}}
+    )
+    with pytest.raises(BatonError, match="takes too long to match"):
+        model.weight_bytes("bfloat16")
+
+
+def test_ranks_are_planned_with_the_matrices_that_they_hold_dequantized():
+    models = (
+        parse_model_config(LLAMA | {"quantization_config": GPTQ_IN_ANY_ORDER | {"desc_act": on}})
+        for on in (True, False)
+    )
+    scattered, plain = (rank_weight_bytes(EngineConfig(tensor_parallel_size=2), each, "bfloat16") for each in models)
+    assert scattered - plain == pytest.approx(94 * 4096 * (12288 + 64 * 128) * (2 - 0.5 - 2 / 128) / 2)

@@ -38,7 +38,7 @@ def check_handoff(checkpoint, prefill, decode):
 def test_it_doubles_the_pool_and_has_a_namespace_of_its_own(tiny_checkpoint, store):
     narrow, wide = (make_engine(tiny_checkpoint, store, dtype="bfloat16", **settings) for settings in (FP8, {}))
     assert 2 * block_bytes(narrow)[0] == block_bytes(wide)[0]
-    assert narrow.namespace != wide.namespace
+    assert len({narrow.namespace, wide.namespace, make_engine(tiny_checkpoint, store, **FP8).namespace}) == 3
     blocks = [plan_capacity(EngineConfig(**each), tiny_checkpoint.config, 2**33).num_blocks for each in (FP8, {})]
     assert blocks[0] // 2 == blocks[1]
 

@@ -121,6 +121,7 @@ VALUES = {
     "colocated": f"{H100} --decode 2 --max-model-len 4096 --routing-policy least-loaded",
     "autoscaled": f"{H100} --autoscale --gpu-budget 8 --decode-gpus 2 --store-gib 300 --plot p.png",
     "no prefill pool yet": f"{H100} --autoscale --gpu-budget 8 --decode 1 --min-prefill 0",
+    "quantized": f"{H100} --decode 1 --quantization int4 --kv-cache-dtype fp8",
     "cpu": f"{CPU} --prefill 2 --decode 1 --gpu-memory-utilization 0.5 --target-tpot 1e-5",
 }
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 from baton.core.errors import BatonError
 
@@ -20,6 +20,7 @@ _DIALECTS: tuple[dict[str, str], ...] = (
 _ROOTS = ("model.", "model.language_model.", "language_model.model.", "backbone.")
 # Kernels take a row's columns this many at a time.
 _LEAST_GROUP = 16
+_MATCH_SECONDS = 1
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ class Scheme:
         return self.bits / 8 + each_group / (self.group or columns) + 4 * (self.kind == "nvfp4") / columns
 
 
-Rule = tuple[re.Pattern[str], Scheme | None]
+Rule = tuple[Any, Scheme | None]
 """For the modules whose names start with a match. None leaves them in 16 bits."""
 
 
@@ -79,13 +80,15 @@ class WeightFormats:
     def scheme_of(self, module: str) -> Scheme | None:
         """By its usual name, such as `model.layers.0.mlp.down_proj`."""
         names = _spellings(module)
-        return next((scheme for pattern, scheme in self.rules if any(map(pattern.match, names))), None)
+        return next((scheme for pattern, scheme in self.rules if any(_matches(pattern, name) for name in names)), None)
 
 
 def by_regex(pattern: str, scheme: Scheme | None) -> Rule:
+    import regex  # unlike re, it can give up. It comes with Transformers, which a stock PyTorch image may lack
+
     try:
-        return re.compile(pattern), scheme
-    except (re.error, RecursionError, OverflowError) as error:
+        return regex.compile(pattern), scheme
+    except (regex.error, RecursionError, OverflowError) as error:
         raise BatonError(f"config.json: {pattern!r:.60} is not a regular expression: {error}.") from error
 
 
@@ -93,7 +96,14 @@ def by_names(names: Iterable[str], scheme: Scheme | None, *, anywhere: bool = Fa
     """These modules and all inside them. A `*` stands for anything."""
     choices = "|".join(re.escape(name.strip(".")).replace(r"\*", ".*") for name in names) or "(?!)"
     start = r"(.*\.)?" if anywhere else ""
-    return re.compile(rf"{start}(?:{choices})(\.|$)"), scheme
+    return by_regex(rf"{start}(?:{choices})(\.|$)", scheme)
+
+
+def _matches(pattern: Any, name: str) -> bool:
+    try:
+        return bool(pattern.match(name, timeout=_MATCH_SECONDS))
+    except TimeoutError as error:
+        raise BatonError(f"config.json: the pattern {pattern.pattern!r:.60} takes too long to match.") from error
 
 
 def _spellings(module: str) -> set[str]:

@@ -140,7 +140,8 @@ def rank_weight_bytes(config: EngineConfig, model: ModelConfig, dtype: str) -> i
         copies += model.expert_parameters * (slots / experts.count - 1)
     latents = [layer.latent for layer in model.attention.values() if layer.latent]
     copies += (tensor - 1) * sum(latent.parameters(model.hidden_size, heads=0) for latent in latents)
-    return int(model.weight_bytes(dtype) + copies * model.bytes_per_weight(dtype)) // config.split.ranks
+    dequantized = model.bytes_if_dequantized(dtype if config.device != "cpu" else "float32") if tensor > 1 else 0
+    return int(model.weight_bytes(dtype) + dequantized + copies * model.bytes_per_weight(dtype)) // config.split.ranks
 
 
 def staging_slots(block_bytes: int) -> tuple[int, int]:

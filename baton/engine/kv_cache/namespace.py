@@ -15,7 +15,7 @@ from baton.checkpoint.model_config import WHOLE_CONTEXT
 from baton.checkpoint.registry import FAMILIES
 from baton.checkpoint.rope_config import RopeConfig
 from baton.config.engine import EngineConfig
-from baton.core.cache_spec import BLOCK_SIZE
+from baton.core.cache_spec import BLOCK_SIZE, FP8_KV
 from baton.core.host.machine import cache_folder
 from baton.stores.value import FORMAT_VERSION
 
@@ -53,6 +53,8 @@ def _digest(checkpoint: Checkpoint, config: EngineConfig, head: Checkpoint | Non
         "rope": _rope(first.rope) if first.rope else None,
         "weights": f"dummy {model.dtype}" if config.dummy_weights else _digests(checkpoint.weight_files),
     }
+    if config.kv_dtype == FP8_KV:  # which otherwise says what the model computes in
+        identity["dtype"] = replace(config, kv_cache_dtype="auto").kv_dtype
     if sliding := [index for index, layer in model.attention.items() if layer.window < WHOLE_CONTEXT]:
         identity["window"] = [model.attention[sliding[0]].window, sliding]
     if model.family is not FAMILIES.get(model.architecture):

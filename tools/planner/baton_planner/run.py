@@ -9,7 +9,7 @@ from typing import Any
 from tqdm import tqdm
 
 from baton.checkpoint.at_load import with_quantization
-from baton.checkpoint.files import Checkpoint, find_tokenizer, open_checkpoint, read_json
+from baton.checkpoint.files import Checkpoint, find_tokenizer, open_checkpoint, read_config
 from baton.checkpoint.overrides import apply_overrides
 from baton.checkpoint.parse import parse_model_config
 from baton.config.engine import ModelChoice
@@ -100,7 +100,7 @@ def _open(model: ModelChoice) -> Checkpoint:
     if path.suffix.lower() == ".json" and not path.is_dir():
         if not path.is_file():
             raise BatonError(f"the model's config {model.model} is missing.")
-        folder, raw = path.absolute().parent, apply_overrides(read_json(path), model.hf_overrides or {})
+        folder, raw = path.absolute().parent, apply_overrides(read_config(path), model.hf_overrides or {})
         return Checkpoint(
             folder,
             with_quantization(parse_model_config(raw, model.model_impl), model.quantization),
