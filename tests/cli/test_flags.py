@@ -108,7 +108,6 @@ def test_a_tuning_flag_gets_one_line_and_a_missing_feature_its_advice(command):
         "-O3",
         "--no-enable-chunked-prefill",
         "--load_format fastsafetensors",
-        "--kv-cache-dtype auto",
         "--no-enable-sleep-mode",
         "--cpu-offload-gb 0.0",
         "-dp 1",
@@ -251,4 +250,4 @@ def test_the_page_of_refused_flags_is_current():
     page = runpy.run_path(ROOT / "scripts/vllm_flags_doc.py")["page"]()
     assert page == (ROOT / "docs/vllm-flags.md").read_text(), "run `make docs`"
     refused = page.partition("\n## Refused")[2].partition("\n## No effect")[0]
-    assert [f"`{name}`" in refused for name in (*names(REFUSED), "--block-size")] == [*[True] * 11, False]
+    assert [f"`{name}`" in refused for name in (*names(REFUSED), "--block-size")] == [*[True] * 9, False]

@@ -69,7 +69,10 @@ def test_what_transformers_code_gets_wrong_has_a_family_or_is_refused(architectu
         ({"model_type": "gemma2", "sliding_window": None}, "config.json has no sliding_window"),
         ({"model_type": "qwen3_vl_moe", "quantization_config": {"quant_method": "fp8"}}, "FP8 is not supported"),
         (GRANITE | {"is_causal": False}, "its attention is not causal"),
-        (GRANITE | {"quantization_config": {"quant_method": "awq"}}, "the quantization 'awq' is not supported"),
+        (
+            GRANITE | {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 32}},
+            "awq with int4 weights is not supported",
+        ),
         (GRANITE | {"num_hidden_layers": 10**9}, "up to 4096 layers"),
         (GRANITE | {"num_key_value_heads": 5}, "num_key_value_heads must divide"),
         (GRANITE | {"hidden_size": "wide"}, "Transformers refuses config.json"),

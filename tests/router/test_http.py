@@ -142,6 +142,7 @@ def test_a_hang_up_kills_the_process_that_works_for_it(router):
     before, hang_ups = set(router.forks()), router.metrics().get("baton_request_failure_total 499", 0)
     with closing(router.send(COMPLETIONS, ENDLESS_GRAMMAR, KEY)):
         [working] = eventually(lambda: set(router.forks()) - before)  # its second try gets a new process
+        eventually(lambda: working.cpu_times().user > 0.05)  # so it has told the router who it is
         working.suspend()  # so no budget can be what ends it
     eventually(lambda: not working.is_running())
     assert router.metrics()["baton_request_failure_total 499"] == hang_ups + 1
