@@ -9,7 +9,8 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 DOCS = Path(__file__).parents[1] / "docs"
-COLOURS = {"Baton, `--prefill 0`": "#0b5cad", "vLLM": "#777777", "llama.cpp": "#bbbbbb"}
+COLOURS = {"Baton, 16 bits": "#8fb8e0", "Baton, int8": "#4a8ccb", "Baton, int4": "#0b5cad"}
+COLOURS |= {"vLLM, float32": "#555555", "llama.cpp, Q8_0": "#999999", "llama.cpp, Q4_0": "#cccccc"}
 UNITS = {"prefill": "prompt tokens/s", "stall": "ms, lower is better"}
 
 
@@ -21,17 +22,16 @@ def first_table(text: str) -> list[dict[str, str]]:
 
 def main() -> None:
     races = first_table((DOCS / "performance.md").read_text())
-    figure = Figure(figsize=(10, 3), layout="constrained")
+    figure = Figure(figsize=(12, 3), layout="constrained")
     for axes, race in zip(figure.subplots(1, len(races)), races, strict=True):
-        figures = [int(race[name].replace(",", "")) for name in COLOURS]
+        figures = [float(race[name].replace(",", "")) for name in COLOURS]
         bars = axes.bar(list(COLOURS), figures, color=[*COLOURS.values()])
-        axes.bar_label(bars, fontsize=9)
+        axes.bar_label(bars, fmt="%.0f", fontsize=7)
         name = race["Race"].strip("`")
         axes.set(title=name, xlabel=UNITS.get(name, "output tokens/s"), xticks=[], yticks=[])
         axes.margins(y=0.12)
         axes.spines[["left", "top", "right"]].set_visible(False)
-    labels = [name.replace("`", "") for name in COLOURS]
-    figure.legend(bars, labels, loc="outside lower center", ncols=len(labels), frameon=False)
+    figure.legend(bars, COLOURS, loc="outside lower center", ncols=len(COLOURS), frameon=False)
     figure.savefig(DOCS / "race.png", dpi=110)
 
 
