@@ -105,7 +105,9 @@ def test_each_of_two_ranks_takes_about_half_the_weights(tmp_path, monkeypatch, f
         load_model(checkpoint, ReferenceOps(), type("Some", (Collectives,), {"split": split})())
         return sum(dequantize(weight).numel() for weight in taken)
 
-    assert [size(replace(split, rank=rank)) / size(Split()) for rank in range(2)] == pytest.approx([0.5] * 2, abs=0.05)
+    # Layers that share an indexer stay in one stage.
+    shares = [7 / 16, 9 / 16] if (family, split.pipeline) == ("GlmMoeDsaForCausalLM", 2) else [0.5] * 2
+    assert [size(replace(split, rank=rank)) / size(Split()) for rank in range(2)] == pytest.approx(shares, abs=0.05)
 
 
 def test_a_pipeline_has_several_steps_in_flight_and_survives_a_reset(tiny_checkpoint):
