@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from baton.checkpoint.model_config import ModelConfig
 from baton.checkpoint.quantization.schemes import Fp8Config, Scheme, WeightFormats, by_regex
-from baton.checkpoint.registry import FAMILIES
 from baton.config.engine import QUANTIZED_AT_LOAD
 from baton.core.errors import BatonError
 
@@ -29,7 +28,7 @@ def with_quantization(config: ModelConfig, name: str | None) -> ModelConfig:
         raise BatonError(f"--quantization {name} needs a 16-bit checkpoint, and this is quantized; leave it out.")
     if name not in QUANTIZED_AT_LOAD:
         raise BatonError(f"--quantization {name} names a format that this checkpoint lacks; give fp8, int8 or int4.")
-    if config.family is not FAMILIES.get(config.architecture) or config.family.model_type in ("gpt2", "gpt_oss"):
+    if not config.has_own_family or config.family.model_type in ("gpt2", "gpt_oss"):
         raise BatonError(f"--quantization is not supported for {config.architecture}; leave it out.")
     scheme, head = _SCHEMES[name]
     rules = by_regex(_LEFT_ALONE, None), by_regex(_PROJECTIONS, scheme), by_regex("lm_head", head)

@@ -9,7 +9,7 @@ from statistics import fmean
 from baton.checkpoint.experts_config import ExpertsConfig
 from baton.checkpoint.fields import Fields, get_optional
 from baton.checkpoint.quantization import Fp8Config, WeightFormats
-from baton.checkpoint.registry import Family
+from baton.checkpoint.registry import FAMILIES, Family
 from baton.checkpoint.rope_config import RopeConfig
 from baton.core.cache_spec import (
     DTYPE_BYTES,
@@ -98,6 +98,11 @@ class ModelConfig:
     def attention(self) -> dict[int, AttentionConfig]:
         """By layer, for those that have it."""
         return {index: layer for index, layer in enumerate(self.layers) if isinstance(layer, AttentionConfig)}
+
+    @property
+    def has_own_family(self) -> bool:
+        """Otherwise it runs through Transformers' code."""
+        return self.family is FAMILIES.get(self.architecture)
 
     @property
     def has_learned_positions(self) -> bool:

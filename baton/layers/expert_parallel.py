@@ -26,9 +26,13 @@ class ExpertParallel:
     def __init__(self, experts: int, eplb: EplbConfig | None, ops: Ops, collectives: Collectives) -> None:
         self._eplb, self._ops, self._collectives, self._steps = eplb, ops, collectives, 0
         self._placement = first_placement(experts, eplb.num_redundant_experts if eplb else 0, collectives.split.tensor)
-        self.first_placement: list[list[int]] = self._placement.tolist()
         self._tokens = ops.to_torch(ops.table(torch.zeros(1)))
         self.layers: dict[str, PlacedExperts] = {}
+
+    def first_experts(self) -> list[int]:
+        """Those that this rank loads, in each layer."""
+        own: list[int] = self._placement[self._collectives.split.tp_rank].tolist()
+        return own
 
     def add(self, name: str, own: Experts) -> "PlacedExperts":
         self.layers[name] = PlacedExperts(

@@ -41,7 +41,7 @@ def load_experts(
 
     if not (parallel := build.expert_parallel):
         return build.ops.experts(each(build, range(config.count)), config.count, config.activation)
-    own = parallel.first_placement[build.split.tp_rank]
+    own = parallel.first_experts()
     return parallel.add(name, build.ops.experts(each(build.unsplit(), own), len(own), config.activation))
 
 

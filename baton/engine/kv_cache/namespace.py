@@ -12,7 +12,6 @@ from pathlib import Path
 
 from baton.checkpoint.files import Checkpoint
 from baton.checkpoint.model_config import WHOLE_CONTEXT
-from baton.checkpoint.registry import FAMILIES
 from baton.checkpoint.rope_config import RopeConfig
 from baton.config.engine import EngineConfig
 from baton.core.cache_spec import BLOCK_SIZE, FP8_KV
@@ -29,7 +28,7 @@ _HEAD_KEYS = ("eagle_config", "eagle_aux_hidden_state_layer_ids")
 def kv_namespace(checkpoint: Checkpoint, config: EngineConfig, head: Checkpoint | None = None) -> str:
     """`head` is an EAGLE or MTP head, whose KV is part of each block."""
     name = _digest(checkpoint, config, head)
-    if checkpoint.config.family is FAMILIES.get(checkpoint.config.architecture):
+    if checkpoint.config.has_own_family:
         return name
     # Another release of Transformers may lay a key out otherwise.
     return hashlib.sha256(f"{name} {version('transformers').split('.')[:2]}".encode()).hexdigest()[:32]
@@ -57,10 +56,10 @@ def _digest(checkpoint: Checkpoint, config: EngineConfig, head: Checkpoint | Non
         identity["dtype"] = replace(config, kv_cache_dtype="auto").kv_dtype
     if sliding := [index for index, layer in model.attention.items() if layer.window < WHOLE_CONTEXT]:
         identity["window"] = [model.attention[sliding[0]].window, sliding]
-    if model.family is not FAMILIES.get(model.architecture):
+    if not model.has_own_family:
         identity["model_impl"] = "transformers"
     if (
-        "model_impl" in identity
+        not model.has_own_family
         or model.architecture not in _PLAIN
         or (first.rope and first.rope.partial_rotary_factor < 1)
     ):
