@@ -61,6 +61,16 @@ class BlockTables:
     """Where each token's KV goes: its block times the block size, plus its place in the block."""
 
 
+class ImageRows(NamedTuple):
+    """The tokens of a batch that stand for images."""
+
+    rows: Tensor
+    vectors: Tensor
+    """What the vision tower gave for each."""
+    positions: Tensor
+    """[rows, 3], for M-RoPE: in time, in height and in width."""
+
+
 @dataclass(frozen=True, eq=False)
 class Batch:
     """One step's input, on the device. Under a CUDA graph only the values change, never the shapes or addresses."""
@@ -72,6 +82,14 @@ class Batch:
     tables: Sequence[BlockTables]
     logit_rows: Tensor
     """The tokens whose logits are wanted."""
+    rope_rows: Tensor | None = None
+    """Each token's row of the rotary table, where that is not its position, as after an image under M-RoPE."""
+    last_seen: Tensor | None = None
+    """The last position that each token attends to, where that is not its own: in an encoder, or in one of Gemma's
+    images. It is in the batch, and along a sequence it never falls. A window still counts from the token's position."""
+    token_types: Tensor | None = None
+    """For an encoder: 1 in the second text of a pair."""
+    images: ImageRows | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,6 +116,27 @@ class Penalties(NamedTuple):
     repetition: Tensor
     presence: Tensor
     frequency: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Lora:
+    """The adapters' matrices for one linear layer, which may fuse several projections: its parts.
+
+    A token with the slot s gets x @ a[s, p].T @ b[s] added to the outputs of each part p. All the tensors are on the
+    device and keep their addresses, while their values change between steps.
+    """
+
+    a: Tensor
+    """[slots, parts, most rank, inputs], in the model's type."""
+    b: Tensor
+    """[slots, most rank, outputs], times the adapter's scale."""
+    ranks: Tensor
+    """int32, [slots, parts]. The rows of `a` and `b` past a rank are zeros, which need not be read."""
+    ends: tuple[int, ...]
+    """Where each part's outputs end."""
+    token_slots: Tensor
+    """int64, for at least the step's tokens, or -1 for no adapter. Every layer has the same one. A sequence's tokens
+    have one slot, and the sequences come in any order."""
 
 
 class Embedding(Protocol):
@@ -228,8 +267,11 @@ class Ops(Protocol):
     def gated_linear(self, weight: Weight, bias: Tensor | None = None, activation: Activation = "silu") -> Linear:
         """activation(gate(x)) * up(x), where the first half of the weight's rows is the gate."""
 
-    def gelu_linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
-        """A linear layer and then GELU."""
+    def lora_linear(self, weight: Weight, bias: Tensor | None, lora: Lora, gate: Activation | None = None) -> Linear:
+        """`linear`, or with a `gate` `gated_linear`, with each token's adapter added before any activation."""
+
+    def gelu_linear(self, weight: Weight, bias: Tensor | None = None, *, exact: bool = False) -> Linear:
+        """A linear layer and then GELU, in its tanh form unless it is `exact`."""
 
     def relu2_linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
         """A linear layer and then the square of a ReLU."""

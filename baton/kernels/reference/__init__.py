@@ -22,6 +22,7 @@ from baton.kernels.interface import (
     Indexer,
     LatentAttention,
     Linear,
+    Lora,
     Mixer,
     Penalties,
     Router,
@@ -34,6 +35,7 @@ from baton.kernels.recurrent import DeltaNetWeights, Mamba2Weights, ShortConvWei
 from baton.kernels.reference.attention import ReferenceAttention
 from baton.kernels.reference.experts import GATES, ReferenceExperts, activate, sigmoid_top_k, top_k
 from baton.kernels.reference.latent import LatentPool, ReferenceIndexer, ReferenceLatentAttention
+from baton.kernels.reference.lora import add_lora
 from baton.kernels.reference.recurrent import ReferenceDeltaNet, ReferenceMamba2, ReferenceShortConv
 from baton.kernels.reference.sampling import penalize, sample
 from baton.kernels.weight import Expert, Weight, dequantize
@@ -75,9 +77,18 @@ class ReferenceOps:
         both = self.linear(weight, bias)
         return lambda x: activate(both(x), activation)
 
-    def gelu_linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
+    def lora_linear(self, weight: Weight, bias: Tensor | None, lora: Lora, gate: Activation | None = None) -> Linear:
         linear = self.linear(weight, bias)
-        return lambda x: GATES["gelu"](linear(x))
+
+        def adapted(x: Tensor) -> Tensor:
+            result = add_lora(linear(x), x, lora)
+            return activate(result, gate) if gate else result
+
+        return adapted
+
+    def gelu_linear(self, weight: Weight, bias: Tensor | None = None, *, exact: bool = False) -> Linear:
+        linear = self.linear(weight, bias)
+        return lambda x: functional.gelu(linear(x)) if exact else GATES["gelu"](linear(x))
 
     def relu2_linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
         linear = self.linear(weight, bias)

@@ -47,11 +47,12 @@ class ReferenceAttention:
         results = []
         for table_start, (start, end) in zip(tables.starts.tolist(), pairwise(batch.starts.tolist()), strict=False):
             positions = batch.positions[start:end, None]
+            last = positions if batch.last_seen is None else batch.last_seen[start:end, None]
             oldest = max(0, int(positions[0]) - options.window + 1)
             context = torch.arange(oldest, int(positions[-1]) + 1, device=q.device)
             slots = tables.blocks[table_start + context // BLOCK_SIZE] * BLOCK_SIZE + context % BLOCK_SIZE
             keys, values = stored[:, :, slots].float().repeat_interleave(options.heads // stored.shape[1], dim=1)
-            seen = visible(context, positions, options.first) & (context > positions - options.window)
+            seen = visible(context, last, options.first) & (context > positions - options.window)
             results.append(_weights(queries[:, start:end] @ keys.mT, seen, options) @ values)
         return torch.cat(results, dim=1).transpose(0, 1).flatten(1).to(q.dtype)
 
@@ -60,7 +61,8 @@ class ReferenceAttention:
     ) -> Tensor:
         heads = torch.unflatten(qkv.float(), 1, (-1, cache.pool.spec.head_dim))
         q, k, v = heads.tensor_split([options.heads, (options.heads + heads.shape[1]) // 2], dim=1)
-        q, k = (rotate(part, rotary[batch.positions, None]) for part in (q, k))
+        rows = batch.positions if batch.rope_rows is None else batch.rope_rows
+        q, k = (rotate(part, rotary[rows, None]) for part in (q, k))
         return self.forward(q.flatten(1), k.flatten(1), v.flatten(1), cache, batch, options).to(qkv.dtype)
 
 
