@@ -8,8 +8,9 @@ import torch
 from baton.checkpoint.files import open_checkpoint
 from baton.core.parallel import Split
 from baton.engine.inputs import Inputs
-from baton.kernels import backends, cuda
+from baton.kernels import cuda
 from baton.kernels.backends import create_gpu_ops
+from baton.kernels.cuda import choice
 from baton.kernels.cuda.latent.indexer import TritonIndexer
 from baton.kernels.reference import ReferenceOps
 from baton.kernels.self_check import Share
@@ -104,7 +105,7 @@ def test_a_wrong_or_broken_kernel_is_reported_and_replaced(gpu, checkpoint, orac
 
 
 def test_without_triton_every_operation_falls_back(gpu, checkpoint, monkeypatch):
-    monkeypatch.setitem(sys.modules, "baton.kernels.cuda", None)
+    monkeypatch.setitem(sys.modules, "baton.kernels.cuda.choice", None)
     _, failed = create_gpu_ops(gpu, torch.float16, [Share(checkpoint.config, Split(), checkpoint.vocab_size)])
     assert failed == ["linear", "norm", "gated_linear", "attention", "sample"]
 
@@ -126,7 +127,7 @@ def test_if_torchs_grouped_product_fails_our_kernel_serves_and_nothing_counts_as
     gpu, tmp_path, monkeypatch, caplog
 ):
     model = open_checkpoint(str(save_tiny_model(tmp_path, "MixtralForCausalLM")), weights=False).config
-    monkeypatch.setattr(backends, "kernels_of", lambda _: [])
+    monkeypatch.setattr(choice, "kernels_of", lambda _: [])
     monkeypatch.setattr(torch.nn.functional, "grouped_mm", lambda x, stack, offs: x @ stack[0])
     ops, failed = create_gpu_ops(gpu, torch.bfloat16, [Share(model, Split(), model.vocab_size)])
     is_tried = gpu.info.capability[0] in (9, 10)

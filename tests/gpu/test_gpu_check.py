@@ -5,7 +5,8 @@ import json
 import pytest
 
 from baton.checkpoint.parse import parse_model_config
-from baton.kernels.self_check import kernels_of
+from baton.core.parallel import Split
+from baton.kernels.self_check import Share, kernels_of
 from baton_bench.gpu_check.bench import Bench, Sizes
 from baton_bench.gpu_check.models import LLAMA_8B, OTHER_FAMILIES, PACKED, QWEN_35B_A3B
 from baton_bench.gpu_check.run import SECTIONS
@@ -22,7 +23,7 @@ SPARSE |= {"linear_value_head_dim": 16, "shared_expert_intermediate_size": 16}
 SIZES = Sizes(DENSE, SPARSE, batches=(2,), context=16, steps=3, prompt=16, long_prompt=16, repeats=1, blocks=32)
 # The others differ from these only in their weights.
 FINDINGS = {"kernels-fp8": 1, "layers": 3, "bf16": 6, "experts": 3, "speculation": 1, "sampling": 2, "handoff": 2}
-FINDINGS |= {"tiles": 6, "kernels-fp8-kv": 1, "nvfp4": 3}
+FINDINGS |= {"tiles": 6, "kernels-fp8-kv": 1, "nvfp4": 3, "kernels-lora": 1}
 
 
 @pytest.mark.parametrize("name", FINDINGS)
@@ -35,7 +36,8 @@ def test_a_section_passes_and_reports_every_figure(gpu, tmp_path, name):
 
 
 def test_the_other_families_cover_the_other_kernels():
-    names = {name for config in OTHER_FAMILIES.values() for name in kernels_of(parse_model_config(config))}
+    shares = [Share(parse_model_config(config), Split(), 8) for config in OTHER_FAMILIES.values()]
+    names = {name for share in shares for name in kernels_of(share)}
     assert names >= {"latent_attention", "mamba2", "short_conv", "relu2_linear"}
 
 

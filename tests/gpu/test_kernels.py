@@ -1,5 +1,7 @@
 """Each Triton kernel against its reference."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -113,6 +115,28 @@ def test_attention_on_ragged_batches_in_shuffled_dirty_blocks(gpu, dtype, heads,
 def test_attention_with_partial_rope_a_soft_cap_and_sinks(gpu):
     steps, more = [*attention_steps([2, 17, 100]), {2: (99, 100)}], {"turning": 8, "soft_cap": 1.5, "sinks": True}
     check_attention(*both(gpu, torch.float32), torch.float32, 6, AttentionSpec(2, 24), 20, steps, 5e-5, **more)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim", "window", "runs"),
+    [(2, 2, 32, WHOLE_CONTEXT, [(0, 149), (150, 152)]), (4, 1, 16, 20, [(3, 70), (71, 140), (151, 152)])],
+    ids=["an encoder", "images in a window"],
+)
+def test_attention_both_ways_with_other_angles(gpu, heads, kv_heads, head_dim, window, runs):
+    """The tokens in each run of rows see each other."""
+    batch = make_batch(torch.randperm(30).view(3, 10), [(0, 150), (0, 3), (0, 1)], gpu.torch_device)
+    last_seen = batch.positions.clone()
+    for begin, last in runs:
+        last_seen[begin:last] = last_seen[last]
+    batch = replace(batch, last_seen=last_seen, rope_rows=torch.randint(9, (154,), device=gpu.torch_device))
+    qkv, rotary = torch.randn(154, (heads + 2 * kv_heads) * head_dim), torch.rand(9, head_dim)
+
+    def attend(ops):
+        cache = LayerCache(ops.make_pool(AttentionSpec(kv_heads, head_dim), 1, 30, ops.dtype), 0, 0)
+        options = AttentionOptions(heads, head_dim**-0.5, window)
+        return ops.attention.forward_with_rope(ops.from_torch(qkv), ops.table(rotary), cache, batch, options)
+
+    assert_close(*map(attend, both(gpu, torch.float16)))
 
 
 def test_attention_that_hides_the_first_position(gpu):

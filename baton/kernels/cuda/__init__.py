@@ -17,6 +17,7 @@ from baton.kernels.cuda.experts.routing import SigmoidRouter, top_k
 from baton.kernels.cuda.latent.attention import TritonLatentAttention
 from baton.kernels.cuda.latent.indexer import Scratch, TritonIndexer
 from baton.kernels.cuda.linear import TritonLinear, place
+from baton.kernels.cuda.lora import TritonLoraLinear
 from baton.kernels.cuda.paged_kv import TritonAttention
 from baton.kernels.cuda.recurrent import TritonDeltaNet, TritonMamba2, TritonShortConv
 from baton.kernels.cuda.sampling import penalize, sample
@@ -29,6 +30,7 @@ from baton.kernels.interface import (
     Indexer,
     LatentAttention,
     Linear,
+    Lora,
     Mixer,
     Penalties,
     Router,
@@ -59,6 +61,11 @@ class TritonOps(ReferenceOps):
 
     def gated_linear(self, weight: Weight, bias: Tensor | None = None, activation: Activation = "silu") -> Linear:
         return (super().gated_linear if "gated_linear" in self._without else self._linear)(weight, bias, activation)
+
+    def lora_linear(self, weight: Weight, bias: Tensor | None, lora: Lora, gate: Activation | None = None) -> Linear:
+        if "lora" in self._without:
+            return super().lora_linear(weight, bias, lora, gate)
+        return TritonLoraLinear(self.linear(weight, bias), lora, gate, self._gpu.info)
 
     def relu2_linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
         if "relu2_linear" in self._without:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from baton.checkpoint.model_config import WHOLE_CONTEXT
 from baton.core.cache_spec import BLOCK_SIZE
-from baton.kernels.cuda.attention_plan import Division, Planner, read_job
+from baton.kernels.cuda.attention_plan import Division, Planner, read_job, read_last_seen
 from baton.kernels.cuda.common import Tiling, product, wait_for_inputs
 from baton.kernels.cuda.narrow import as_bits, load_kv
 from baton.kernels.cuda.softmax import LOG2_E, LOWEST, add_keys, merge, store_results
@@ -56,6 +56,7 @@ def paged_attention(
     keys: Tensor,
     values: Tensor,
     tables: Tensor,
+    last_seen: Tensor,
     options: AttentionOptions,
     launches: list[Launch],
     plan: Planner,
@@ -64,7 +65,7 @@ def paged_attention(
     """A row of `qkv` begins with its queries."""
     _, kv_heads, _, dim = keys.shape
     out = qkv.new_empty(len(qkv), options.heads, dim)
-    arguments = qkv, as_bits(keys), as_bits(values), options.sinks, tables, options.window, options.first
+    arguments = qkv, as_bits(keys), as_bits(values), options.sinks, tables, last_seen, options.window, options.first
     constants = {"SCALE": options.scale, "SOFT_CAP": options.soft_cap, "WIDTH": qkv.shape[1]}
     run_launches(_attend, arguments, constants, out, kv_heads, options.window, launches, plan, gpu_info)
     return out.flatten(1)
@@ -110,6 +111,7 @@ def _attend(
     values: tl.tensor,
     sinks: tl.tensor,
     tables: tl.tensor,
+    last_seen: tl.tensor,
     window: tl.int32,
     first: tl.int32,
     out: tl.tensor,
@@ -138,9 +140,10 @@ def _attend(
     query_at = tokens * WIDTH + query_heads * DIM
     queries = tl.load(qkv + query_at[:, None] + dims[None, :], is_row[:, None] & in_dim, 0.0)
 
-    own, last_position = (first_position + rows // GROUP)[:, None], first_position + count - 1
+    own, latest = (first_position + rows // GROUP)[:, None], tl.load(last_seen + tokens, is_row, 0).to(tl.int32)
+    last_position = read_last_seen(jobs, tl.program_id(0) // KV_HEADS)
     oldest = tl.maximum(first_position + 1 - window, tl.minimum(first_position, first))
-    seen_by_all = tl.maximum(last_position + 1 - window, first)
+    seen_by_all = tl.maximum(first_position + count - window, first)
     begin = oldest // KEYS * KEYS
     share = tl.cdiv(last_position + 1 - begin, splits * KEYS) * KEYS
     begin += split * share
@@ -162,7 +165,7 @@ def _attend(
             scores = (2 * tl.sigmoid(scores * (2 * SCALE / SOFT_CAP)) - 1) * (SOFT_CAP / SCALE)
         if (begin + offset + KEYS > first_position + 1) | (begin + offset < seen_by_all):
             earliest = tl.maximum(own + 1 - window, tl.minimum(own, first))
-            scores = tl.where((seen[None, :] <= own) & (seen[None, :] >= earliest), scores, float("-inf"))
+            scores = tl.where((seen[None, :] <= latest[:, None]) & (seen[None, :] >= earliest), scores, float("-inf"))
         mixed, peak, weight = add_keys(scores, load_kv(values + at, in_dim, queries.dtype), mixed, peak, weight, SCALE)
 
     out_at = out + (tokens * GROUP * KV_HEADS + query_heads) * DIM

@@ -49,13 +49,18 @@ class Plans:
         return plan
 
 
+def last_seen_in(batch: Batch) -> Tensor:
+    """Kernels always read it, so that the first image compiles nothing."""
+    return batch.positions if batch.last_seen is None else batch.last_seen
+
+
 def _plan_attention(batch: Batch, tables: BlockTables, division: Division) -> Tensor:
     """A row for each program's job. The first `parts` are for tiles that are split, and spare ones have no tokens."""
     tokens, sequences = len(batch.positions), len(batch.starts) - 1
     tiles = min(sequences, tokens // division.shortest)
     tiles += tokens // division.tile_tokens if division.longest > division.tile_tokens else 0
     jobs = batch.starts.new_zeros(division.parts + tiles, _FIELDS.value, dtype=torch.int32)
-    _plan[(sequences,)](jobs, batch.starts, batch.positions, tables.starts, sequences, *division)
+    _plan[(sequences,)](jobs, batch.starts, batch.positions, last_seen_in(batch), tables.starts, sequences, *division)
     return jobs
 
 
@@ -73,11 +78,18 @@ def read_job(jobs: tl.tensor, index: tl.tensor) -> tl.tuple:
     )
 
 
+@triton.jit
+def read_last_seen(jobs: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """The last position that any of the tile's tokens sees."""
+    return tl.load(jobs + index * _FIELDS + 6)
+
+
 @triton.jit(do_not_specialize=["sequences", *Division._fields])
 def _plan(
     jobs: tl.tensor,
     starts: tl.tensor,
     positions: tl.tensor,
+    last_seen: tl.tensor,
     table_starts: tl.tensor,
     sequences: tl.int32,
     shortest: tl.int32,
@@ -110,11 +122,13 @@ def _plan(
         # From the end, so that a prompt's longest tiles start first and short ones fill the gaps.
         first_token, job = start + (tiles - 1 - own // splits) * tile_tokens, jobs + (first_job + own) * _FIELDS
         tl.store(job, first_token, exists)
-        tl.store(job + 1, tl.minimum(end - first_token, tile_tokens), exists)
+        count = tl.minimum(end - first_token, tile_tokens)
+        tl.store(job + 1, count, exists)
         tl.store(job + 2, tl.load(positions + first_token, exists), exists)
         tl.store(job + 3, tl.load(table_starts + sequence), exists)
         tl.store(job + 4, own % splits, exists)
         tl.store(job + 5, splits, exists)
+        tl.store(job + 6, tl.load(last_seen + first_token + count - 1, exists), exists)
 
 
 @triton.jit

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from baton.core.cache_spec import BLOCK_SIZE, AttentionSpec
 from baton.kernels.cuda.attention import choose_launches, paged_attention
-from baton.kernels.cuda.attention_plan import Plans
+from baton.kernels.cuda.attention_plan import Plans, last_seen_in
 from baton.kernels.cuda.common import wait_for_inputs
 from baton.kernels.cuda.narrow import as_bits, store_kv
 from baton.kernels.device import Gpu
@@ -36,8 +36,9 @@ class TritonAttention:
         (keys, values), tables = cache.pool.layers[cache.layer], batch.tables[cache.table]
         (_, kv_heads, _, dim), gpu_info = keys.shape, self._gpu.info
         group, half = options.heads // kv_heads, 0 if rotary is None else rotary.shape[1] // 2
+        rope_rows = batch.positions if batch.rope_rows is None else batch.rope_rows
         _rotate_and_store[len(qkv), kv_heads](
-            *(qkv, rotary, batch.positions, tables.slots, as_bits(keys), as_bits(values)),
+            *(qkv, rotary, rope_rows, tables.slots, as_bits(keys), as_bits(values)),
             WIDTH=qkv.shape[1],
             KV_HEADS=kv_heads,
             GROUP=group,
@@ -54,7 +55,7 @@ class TritonAttention:
         plan = self._plans.planner(batch, tables)
         is_decode = len(qkv) < len(batch.starts)
         launches = choose_launches(group, dim, qkv.itemsize, gpu_info, decode=is_decode, fp8=keys.itemsize == 1)
-        return paged_attention(qkv, keys, values, tables.blocks, options, launches, plan, gpu_info)
+        return paged_attention(qkv, keys, values, tables.blocks, last_seen_in(batch), options, launches, plan, gpu_info)
 
 
 class TritonKV:
@@ -90,7 +91,7 @@ class TritonKV:
 def _rotate_and_store(
     qkv: tl.tensor,
     rotary: tl.tensor,
-    positions: tl.tensor,
+    rope_rows: tl.tensor,
     slots: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
@@ -112,7 +113,7 @@ def _rotate_and_store(
     row, turns = qkv + token * WIDTH, low < HALF
 
     if HALF > 0:
-        angles, members = rotary + tl.load(positions + token) * 2 * HALF + low, tl.arange(0, ROWS)[:, None]
+        angles, members = rotary + tl.load(rope_rows + token) * 2 * HALF + low, tl.arange(0, ROWS)[:, None]
         cos, sin = tl.load(angles, turns, 0.0), tl.load(angles + HALF, turns, 0.0)
         queries, is_query = row + (head * GROUP + members) * DIM + low[None, :], (members < GROUP) & turns[None, :]
         x, y = tl.load(queries, is_query, 0.0).to(tl.float32), tl.load(queries + HALF, is_query, 0.0).to(tl.float32)

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from baton.checkpoint.model_config import ModelConfig
 from baton.core.errors import first_line
 from baton.kernels.interface import Ops
 from baton.kernels.reference import ReferenceOps
@@ -27,6 +26,7 @@ _TRIALS: dict[str, Callable[[Trial], Iterator[Tensor]]] = {
     "norm": rows.norm,
     "gated_linear": rows.gated_linear,
     "relu2_linear": rows.relu2_linear,
+    "lora": rows.lora,
     "experts": rows.experts,
     "grouped_mm": rows.experts,
     "w8a8": rows.products,
@@ -39,13 +39,15 @@ _TRIALS: dict[str, Callable[[Trial], Iterator[Tensor]]] = {
 }
 
 
-def kernels_of(model: ModelConfig) -> list[str]:
+def kernels_of(share: Share) -> list[str]:
     """The trials that this model needs. Norms and activations run in plain torch in GPT-2 and in Transformers' code."""
+    model = share.model
     has_our_layers = not (model.has_learned_positions or runs_through_transformers(model))
     needed = {
         "linear": True,
         "norm": has_our_layers,
         "relu2_linear" if "relu2" in model.family.activations else "gated_linear": has_our_layers,
+        "lora": share.lora_rank,
         "experts": model.experts,
         str(model.family.mixer): model.is_recurrent,
         "attention": any(not each.latent for each in model.attention.values()),

@@ -1,6 +1,7 @@
 """Trials of the operations that keep a cache."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -20,9 +21,12 @@ def attention(trial: Trial) -> Iterator[Tensor]:
     for (kv_heads, dim), layer in trial.attention_kinds.items():
         cache, tables = _random_cache(trial, AttentionSpec(kv_heads, dim), _CONTEXT)
         rotary = _rotary(3 * trial.random(_CONTEXT, (layer.rope.width(dim) if layer.rope else dim) // 2).float())
-        for first, spans in enumerate(_steps(_CONTEXT)):
+        mixed, decode = (make_batch(tables, spans, trial.device) for spans in _steps(_CONTEXT))
+        # As with an image, whose tokens see each other and turn by other angles.
+        is_image = (mixed.positions >= 3) & (mixed.positions <= 33)
+        image = replace(mixed, rope_rows=mixed.positions // 2, last_seen=mixed.positions.masked_fill(is_image, 33))
+        for first, batch in [(0, mixed), (1, decode), (0, image)]:
             options = AttentionOptions(heads, dim**-0.5, 50, 2.0 * is_foreign, sinks, first)
-            batch = make_batch(tables, spans, trial.device)
             qkv = trial.random(len(batch.positions), (heads + 2 * kv_heads) * dim)
             if layer.rope and not is_foreign:
                 yield backend.forward_with_rope(qkv, rotary, cache, batch, options)

@@ -9,7 +9,7 @@ from torch import Tensor
 from baton.checkpoint.experts_config import ClampedSwiglu, ExpertsConfig
 from baton.checkpoint.quantization import Scheme
 from baton.checkpoint.registry import SILU
-from baton.kernels.interface import Activation, Linear, Penalties, Sampling
+from baton.kernels.interface import Activation, Linear, Lora, Penalties, Sampling
 from baton.kernels.self_check.trial import Trial, whole_groups
 from baton.kernels.weight import MXFP4_GROUP, Expert, QuantizedWeight, Weight
 
@@ -54,6 +54,19 @@ def _up_projections(trial: Trial, sides: int, build: Callable[[Weight], Linear])
         layer = build(trial.weight(sides * len(trial.split.share(trial.model.intermediate_size)), width, scheme))
         for rows in _ROW_COUNTS[:2]:
             yield layer(trial.random(rows, width))
+
+
+def lora(trial: Trial) -> Iterator[Tensor]:
+    """Three adapters of unlike ranks, of which one leaves a part alone, beside tokens that have none."""
+    most, width, ends = trial.lora_rank, trial.model.hidden_size, (160, 176, 208)
+    ranks = torch.tensor([[most] * 3, [1, 0, 1], [-(-most // 2)] * 3], dtype=torch.int32)
+    is_used = (torch.arange(most) < ranks[:, :, None])[..., None].to(trial.device)
+    a, b = trial.random(3, 3, most, width) * is_used / width**0.5, trial.random(3, most, ends[-1]) / most**0.5
+    token_slots = torch.tensor([2, -1, 0, 1, *[0] * 30, *[-1] * 33, 1, 1, 2], device=trial.device)
+    adapters = Lora(a, b, ranks.to(trial.device), ends, token_slots)
+    layer = trial.ops.lora_linear(trial.weight(ends[-1], width, None), None, adapters)
+    for rows in _ROW_COUNTS[::2]:
+        yield layer(trial.random(rows, width))
 
 
 def experts(trial: Trial) -> Iterator[Tensor]:

@@ -22,12 +22,14 @@ class Share(NamedTuple):
     split: Split
     vocab_size: int
     fp8_kv: bool = False
+    lora_rank: int = 0
+    """The most that an adapter may have, or 0 without adapters."""
 
 
 class Trial:
     def __init__(self, ops: Ops, reference: ReferenceOps, share: Share) -> None:
         self.ops, self.device, self.dtype = ops, reference.device, reference.dtype
-        self.model, self.split, self.vocab_size, fp8_kv = share
+        self.model, self.split, self.vocab_size, fp8_kv, self.lora_rank = share
         self.kv_dtype = FP8 if fp8_kv else self.dtype
         self.heads, self._generator = len(self.split.share(self.model.num_heads)), torch.Generator().manual_seed(0)
         layers = [each for each in self.model.attention.values() if not each.latent]

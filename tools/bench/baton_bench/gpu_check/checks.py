@@ -22,14 +22,15 @@ _MOST_ERROR = 2
 Answer = list[tuple[int, float]]
 
 
-def check_kernels(bench: Bench, kind: str, storage: Config, *, fp8_kv: bool = False) -> Iterator[Finding]:
-    return check_kernels_of(bench, getattr(bench.sizes, kind) | storage, fp8_kv=fp8_kv)
+def check_kernels(bench: Bench, kind: str, storage: Config, **options: Any) -> Iterator[Finding]:
+    return check_kernels_of(bench, getattr(bench.sizes, kind) | storage, **options)
 
 
-def check_kernels_of(bench: Bench, config: Config, *, fp8_kv: bool = False) -> Iterator[Finding]:
+def check_kernels_of(bench: Bench, config: Config, **options: Any) -> Iterator[Finding]:
+    """The `options` are those of a `Share`."""
     model = parse_model_config(config)
-    _, failed = create_gpu_ops(bench.gpu, bench.dtype, [Share(model, Split(), model.vocab_size, fp8_kv)])
-    yield Finding(f"{', '.join(failed)} FAILED" if failed else f"{', '.join(kernels_of(model))} pass", {}, not failed)
+    _, failed = create_gpu_ops(bench.gpu, bench.dtype, [share := Share(model, Split(), model.vocab_size, **options)])
+    yield Finding(f"{', '.join(failed)} FAILED" if failed else f"{', '.join(kernels_of(share))} pass", {}, not failed)
 
 
 def check_layers(bench: Bench) -> Iterator[Finding]:

@@ -41,6 +41,7 @@ OTHER_FAMILIES: dict[str, Config] = {
     "mxfp4": {"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}},
     "mamba2": {"model_type": "nemotron_h", "hybrid_override_pattern": "ME*-", "n_routed_experts": 128},
     "conv": {"model_type": "lfm2", "num_hidden_layers": 2, "full_attn_idxs": [1]},
+    "narrow-heads": {"model_type": "gpt2", "n_embd": 384},  # MiniLM's, of 32 elements
 }
 FP8_BY_ROW: Config = {"quantization_config": {"quant_method": "fp8"}}
 FP8_BY_BLOCK: Config = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}

@@ -45,6 +45,7 @@ CHECKS: dict[str, Section] = {
     **{f"kernels-{name}": partial(check_kernels, kind="sparse", storage=storage) for name, storage in PACKED.items()},
     "kernels-fp8-kv": partial(check_kernels, kind="dense", storage={}, fp8_kv=True),
     "kernels-indexer-fp8-kv": partial(check_kernels_of, config=OTHER_FAMILIES["indexer"], fp8_kv=True),
+    "kernels-lora": partial(check_kernels, kind="dense", storage={}, lora_rank=64),
     "layers": check_layers,
 }
 SECTIONS: dict[str, Section] = CHECKS | {

@@ -77,7 +77,9 @@ def _attention(bench: Bench, what: str, spans: list[tuple[int, int]]) -> Finding
 
     def attend(tiling: Tiling, number: int) -> None:
         (keys, values), launches = pools[number % _COPIES], [launch._replace(tiling=tiling)]
-        paged_attention(queries, keys, values, batch.tables[0].blocks, options, launches, plan, gpu.info)
+        paged_attention(
+            queries, keys, values, batch.tables[0].blocks, batch.positions, options, launches, plan, gpu.info
+        )
 
     flops = 2 * queries.numel() * (start + end)
     floor = max(pools[0].nbytes / bench.ceilings.bandwidth, flops / bench.ceilings.flops)
