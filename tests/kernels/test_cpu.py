@@ -1,5 +1,7 @@
 """The numba kernels against the torch reference."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -46,6 +48,13 @@ def test_silu_over_the_whole_range(ops):
     torch.testing.assert_close(result, torch.nn.functional.silu(x), rtol=1e-6, atol=1e-8)
 
 
+def test_exact_gelu_over_the_whole_range(ops):
+    x = torch.cat([torch.linspace(-12, 12, 4001), torch.tensor([-1e30, 1e30, 0, torch.nan])])[:, None]
+    result = ops.to_torch(ops.gelu_linear(torch.ones(1, 1), exact=True)(ops.from_torch(x)))
+    expected = torch.nn.functional.gelu(x.double()).float()
+    torch.testing.assert_close(result, expected, rtol=0, atol=1e-6, equal_nan=True)
+
+
 @pytest.mark.parametrize(("kind", "outputs"), [("linear", 70), ("linear", 600), ("gated_linear", 700)])
 def test_a_rows_result_does_not_depend_on_its_batch(ops, kind, outputs):
     linear, x = getattr(ops, kind)(torch.randn(outputs, 90).bfloat16()), torch.randn(23, 90)
@@ -89,6 +98,23 @@ def test_attention_that_hides_the_first_position(ops, window):
     check_attention(
         ops, REFERENCE, torch.float32, 6, AttentionSpec(2, 24), window, attention_steps([2, 50]), 2e-5, first=1
     )
+
+
+@pytest.mark.parametrize(("heads", "span", "window"), [(2, 1000, WHOLE_CONTEXT), (6, 7, WHOLE_CONTEXT), (4, 25, 20)])
+def test_attention_that_looks_ahead_and_turns_by_other_rows(ops, heads, span, window):
+    """Tokens see up to the end of their span, which for an encoder is the whole text."""
+    lengths, rotary = torch.tensor([1, 10, 33, 70]), torch.randn(50, 32)
+    batch = make_batch(torch.randperm(20).view(4, 5), [(0, length) for length in lengths.tolist()], "cpu")
+    last_seen = ((batch.positions // span + 1) * span).minimum(lengths.repeat_interleave(lengths)) - 1
+    batch = replace(batch, last_seen=last_seen, rope_rows=torch.randint(50, last_seen.shape))
+    qkv = torch.randn(len(last_seen), (heads + 4) * 32)
+
+    def attend(backend):
+        cache = LayerCache(backend.make_pool(AttentionSpec(2, 32), 1, 20, torch.float32), 0, 0)
+        inputs = backend.from_torch(qkv.clone()), backend.table(rotary)
+        return backend.attention.forward_with_rope(*inputs, cache, batch, AttentionOptions(heads, 0.1, window))
+
+    assert_close(ops, attend(ops), attend(REFERENCE))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)

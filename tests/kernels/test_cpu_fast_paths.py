@@ -1,5 +1,6 @@
 """bfloat16 dot products, whole layers in one call, and shared weights. Each must agree with the plain way."""
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -102,6 +103,8 @@ def run_steps(ops, run, count, dtype):
     cache, tables, results = ops.make_pool(AttentionSpec(2, 32), count, 21, dtype), torch.randperm(21).view(3, 7), []
     for step in attention_steps([3, 34, 100]):
         batch = make_batch(tables, list(step.values()), "cpu")
+        ends = batch.positions[batch.starts[1:] - 1].repeat_interleave(batch.starts.diff())
+        batch = replace(batch, rope_rows=batch.positions // 2, last_seen=ends.minimum(batch.positions | 3))
         residual, update = torch.randn(2, len(batch.positions), 64).numpy()
         results += [run(residual, update, batch, cache), residual]
     return torch.cat([torch.from_numpy(result) for result in results])

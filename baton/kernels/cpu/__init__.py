@@ -12,13 +12,14 @@ from torch import Tensor
 
 from baton.checkpoint.experts_config import ExpertActivation, SigmoidRouting
 from baton.core.cache_spec import CacheSpec, LatentSpec, RecurrentSpec
-from baton.kernels.cpu.activations import gelu, relu2
+from baton.kernels.cpu.activations import exact_gelu, gelu, relu2
 from baton.kernels.cpu.arrays import as_array
 from baton.kernels.cpu.experts import PackedExperts
 from baton.kernels.cpu.experts.routing import SigmoidRouter, top_k
 from baton.kernels.cpu.latent import CpuIndexer, CpuLatentAttention, CpuLatentPool
 from baton.kernels.cpu.layers import fuse
 from baton.kernels.cpu.linear import PackedLinear
+from baton.kernels.cpu.lora import LoraLinear
 from baton.kernels.cpu.norm import FusedAddLayerNorm, FusedAddNorm, HeadNorm
 from baton.kernels.cpu.packing import Packer, pack_weight
 from baton.kernels.cpu.paged_kv import CpuAttention
@@ -37,6 +38,7 @@ from baton.kernels.interface import (
     Indexer,
     LatentAttention,
     Linear,
+    Lora,
     Mixer,
     Penalties,
     Router,
@@ -93,8 +95,11 @@ class CpuOps:
         activated, plain = self.gelu_linear(*gate), self.linear(*up)
         return lambda x: activated(x) * plain(x)
 
-    def gelu_linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
-        return partial(self._matrix(weight, bias), activate=gelu)
+    def lora_linear(self, weight: Weight, bias: Tensor | None, lora: Lora, gate: Activation | None = None) -> Linear:
+        return LoraLinear(self._matrix(weight, bias, 2 if gate else 1, silu=False), lora, gate, self._threads)
+
+    def gelu_linear(self, weight: Weight, bias: Tensor | None = None, *, exact: bool = False) -> Linear:
+        return partial(self._matrix(weight, bias), activate=exact_gelu if exact else gelu)
 
     def relu2_linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
         return partial(self._matrix(weight, bias), activate=relu2)
@@ -164,9 +169,9 @@ class CpuOps:
                 _CALLER.threads = self._threads
             yield
 
-    def _matrix(self, weight: Weight, bias: Tensor | None, parts: int = 1) -> PackedLinear:
-        packed = self._pack(weight, bias, parts)
-        return PackedLinear(packed._replace(panels=self._share(packed.panels)), len(weight) // parts, self._threads)
+    def _matrix(self, weight: Weight, bias: Tensor | None, parts: int = 1, *, silu: bool = True) -> PackedLinear:
+        packed, width = self._pack(weight, bias, parts, silu=silu), len(weight) // (parts if silu else 1)
+        return PackedLinear(packed._replace(panels=self._share(packed.panels)), width, self._threads)
 
 
 def _halves(weight: Weight) -> tuple[slice, slice]:

@@ -53,6 +53,8 @@ class Tokens(NamedTuple):
     starts: Array
     tables: Array
     table_starts: Array
+    rope_rows: Array
+    last_seen: Array
 
 
 class _Scratch(NamedTuple):
@@ -85,7 +87,7 @@ def rotate_and_store(
     first_value = (first_key + qkv.shape[1]) // 2
     kv_heads = (first_value - first_key) // dim
     for token in range(first, end):
-        row, angles = qkv[token], rotary[tokens.positions[token]]
+        row, angles = qkv[token], rotary[tokens.rope_rows[token]]
         cos, sin = angles[:half], angles[half:]
         for start in range(0, first_value, dim):
             low, high = row[start : start + half], row[start + half : start + dim]
@@ -151,13 +153,14 @@ def _attend_tiles(
         )
         for r in range(rows):
             token, member = divmod(first + r, group)
-            visible[r], query = positions[token] + 1, qkv[token, (head * group + member) * dim :]
+            visible[r], query = tokens.last_seen[token] + 1, qkv[token, (head * group + member) * dim :]
             for i in range(dim):
                 store_rounded(queries, (r, i), query[i] * (scale * load_gain(keys)))
-        oldest, length = max(0, visible[0] - window) // WIDTH * WIDTH, visible[rows - 1]
+        earliest = max(0, positions[first // group] + 1 - window)
+        oldest, length = earliest // WIDTH * WIDTH, visible[rows - 1]
         span = table, head, oldest, length
         # A block before the window may be another sequence's by now, and zero times NaN is NaN.
-        value_span = table, head, max(0, visible[0] - window) // BLOCK_SIZE * BLOCK_SIZE, length
+        value_span = table, head, earliest // BLOCK_SIZE * BLOCK_SIZE, length
         if tiles == 1:
             _fetch_start(keys, *span)
         if rows > 4:
@@ -170,7 +173,7 @@ def _attend_tiles(
             if soft_cap:
                 _cap(scores[r], soft_cap, oldest, length)
             sink = sinks[head * group + (first + r) % group] if len(sinks) else np.float32(-np.inf)
-            earliest = max(visible[r] - window, min(options[3], visible[r] - 1))
+            earliest = max(positions[(first + r) // group] + 1 - window, min(options[3], visible[r] - 1))
             shares[r] = load_gain(values) / _weigh(scores[r], weights[r], sink, oldest, earliest, visible[r], length)
         if rows > 4:
             _mix(full_tile(0), weights[:rows], values, mixed, *value_span)

@@ -9,25 +9,24 @@ import numpy as np
 from numba import prange
 from torch import Tensor
 
-from baton.kernels.cpu.arrays import CACHE_LINE, round_up
+from baton.kernels.cpu.activations import silu_of
+from baton.kernels.cpu.arrays import CACHE_LINE
 from baton.kernels.cpu.jit import helper, kernel
 from baton.kernels.cpu.packing import Packed
 from baton.kernels.cpu.pieces import claim, make_tallies, piece_start
 from baton.kernels.cpu.quantized import PackedCodes
 from baton.kernels.cpu.simd import (
     Tile,
-    Vector,
     add_outer,
     empty_operand,
-    exp,
     filled,
     load,
     prefetch,
+    prefetch_vector,
     store,
     store_rounded,
     terms_of,
     tile_maker,
-    vector_bytes,
 )
 from baton.kernels.cpu.target import BFLOAT16_BITS, BFLOAT16_TERMS, PREFERS_STREAMS, TILE_ROWS, WIDTH, Array
 
@@ -47,14 +46,18 @@ class PackedLinear:
         self.is_padded = bool(width % WIDTH)
 
     def __call__(self, x: Array, activate: Callable[[Array], None] | None = None) -> Array:
-        if isinstance(self.packed, PackedCodes):
-            out = self.packed(x, np.array([0, len(x)]), self._threads)
-        else:
-            out = np.empty((len(x), round_up(self.width, WIDTH)), np.float32)
-            multiply(as_operand(x, self.packed.panels), *self.packed, out, self._threads)
+        out = self.padded(x)
         if activate:
             activate(out)
         return np.ascontiguousarray(out[:, : self.width]) if self.is_padded else out
+
+    def padded(self, x: Array) -> Array:
+        """The product in whole vectors."""
+        if isinstance(self.packed, PackedCodes):
+            return self.packed(x, np.array([0, len(x)]), self._threads)
+        out = np.empty((len(x), len(self.packed.panels) * WIDTH), np.float32)
+        multiply(as_operand(x, self.packed.panels), *self.packed, out, self._threads)
+        return out
 
     def lookup(self, token_ids: Tensor) -> Array:
         """Rows of the weight, so that tied embeddings are held once."""
@@ -146,12 +149,7 @@ def _multiply_row(x: Array, panels: Array, bias: Array, out: Array, first: int, 
                 d = add_outer(d, x, 0, column, load(panels, (at[3], part, k, 0)))
             gates, sums = sums, (a, b, c, d)
         for i in range(4):
-            store(out, (0, at[i] * WIDTH), _gated(sums[i][0], gates[i][0]) if panels.shape[1] > 1 else sums[i][0])
-
-
-@helper
-def _gated(up: Vector, gate: Vector) -> Vector:
-    return up * gate / (1 + exp(0 - gate))
+            store(out, (0, at[i] * WIDTH), sums[i][0] * silu_of(gates[i][0]) if panels.shape[1] > 1 else sums[i][0])
 
 
 @helper
@@ -184,9 +182,7 @@ def _multiply_tile(
         gates, sums = sums, filled(sums, load(bias, (panel, part, 0, 0)))
         if scales is None:  # settled when it is compiled
             for k in range(panels.shape[2]):
-                prefetch(panels, (panel, 0, 0, 0), ahead + k * stride)
-                if vector_bytes(panels) > CACHE_LINE:
-                    prefetch(panels, (panel, 0, 0, 0), ahead + k * stride + CACHE_LINE)
+                prefetch_vector(panels, (panel, 0, 0, 0), ahead + k * stride)
                 sums = add_outer(sums, x, row, k * terms_of(panels), load(panels, (panel, part, k, 0)))
         else:
             for index in range(scales.shape[2]):
@@ -197,7 +193,7 @@ def _multiply_tile(
         ahead += panels.shape[2] * stride
     for r in range(len(sums)):
         if row + r < len(x):
-            store(out, (row + r, panel * WIDTH), _gated(sums[r], gates[r]) if panels.shape[1] > 1 else sums[r])
+            store(out, (row + r, panel * WIDTH), sums[r] * silu_of(gates[r]) if panels.shape[1] > 1 else sums[r])
 
 
 @kernel(parallel=False)

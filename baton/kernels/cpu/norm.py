@@ -1,6 +1,7 @@
 """Norms. Those of the residual stream are fused with its add."""
 
 import numpy as np
+from numba import prange
 from torch import Tensor
 
 from baton.kernels.cpu.arrays import as_array
@@ -55,20 +56,25 @@ def add_norm_rows(residual: Array, update: Array, weight: Array, eps: float, out
             store_rounded(out, (row, i), residual[row, i] * scale * weight[i])
 
 
-@kernel(parallel=False)
+@kernel(parallel=True)
 def add_layer_norm(residual: Array, update: Array, weight: Array, bias: Array, eps: float, out: Array) -> None:
-    for row in range(len(residual)):
-        total = squares = np.float32(0)
-        for i in range(len(weight)):
-            residual[row, i] += update[row, i]
-            total += residual[row, i]
-        mean = np.float32(total / len(weight))
-        for i in range(len(weight)):
-            out[row, i] = residual[row, i] - mean
-            squares += out[row, i] * out[row, i]
-        scale = np.float32(1 / np.sqrt(squares / len(weight) + eps))
-        for i in range(len(weight)):
-            out[row, i] = out[row, i] * scale * weight[i] + bias[i]
+    for row in prange(len(residual)):
+        _add_layer_norm_row(residual[row], update[row], weight, bias, eps, out[row])
+
+
+@helper
+def _add_layer_norm_row(residual: Array, update: Array, weight: Array, bias: Array, eps: float, out: Array) -> None:
+    total = squares = np.float32(0)
+    for i in range(len(weight)):
+        residual[i] += update[i]
+        total += residual[i]
+    mean = np.float32(total / len(weight))
+    for i in range(len(weight)):
+        out[i] = residual[i] - mean
+        squares += out[i] * out[i]
+    scale = np.float32(1 / np.sqrt(squares / len(weight) + eps))
+    for i in range(len(weight)):
+        out[i] = out[i] * scale * weight[i] + bias[i]
 
 
 @kernel(parallel=False)

@@ -36,7 +36,8 @@ class CpuAttention:
         self, qkv: Array, rotary: Array, cache: LayerCache, batch: Batch, options: AttentionOptions
     ) -> Array:
         (pool, layer, table), plain = cache, plain_options(options)
-        out, tokens = np.empty((len(qkv), options.heads * pool.head_dim), np.float32), Tokens(*tokens_of(batch)[table])
+        out = np.empty((len(qkv), options.heads * pool.head_dim), np.float32)
+        tokens = Tokens(*attending(batch, table))
         attend(qkv, rotary, tokens, pool.keys[layer], pool.values[layer], out, plain, self._threads)
         return out
 
@@ -62,6 +63,12 @@ class CpuKV:
         plain = as_array(content)
         keys, values, as_values = (each.view(f"i{each.itemsize}") for each in (self.keys, self.values, plain))
         copy_blocks(keys, values, blocks.long().numpy(), plain.view(keys.dtype), as_values, to_pool)
+
+
+def attending(batch: Batch, table: int) -> tuple[Array, ...]:
+    """The fields of its `Tokens`."""
+    arrays = tokens_of(batch)[table]
+    return *arrays, *(arrays[0] if each is None else each.numpy() for each in (batch.rope_rows, batch.last_seen))
 
 
 def plain_options(options: AttentionOptions) -> Options:

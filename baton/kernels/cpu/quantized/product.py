@@ -7,11 +7,12 @@ from llvmlite import ir
 from numba import int64, prange, types
 from numba.core import cgutils
 
+from baton.kernels.cpu.activations import silu_of
 from baton.kernels.cpu.arrays import CACHE_LINE
 from baton.kernels.cpu.jit import allocating_helper, helper, kernel
 from baton.kernels.cpu.pieces import claim, make_tallies, piece_start
 from baton.kernels.cpu.quantized.layout import PANEL, ROWS
-from baton.kernels.cpu.simd import empty_floats, exp, store
+from baton.kernels.cpu.simd import empty_floats, store
 from baton.kernels.cpu.simd.emit import F32, FLOATS, I64, VECTOR, Emitter, instruction
 from baton.kernels.cpu.target import WIDTH, Array
 
@@ -118,7 +119,7 @@ def _multiply_panels(records: int, panels: Array, plan: Array, out: Array, first
                 for r in range(rows):
                     low, high = _vector_at(sums + 4 * PANEL * r), _vector_at(sums + 4 * (PANEL * r + WIDTH))
                     if plan[_IS_GATED]:
-                        store(out, (row + r, panel * WIDTH), high * low / (1 + exp(0 - low)))
+                        store(out, (row + r, panel * WIDTH), high * silu_of(low))
                     else:
                         store(out, (row + r, panel * PANEL), low)
                         if panel * PANEL + WIDTH < out.shape[1]:

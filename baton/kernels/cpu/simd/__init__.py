@@ -54,6 +54,12 @@ def load(emit: Emitter) -> Any:
     return emit.ir.bitcast(emit.join(low, high), FLOATS)
 
 
+@instruction(types.float32)
+def load_one(emit: Emitter) -> Any:
+    """load_one(array, index): that element, widened to float32."""
+    return emit.ir.extract_element(emit.widen(0, 1, 1), I32(0))
+
+
 @instruction(VECTOR)
 def load_halves(emit: Emitter) -> Any:
     """load_halves(array, first, second): half a vector from each of two indices."""
@@ -108,10 +114,8 @@ def load_gain(emit: Emitter) -> Any:
     return F32(FP8_AS_FLOAT16 if emit.holds(0, FP8_BITS) else 1)
 
 
-@instruction(types.intp)
-def vector_bytes(emit: Emitter) -> Any:
-    """vector_bytes(array): how much `load` reads, as a constant."""
-    return I64(2 * WIDTH if emit.holds(0, BFLOAT16_PAIRS) else emit.kinds[0].dtype.bitwidth // 8 * WIDTH)
+def _vector_bytes(emit: Emitter) -> int:
+    return 2 * WIDTH if emit.holds(0, BFLOAT16_PAIRS) else int(emit.kinds[0].dtype.bitwidth) // 8 * WIDTH
 
 
 @instruction(types.intp)
@@ -153,9 +157,19 @@ def _empty(rows: int, columns: int, dtype: Any) -> Array:
 @instruction(types.void)
 def prefetch(emit: Emitter) -> None:
     """prefetch(array, index, ahead): ask for the cache line `ahead` bytes past that element. It need not exist."""
-    start = emit.ir.bitcast(emit.pointer(0, 1), ir.IntType(8).as_pointer())
-    line = emit.ir.gep(start, [emit.scalar(2, types.intp)])
-    emit.call("llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))
+    _prefetch(emit, 1)
+
+
+@instruction(types.void)
+def prefetch_vector(emit: Emitter) -> None:
+    """As `prefetch`, for as many lines as `load` reads."""
+    _prefetch(emit, _vector_bytes(emit))
+
+
+def _prefetch(emit: Emitter, size: int) -> None:
+    start = emit.ir.gep(emit.ir.bitcast(emit.pointer(0, 1), ir.IntType(8).as_pointer()), [emit.scalar(2, types.intp)])
+    for offset in range(0, size, CACHE_LINE):
+        emit.call("llvm.prefetch.p0", ir.VoidType(), emit.ir.gep(start, [I64(offset)]), I32(0), I32(2), I32(1))
 
 
 @instruction(lambda tile, *_: tile)
