@@ -5,12 +5,21 @@
 # BASE may be any Debian or Ubuntu image with Python 3.11 or newer and its venv module.
 ARG BASE=python:3.11-slim-bookworm
 
+# A stage of its own, so that a change elsewhere in pyproject.toml installs nothing again.
+FROM ${BASE} AS requirements
+# The worker's extras, with spaces between them. nixl is for RDMA and NVLink between workers.
+ARG EXTRAS=lmcache
+WORKDIR /source
+COPY pyproject.toml docker/requirements.py ./
+RUN python3 requirements.py slim > slim.txt && python3 requirements.py worker $EXTRAS > worker.txt
+
 FROM ${BASE} AS slim-build
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 RUN python3 -m venv /opt/baton
 WORKDIR /source
-COPY pyproject.toml constraints.txt docker/requirements.py ./
-RUN python3 requirements.py slim > slim.txt && /opt/baton/bin/pip install -c constraints.txt -r slim.txt
+COPY constraints.txt ./
+COPY --from=requirements /source/slim.txt ./
+RUN /opt/baton/bin/pip install -c constraints.txt -r slim.txt
 
 FROM slim-build AS worker-build
 ARG DEVICE=cuda
@@ -22,7 +31,8 @@ RUN case "$DEVICE" in \
       *) echo "DEVICE must be cuda or cpu, not '$DEVICE'" >&2; exit 1 ;; \
     esac \
     && /opt/baton/bin/pip install -c constraints.txt ${index:+--index-url "$index"} --no-deps torch
-RUN python3 requirements.py worker > worker.txt && /opt/baton/bin/pip install -c constraints.txt -r worker.txt
+COPY --from=requirements /source/worker.txt ./
+RUN /opt/baton/bin/pip install -c constraints.txt -r worker.txt
 
 # Baton's own code is a last small layer, so that a change to it moves no gigabytes.
 FROM slim-build AS code
@@ -43,9 +53,11 @@ USER 10001:10001
 
 FROM runtime AS worker
 # Triton compiles a launcher for each kernel, against Python's headers. Python's own images have those already.
+# NCCL and NIXL use an RDMA device only if they find its verbs library.
 RUN headers=$(python3 -c 'import sysconfig; print(sysconfig.get_path("include"))') \
     && apt-get update \
-    && apt-get install -y --no-install-recommends gcc libc6-dev $(test -e "$headers/Python.h" || echo python3-dev) \
+    && apt-get install -y --no-install-recommends gcc libc6-dev ibverbs-providers \
+      $(test -e "$headers/Python.h" || echo python3-dev) \
     && rm -rf /var/lib/apt/lists/*
 COPY --from=worker-build /opt/baton /opt/baton
 COPY --from=code /code /opt/baton

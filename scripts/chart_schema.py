@@ -13,15 +13,13 @@ from baton.worker.config import WorkerConfig
 from baton_kvstore.config import KVStoreConfig
 from baton_router.config import RouterConfig
 
-# The chart sets these itself, or cannot serve with them: a kubelet's gRPC probe does not speak TLS, a worker is one
-# pod, and the kvstore has no volume.
+# The chart sets these itself, or cannot serve with them: a kubelet's gRPC probe does not speak TLS.
 NOT_FOR_USERS = {
     *("port", "http_port", "device", "kv", "kv_port", "worker_id", "memory_size", "tensor_parallel_size"),
     *("pipeline_parallel_size", "api_key", "worker_secret", "secret", "tls_cert", "tls_key"),
     *("nnodes", "node_rank", "master_addr", "master_port", "disk_path", "disk_size"),
     *("model", "revision", "served_model_name", "tokenizer", "tokenizer_revision", "hf_overrides", "download_dir"),
 }
-ADDED_LATER = {"tokenizer", "tokenizerRevision", "hfOverrides"}
 JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string"}
 
 TEXT, SWITCH, MAP = {"type": "string"}, {"type": "boolean"}, {"type": "object"}
@@ -49,6 +47,30 @@ def record(**properties):
     """Helm drops a key that is set to null, which the templates could not bear unless it is optional."""
     required = [name for name, schema in properties.items() if "null" not in schema.get("type", "")]
     return MAP | {"additionalProperties": False, "required": required, "properties": properties}
+
+
+def loose(**properties):
+    return record(**properties) | {"required": []}
+
+
+def extended(schema, **later):
+    """`helm upgrade --reuse-values` gives no default to a value that the last release lacked, so none is required."""
+    return schema | {"properties": schema["properties"] | later}
+
+
+WORKER_FLAGS, POOL = {"$ref": "#/definitions/workerFlags"}, {"$ref": "#/definitions/pool"}
+DECODE = {"properties": {"minReplicas": whole(1), "enabled": one_of(True)}}
+SHM_SIZE = TEXT | {"pattern": "^([1-9][0-9]*[KMGT]i)?$"}
+VOLUME = loose(existingClaim=NAME, hostPath=TEXT | {"pattern": "^(/.*)?$"})
+ACCOUNT = loose(name=NAME, annotations=LABELS)
+MODEL = {
+    "model": TEXT | {"minLength": 1},
+    "revision": TEXT,
+    "servedModelName": TEXTS,
+    "device": one_of("cuda", "cpu"),
+    "gpuResource": TEXT | {"pattern": "^[a-z0-9.-]+/[A-Za-z0-9._-]+$"},
+}
+MODEL_LATER = {"tokenizer": TEXT, "tokenizerRevision": TEXT, "hfOverrides": MAP, "modelSizeGiB": whole(0)}
 
 
 def accepts(settings, name, value):
@@ -89,13 +111,13 @@ def flags(*all_settings):
         for field in fields(settings)
         if field.init and field.name not in NOT_FOR_USERS
     }
-    return record(**properties) | {"required": []}
+    return loose(**properties)
 
 
 def component(**own):
-    return record(
+    schema = record(
         **own,
-        resources=record(requests=MAP, limits=MAP, claims=list_of(MAP)) | {"required": []},
+        resources=loose(requests=MAP, limits=MAP, claims=list_of(MAP)),
         env=list_of(record(name=TEXT, value=TEXT, valueFrom=MAP) | {"required": ["name"]}),
         podAnnotations=LABELS,
         nodeSelector=LABELS,
@@ -103,41 +125,44 @@ def component(**own):
         affinity=MAP,
         priorityClassName=NAME,
     )
+    lists = dict.fromkeys(["initContainers", "topologySpreadConstraints"], list_of(MAP))
+    return extended(schema, podLabels=LABELS, securityContext=MAP, **lists)
+
+
+def pool():
+    schema = component(
+        replicas=whole(0),
+        minReplicas=whole(0),
+        maxReplicas=whole(1, optional=True),
+        tensorParallelSize=whole(1),
+        pipelineParallelSize=whole(1),
+        flags=WORKER_FLAGS,
+        runtimeClassName=NAME,
+    )
+    return extended(schema, enabled=SWITCH, nnodes=whole(1) | {"maximum": 99}, strategy=MAP, schedulerName=NAME)
 
 
 def values():
-    worker_flags, pool = {"$ref": "#/definitions/workerFlags"}, {"$ref": "#/definitions/pool"}
-    definitions = {
-        "workerFlags": flags(WorkerConfig, EngineConfig, ModelChoice),
-        "pool": component(
-            replicas=whole(0),
-            minReplicas=whole(0),
-            maxReplicas=whole(1, optional=True),
-            tensorParallelSize=whole(1),
-            pipelineParallelSize=whole(1),
-            flags=worker_flags,
-            runtimeClassName=NAME,
-        ),
-    }
+    definitions = {"workerFlags": flags(WorkerConfig, EngineConfig, ModelChoice), "pool": pool() | {"required": []}}
+    whole_pool = {"required": pool()["required"]}
+    image = record(
+        registry=TEXT | {"pattern": "^([A-Za-z0-9][A-Za-z0-9._-]*(:[0-9]+)?(/[a-z0-9._-]+)*/?)?$"},
+        tag=TEXT | {"pattern": "^([A-Za-z0-9_][A-Za-z0-9._-]*)?$"},
+        pullPolicy=one_of("Always", "IfNotPresent", "Never"),
+        pullSecrets=list_of(NAME),
+    )
+    digests = dict.fromkeys(["slim", "worker", "worker-cpu"], TEXT | {"pattern": "^(sha256:[0-9a-f]{64})?$"})
+    workers = record(flags=WORKER_FLAGS, shmSize=SHM_SIZE, startupSeconds=whole(10), standInSeconds=whole(0))
+    router = component(replicas=whole(1), flags=flags(RouterConfig))
+    kvstore = component(replicas=whole(1), memoryGiB=whole(1), flags=flags(KVStoreConfig))
+    service = record(type=one_of("ClusterIP", "NodePort", "LoadBalancer"), annotations=LABELS)
     schema = record(
-        model=TEXT | {"minLength": 1},
-        revision=TEXT,
-        servedModelName=TEXTS,
-        tokenizer=TEXT,
-        tokenizerRevision=TEXT,
-        hfOverrides=MAP,
-        device=one_of("cuda", "cpu"),
-        gpuResource=TEXT | {"pattern": "^[a-z0-9.-]+/[A-Za-z0-9._-]+$"},
-        image=record(
-            registry=TEXT | {"pattern": "^([A-Za-z0-9][A-Za-z0-9._-]*(:[0-9]+)?(/[a-z0-9._-]+)*/?)?$"},
-            tag=TEXT | {"pattern": "^([A-Za-z0-9_][A-Za-z0-9._-]*)?$"},
-            pullPolicy=one_of("Always", "IfNotPresent", "Never"),
-            pullSecrets=list_of(NAME),
-        ),
+        **MODEL,
+        image=extended(image, digests=loose(**digests)),
         existingSecret=NAME,
         requireApiKey=SWITCH,
         hfTokenSecret=NAME,
-        cache=record(existingClaim=NAME),
+        cache=VOLUME,
         store=record(
             type=one_of("kvstore", "volume", "external"),
             existingClaim=NAME,
@@ -153,27 +178,21 @@ def values():
             scaleDownDelaySeconds=whole(0),
             manualHoldSeconds=whole(0),
         ),
-        workers=record(
-            flags=worker_flags,
-            shmSize=TEXT | {"pattern": "^[1-9][0-9]*[KMGT]i$"},
-            startupSeconds=whole(10),
-            standInSeconds=whole(0),
-        ),
-        prefill=pool,
-        decode={"allOf": [pool, {"properties": {"minReplicas": whole(1)}}]},
-        router=component(replicas=whole(1), flags=flags(RouterConfig)),
-        kvstore=component(replicas=whole(1), memoryGiB=whole(1), flags=flags(KVStoreConfig)),
+        workers=extended(workers, serviceAccount=ACCOUNT),
+        prefill={"allOf": [POOL, whole_pool]},
+        decode={"allOf": [POOL, whole_pool, DECODE]},
+        router=extended(router, strategy=MAP, serviceAccount=ACCOUNT),
+        kvstore=extended(kvstore, disk=loose(sizeGiB=whole(0), storageClassName=NAME)),
         extraVolumes=list_of(MAP),
         extraVolumeMounts=list_of(MAP),
         podSecurityContext=MAP,
-        service=record(type=one_of("ClusterIP", "NodePort", "LoadBalancer"), annotations=LABELS),
+        service=extended(service, port=whole(1) | {"maximum": 65535}),
         ingress=record(enabled=SWITCH, className=NAME, host=TEXT, tlsSecret=NAME, annotations=LABELS),
         httpRoute=record(enabled=SWITCH, parentRefs=list_of(MAP), hostnames=list_of(TEXT)),
         networkPolicy=record(enabled=SWITCH, clients=list_of(MAP)),
         monitoring=record(podMonitor=SWITCH, alerts=SWITCH, dashboards=SWITCH, labels=LABELS),
     )
-    # `helm upgrade --reuse-values` from a release that lacked them gives them no default.
-    schema["required"] = [name for name in schema["required"] if name not in ADDED_LATER]
+    schema = extended(schema, **MODEL_LATER, gitops=SWITCH, weights=VOLUME, adapters=VOLUME, commonLabels=LABELS)
     schema["properties"]["global"] = MAP  # Helm adds it to a subchart
     return {"$schema": "http://json-schema.org/draft-07/schema#", **schema, "definitions": definitions}
 

@@ -9,16 +9,24 @@ tokenizer: ""
 tokenizerRevision: ""
 # Fields that replace those of the model's config.json.
 hfOverrides: {}
+# The size of the model's files. With it, a worker asks for room to download them, and on a CPU for memory to hold them.
+modelSizeGiB: 0
 # cuda or cpu. values-cpu.yaml goes with the latter.
 device: cuda
 # What a worker asks the scheduler for, such as nvidia.com/mig-3g.40gb.
 gpuResource: nvidia.com/gpu
+
+# For Argo CD, Flux or `helm template`. The manifests then hold each pool's `replicas`, unless the autoscaler sets it,
+# and there are no hooks. It needs existingSecret.
+gitops: false
 
 image:
   # Where `make images REGISTRY=...` pushed them. It must be set.
   registry: ""
   # By default, the chart's appVersion.
   tag: ""
+  # By image (slim, worker or worker-cpu), as in `slim: sha256:...`. A digest wins over the tag.
+  digests: {}
   pullPolicy: IfNotPresent
   # Names of Secrets.
   pullSecrets: []
@@ -30,10 +38,19 @@ requireApiKey: true
 # For a gated model: a Secret whose key `token` is a Hugging Face token.
 hfTokenSecret: ""
 
+# Each of these three volumes is a claim or a folder of the node. The restricted pod security profile forbids the latter.
+# /cache in routers and workers, for downloads and compiled kernels. Without it, each new pod makes its own.
 cache:
-  # A claim for weights and compiled kernels, which every router and worker mounts at /cache.
-  # Without one, each new pod downloads and compiles its own.
   existingClaim: ""
+  hostPath: ""
+# /models in routers and workers, read-only, as for `model: /models/llama`.
+weights:
+  existingClaim: ""
+  hostPath: ""
+# /adapters in workers, read-only, for the LoRA adapters that `lora-modules` or `lora-dir` name in workers.flags.
+adapters:
+  existingClaim: ""
+  hostPath: ""
 
 store:
   # kvstore, volume or external.
@@ -63,35 +80,51 @@ autoscaler:
 workers:
   # Flags of `baton prefill` and `baton decode` without their dashes, as in `max-model-len: 8192`.
   flags: {}
-  # The size of /dev/shm.
-  shmSize: 2Gi
+  # The size of /dev/shm. By default, 2Gi for each of a pod's GPUs.
+  shmSize: ""
   # How long a worker may take to download and load the model before it is restarted.
   startupSeconds: 3600
-  # How long the fleet's last worker serves on, after its pod is deleted, while no other is ready.
+  # How long a worker may serve on after its pod is deleted, while no other can take its place or its streams.
   standInSeconds: 900
+  # An account that exists, or annotations for one that the chart makes. With neither, the namespace's default.
+  serviceAccount: {name: "", annotations: {}}
 
 prefill:
-  # The first count only. After that, use `kubectl scale` or the autoscaler.
+  # Without this pool, decode workers do both legs.
+  enabled: true
+  # The first count of workers. After that, use `kubectl scale` or the autoscaler.
+  # With gitops, or with nnodes over 1, it is the count for good, and is not used while the autoscaler is on.
   replicas: 1
   # The autoscaler's limits. With no maximum, the budget decides. With a minimum of 0, it may do without this pool.
   minReplicas: 1
   maxReplicas: null
-  # Their product is the pod's number of GPUs.
+  # Their product is a worker's number of GPUs.
   tensorParallelSize: 1
   pipelineParallelSize: 1
+  # How many pods share those GPUs. With more than one, the pool is a StatefulSet.
+  nnodes: 1
   # These win over workers.flags.
   flags: {}
-  # This and the rest go into the pod as they are. The chart adds the GPUs.
-  resources:
-    requests: {cpu: "2", memory: 8Gi}
+  # The chart adds the GPUs. Unless they are given, it requests 2 cores and 8Gi for each. Name an RDMA device here.
+  resources: {}
+  # The Deployment's. By default pods are replaced one at a time, the old one first.
+  strategy: {}
+  # The rest go into the pod as they are.
   env: []
+  podLabels: {}
   podAnnotations: {}
+  initContainers: []
+  # The container's, over the chart's own.
+  securityContext: {}
   nodeSelector: {}
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
   affinity: {}
+  # A constraint with no labelSelector is for this pool's pods.
+  topologySpreadConstraints: []
   priorityClassName: ""
   runtimeClassName: ""
+  schedulerName: ""
 
 # As for prefill.
 decode:
@@ -100,17 +133,23 @@ decode:
   maxReplicas: null
   tensorParallelSize: 1
   pipelineParallelSize: 1
+  nnodes: 1
   flags: {}
-  resources:
-    requests: {cpu: "2", memory: 8Gi}
+  resources: {}
+  strategy: {}
   env: []
+  podLabels: {}
   podAnnotations: {}
+  initContainers: []
+  securityContext: {}
   nodeSelector: {}
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
   affinity: {}
+  topologySpreadConstraints: []
   priorityClassName: ""
   runtimeClassName: ""
+  schedulerName: ""
 
 router:
   replicas: 2
@@ -120,32 +159,51 @@ router:
   # For the router and its preprocessing processes. If you set a memory limit, make it 2Gi or more.
   resources:
     requests: {cpu: "1", memory: 1Gi}
+  # By default pods are replaced one at a time, the new one first.
+  strategy: {}
+  # An account that exists, or annotations for the one that the chart makes. It gets the routers' Role.
+  serviceAccount: {name: "", annotations: {}}
   env: []
+  podLabels: {}
   podAnnotations: {}
+  initContainers: []
+  securityContext: {}
   # The chart's hooks are scheduled as the routers are.
   nodeSelector: {}
   tolerations: []
   affinity: {}
+  # By default, the replicas prefer different nodes.
+  topologySpreadConstraints: []
   priorityClassName: ""
 
 kvstore:
   replicas: 1
   # For blocks, in each replica. The pod requests 256 MiB more, unless `resources` names its memory.
   memoryGiB: 8
+  # With a size, each replica gets a claim, where blocks outlast its memory and its restarts.
+  # Kubernetes cannot change a StatefulSet's claims, so delete the StatefulSet before you change these.
+  disk: {sizeGiB: 0, storageClassName: ""}
   # Flags of `baton kvstore`.
   flags: {}
   resources:
     requests: {cpu: "1"}
   env: []
+  podLabels: {}
   podAnnotations: {}
+  initContainers: []
+  securityContext: {}
   nodeSelector: {}
   tolerations: []
   affinity: {}
+  topologySpreadConstraints: []
   priorityClassName: ""
 
-# For routers and workers, as for a model's folder, a chat template or a store's certificates.
+# For routers and workers, as for a chat template or a store's certificates.
 extraVolumes: []
 extraVolumeMounts: []
+
+# For every object and every pod.
+commonLabels: {}
 
 # For every pod. Any user id works. Where the cluster chooses the ids, set fsGroup to null.
 podSecurityContext:
@@ -156,6 +214,7 @@ podSecurityContext:
 
 service:
   type: ClusterIP
+  port: 8000
   annotations: {}
 
 # Either of these publishes /v1 alone, under router.flags.root-path if that is set.

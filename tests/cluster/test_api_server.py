@@ -96,6 +96,22 @@ def test_a_change_by_hand_wins_a_race_and_its_hold_outlasts_the_leader(space, na
     assert round(second.look(None).hold_seconds) == 600
 
 
+def test_a_pool_over_pods_is_scaled_by_whole_workers_and_needs_no_prefill_pool(space):
+    values = "prefill.enabled=false,decode.nnodes=2,decode.tensorParallelSize=2,autoscaler.enabled=true"
+    space.helm("install", "wide", CHART, f"--set=image.registry=example.com,autoscaler.gpuBudget=8,{values}")
+
+    def pods():
+        return space.get("apps/v1", "statefulsets", "wide-decode-x2")["spec"]["replicas"]
+
+    target = Deployments(space.kube, "wide", "router", 15, 600, {"decode": 2})
+    assert (pods(), target.look(None).counts, pods()) == (1, {"prefill": 0, "decode": 1}, 2)
+    for count, reason in [(3, Reason.GROWN), (2, Reason.SHRUNK), (2, Reason.CAPPED)]:
+        counts = {"prefill": 0, "decode": count}
+        target.apply(Decision(counts, reason, "why"), counts, NOBODY)
+        assert (pods(), target.look(None).hold_seconds) == (2 * count, 0)
+    assert "From 3 to 2 workers: why" in space.kubectl("events", "--for", "statefulset/wide-decode-x2")
+
+
 def test_discovery_follows_slices_through_watches_that_end_or_have_expired(space, monkeypatch):
     kube, listings = space.plane.connect(space.name), []
 

@@ -4,6 +4,7 @@ import itertools
 import json
 import subprocess
 import sys
+from collections import Counter
 from importlib.metadata import version
 
 import pytest
@@ -27,6 +28,10 @@ EVERY_DAY = {("kvstore", "cuda"), ("volume", "cpu"), ("redis", "cpu"), ("lmcache
 EVERYTHING = {
     "hfTokenSecret": "hub",
     "image": {"registry": "registry.example.com:5000/team/", "tag": "1.0", "pullSecrets": ["pull"]},
+    "commonLabels": {"team": "1"},
+    "weights": {"existingClaim": "weights"},
+    "adapters": {"existingClaim": "adapters"},
+    "kvstore": {"disk": {"sizeGiB": 10, "storageClassName": "fast"}},
     "cache": {"existingClaim": "cache"},
     "autoscaler": {"enabled": True, "gpuBudget": 8},
     "prefill": {"nodeSelector": {"pool": "big"}, "maxReplicas": 3, "env": [{"name": "A", "value": "1"}]},
@@ -37,6 +42,9 @@ EVERYTHING = {
     "networkPolicy": {"clients": [{"namespaceSelector": {"matchLabels": {"team": "a"}}}]},
     "monitoring": {"dashboards": True, "labels": {"release": "1"}},
 }
+GITOPS = {"gitops": True, "existingSecret": "keys"}
+WIDE = {"replicas": 2, "tensorParallelSize": 8, "pipelineParallelSize": 2, "nnodes": 2}
+WIDE |= {"resources": {"limits": {"nvidia.com/roce": 1}}}
 
 
 @pytest.fixture(scope="module")
@@ -84,6 +92,7 @@ def test_every_store_and_device_is_valid_and_its_pods_are_admitted_as_restricted
     specs = pod_specs(list(filter(None, yaml.load_all(manifests, yaml.CSafeLoader))))
     assert set(specs) == {"prefill", "decode", "router", "counts", "test"} | ({store} & {"kvstore"})
     for name, spec in specs.items():
+        spec["volumes"] = [*spec.get("volumes", ()), {"name": "disk", "emptyDir": {}}]  # as a StatefulSet would add
         limits = admit(space, spec)["spec"]["containers"][0]["resources"].get("limits", {})
         assert ("nvidia.com/gpu" in limits) == (device == "cuda" and name in ("prefill", "decode"))
 
@@ -118,7 +127,91 @@ def test_with_an_existing_secret_every_render_is_the_same_and_sets_no_pools_coun
     assert objects == render(values)
     assert "Secret" not in {each["kind"] for each in objects}
     assert all("replicas" not in find(objects, "Deployment", role)["spec"] for role in ("prefill", "decode"))
-    assert container(objects, "counts")["args"] == ["baton-prefill=3", "baton-decode=1"]
+    assert container(objects, "counts")["args"] == ["baton-decode=1", "baton-prefill=3"]
+
+
+def test_with_gitops_the_manifests_hold_the_counts_unless_the_autoscaler_does_and_there_is_no_hook():
+    values = GITOPS | {"prefill": {"replicas": 0}, "decode": {"replicas": 3}}
+    assert "helm.sh/hook" not in template(values)
+    assert [find(render(values), "Deployment", role)["spec"]["replicas"] for role in ("prefill", "decode")] == [0, 3]
+    autoscaled = render(values | {"autoscaler": {"enabled": True, "gpuBudget": 2}})
+    assert "replicas" not in find(autoscaled, "Deployment", "decode")["spec"]
+    assert "Job" not in {each["kind"] for each in autoscaled}
+
+
+def test_applying_the_manifests_again_changes_nothing(control_plane):
+    space = control_plane.namespace("gitops")
+    values = EVERYTHING | GITOPS | {"autoscaler": {"enabled": False}, "decode": WIDE, "prefill": {"replicas": 0}}
+    space.kubectl("apply", "--validate=strict", "-f", "-", stdin=template(values, "--namespace", space.name))
+    wanted = {"router": 2, "kvstore": 1, "decode": 4}  # so each was admitted as restricted, too
+
+    def pods():
+        return Counter(pod["spec"]["containers"][0]["name"] for pod in space.list("v1", "pods"))
+
+    eventually(lambda: pods() == wanted)
+    assert space.kubectl("diff", "-f", "-", stdin=template(values, "--namespace", space.name)) == ""
+
+
+def test_a_worker_over_pods_shares_out_its_gpus_and_its_pods_reach_each_other():
+    objects = render({"decode": WIDE, "autoscaler": {"enabled": True, "gpuBudget": 17}, "modelSizeGiB": 140})
+    spec, policy = pod_specs(objects)["decode"], find(objects, "NetworkPolicy", "decode-x2")["spec"]
+    assert spec["containers"][0]["resources"] == {
+        "requests": {"cpu": "16", "memory": "64Gi", "ephemeral-storage": "158Gi"},
+        "limits": {"nvidia.com/gpu": "8", "nvidia.com/roce": 1},
+    }
+    assert {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": "16Gi"}} in spec["volumes"]
+    assert policy["ingress"] == [{"from": [{"podSelector": policy["podSelector"]}]}]
+    assert selects(policy["podSelector"]["matchLabels"], find(objects, "StatefulSet", "x2")["spec"]["template"])
+    rules = {rule["resources"][0]: rule.get("resourceNames") for rule in find(objects, "Role", "router")["rules"]}
+    assert (rules["statefulsets/scale"], rules["deployments/scale"]) == (["baton-decode-x2"], ["baton-prefill"])
+    assert container(objects, "counts")["args"] == ["baton-prefill=1"]
+
+
+def test_no_request_passes_a_limit_or_reserves_disk_for_weights_on_a_volume():
+    limited = {"tensorParallelSize": 8, "resources": {"limits": {"memory": "20Gi"}}}
+    objects = render({"decode": limited, "modelSizeGiB": 140, "cache": {"existingClaim": "cache"}})
+    assert container(objects, "decode")["resources"]["requests"] == {"cpu": "16", "memory": "8Gi"}
+
+
+def test_the_operators_own_values_reach_their_objects():
+    digest, first = f"sha256:{'a' * 64}", {"name": "fetch", "image": "fetch"}
+    zones = {"maxSkew": 1, "topologyKey": "zone", "whenUnsatisfiable": "DoNotSchedule"}
+    pool = {"podLabels": {"team": "b"}, "initContainers": [first], "topologySpreadConstraints": [zones]}
+    pool |= {"strategy": {"type": "Recreate"}, "securityContext": {"capabilities": {"add": ["IPC_LOCK"]}}}
+    values = EVERYTHING | {"decode": pool, "service": {"port": 80}, "weights": {"hostPath": "/mnt/a b"}}
+    values |= {"image": {"registry": "example.com", "digests": {"worker": digest}}}
+    values |= {
+        "router": {"serviceAccount": {"name": "ours"}},
+        "workers": {"serviceAccount": {"annotations": {"a": "b"}}},
+    }
+    objects = render(values)
+    specs, decode = pod_specs(objects), find(objects, "Deployment", "decode")["spec"]
+    assert {each["metadata"]["labels"]["team"] for each in objects} == {"1"}
+    assert (decode["template"]["metadata"]["labels"]["team"], decode["strategy"]) == ("b", {"type": "Recreate"})
+    assert specs["decode"]["initContainers"] == [first]
+    assert specs["decode"]["topologySpreadConstraints"] == [zones | {"labelSelector": decode["selector"]}]
+    assert container(objects, "decode")["securityContext"]["capabilities"] == {"add": ["IPC_LOCK"], "drop": ["ALL"]}
+    assert container(objects, "decode")["image"] == f"example.com/baton-worker:0.1.0@{digest}"
+    assert container(objects, "router")["image"] == "example.com/baton-slim:0.1.0"
+    assert find(objects, "Service", "router")["spec"]["ports"] == [{"name": "http", "port": 80, "targetPort": 8000}]
+    assert container(objects, "test")["command"][-1] == "http://baton-router:80"
+
+    account = find(objects, "ServiceAccount", specs["decode"]["serviceAccountName"])
+    assert account["metadata"]["annotations"] == {"a": "b"}
+    assert (
+        specs["router"]["serviceAccountName"] == find(objects, "RoleBinding", "router")["subjects"][0]["name"] == "ours"
+    )
+    assert "ours" not in {each["metadata"]["name"] for each in objects}
+
+    mounts = {
+        name: {each["mountPath"] for each in container(objects, name)["volumeMounts"]} for name in ("router", "decode")
+    }
+    assert "/models" in mounts["router"]
+    assert mounts["decode"] - mounts["router"] == {"/adapters", "/dev/shm"}
+    assert {"name": "weights", "hostPath": {"path": "/mnt/a b", "type": "Directory"}} in specs["router"]["volumes"]
+    (claim,) = find(objects, "StatefulSet", "kvstore")["spec"]["volumeClaimTemplates"]
+    assert claim["spec"]["resources"]["requests"]["storage"] == "10Gi"
+    assert {"--disk-path=/disk/blocks", "--disk-size=9200MiB"} <= set(container(objects, "kvstore")["args"])
 
 
 def test_values_reach_the_commands_as_they_were_written():
@@ -229,6 +322,13 @@ def test_a_route_has_no_timeout_and_leads_to_the_routers():
         ("autoscaler.enabled=true,autoscaler.gpuBudget=2,decode.replicas=2", "decode.replicas take 3"),
         ("prefill.minReplicas=3,prefill.maxReplicas=2", "prefill.maxReplicas"),
         (r"decode.resources.limits.nvidia\.com/gpu=2", "decode.tensorParallelSize"),
+        ("gitops=true", "gitops needs existingSecret"),
+        ("decode.nnodes=2", "multiple of decode.nnodes"),
+        ("decode.nnodes=2,decode.tensorParallelSize=2,decode.strategy.type=Recreate", "decode.strategy"),
+        ("decode.enabled=false", "decode/enabled"),
+        ("weights.hostPath=/a,weights.existingClaim=b", "weights takes existingClaim or hostPath"),
+        ("image.digests.slim=latest", "digests/slim"),
+        (r"commonLabels.app\.kubernetes\.io/name=a", "sets the label app.kubernetes.io/name"),
         ("ingress.enabled=true", "ingress.host"),
         ("httpRoute.enabled=true", "httpRoute.parentRefs"),
     ],

@@ -12,7 +12,8 @@ import pytest
 
 from baton import SamplingParams
 from baton.core.host.machine import cache_folder
-from tests.cluster.support.container import USER_ID, send_signal
+from tests.cluster.support.container import send_signal
+from tests.cluster.support.image import USER_ID
 from tests.cluster.support.kubelet import Kubelet
 from tests.cluster.support.programs import CHART, PATH, find, render
 from tests.cluster.support.prometheus import prometheus, query
@@ -49,7 +50,8 @@ def installed(control_plane, network, tiny_model, tiny_llm, tmp_path_factory):
     shutil.copytree(cache_folder("kernels"), cache / ".cache/baton/kernels", ignore=left_out)
     subprocess.run(["chown", "-R", str(USER_ID), cache], check=True)
     try:
-        release = Release(kubelet, VALUES)
+        release = Release(kubelet)
+        release.install(VALUES)
         release.wait_for(1, 1)
         yield release
     finally:
@@ -58,14 +60,9 @@ def installed(control_plane, network, tiny_model, tiny_llm, tmp_path_factory):
 
 @pytest.fixture
 def release(installed):
-    """No container may restart or raise, and every worker must end with no requests and no blocks."""
     yield installed
-    for pod in list(installed.kubelet.pods.values()):
-        print(f"--- {pod.name}", *(line for line in pod.log.splitlines() if "request_id" not in line), sep="\n")
-    installed.check_that_none_restarted()
-    assert "Traceback" not in installed.logs()
-    busy = ("running", "waiting", "kv_blocks_used")
-    patiently(lambda: not any(each[key] for each in installed.client().get("/fleet")["workers"] for key in busy))
+    installed.print_logs()
+    installed.check_that_all_is_well()
 
 
 @pytest.fixture(scope="module")

@@ -121,6 +121,7 @@ VALUES = {
     "colocated": f"{H100} --decode 2 --max-model-len 4096 --routing-policy least-loaded",
     "autoscaled": f"{H100} --autoscale --gpu-budget 8 --decode-gpus 2 --store-gib 300 --plot p.png",
     "no prefill pool yet": f"{H100} --autoscale --gpu-budget 8 --decode 1 --min-prefill 0",
+    "autoscaled and colocated": f"{H100} --autoscale --gpu-budget 8 --decode 1",
     "quantized": f"{H100} --decode 1 --quantization int4 --kv-cache-dtype fp8",
     "cpu": f"{CPU} --prefill 2 --decode 1 --gpu-memory-utilization 0.5 --target-tpot 1e-5",
 }
@@ -139,6 +140,21 @@ def test_the_chart_runs_the_fleet_that_was_simulated(baton):
     assert "--tensor-parallel-size=2" not in prefill["containers"][0]["args"]
     assert "--tensor-parallel-size=2" in decode["containers"][0]["args"]
     assert find(objects, "StatefulSet")["spec"]["replicas"] == 3
+
+
+def test_a_large_worker_gets_its_hosts_and_its_requests_and_no_empty_pool_is_rendered(baton):
+    values = baton(f"{H100} --decode 3 --decode-gpus 8 --gpus-per-host 4 --helm-values v.yaml")[1]["helm_values"]
+    objects = render({"gitops": True, "existingSecret": "keys"}, "--values", "v.yaml")
+    assert [each["metadata"]["name"] for each in objects if each["kind"] == "Deployment"] == ["baton-router"]
+    planned = find(objects, "StatefulSet", "decode-x2")["spec"]
+    requests = {"cpu": "8", "memory": "32Gi", "ephemeral-storage": "20Gi"}
+    assert planned["replicas"] == 6
+    assert planned["template"]["spec"]["containers"][0]["resources"]["requests"] == requests
+    # The chart's own rule, given the model's size, is the same.
+    alone = {"decode": values["decode"] | {"resources": {}}, "modelSizeGiB": 15}
+    derived = find(render(alone), "StatefulSet", "decode-x2")["spec"]["template"]["spec"]
+    assert derived["containers"][0]["resources"]["requests"] == requests
+    assert derived["volumes"] == planned["template"]["spec"]["volumes"]
 
 
 def test_a_local_plan_ends_with_a_command_that_serve_takes(baton):
@@ -171,7 +187,7 @@ def test_a_plan_needs_no_torch():
         (f"{H100} --decode 1 --helm-values no/such/v.yaml", "--helm-values: cannot write"),
         (f"{CPU} --gpu h100", "not both"),
         (f"{CPU} --decode 1 --decode-gpus 2", "no --profile was fitted with --tensor-parallel-size 2"),
-        (f"{CPU} --decode 1 --local --helm-values v.yaml", "the chart runs neither"),
+        (f"{CPU} --decode 1 --local --helm-values v.yaml", "the chart does not run --local"),
         (f"{CPU} --local --autoscale", "not simulated with --local"),
         ("plan smol --decode 1", "the hardware is not given"),
         ("plan smol --decode 1 --gpu h1000", "'h1000' is not known.*h100"),

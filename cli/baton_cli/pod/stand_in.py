@@ -1,10 +1,12 @@
-"""A worker's preStop hook, `python -m baton_cli.pod.stand_in URL SECONDS`: the fleet's last worker serves on.
+"""A worker's preStop hook, `python -m baton_cli.pod.stand_in URL SECONDS`: it serves on while no other could.
 
 With no GPU to spare, an upgrade must stop a pool's old pod before it can start the new one. The two Deployments do so
-at the same moment, which would leave a small fleet with no worker while the model loads.
+at the same moment, which would leave a small fleet with no worker while the model loads. And after a change of model,
+the last old worker's streams have nowhere to go.
 """
 
 import os
+import re
 import sys
 import time
 from collections.abc import Mapping, Sequence
@@ -13,6 +15,7 @@ from typing import Any
 from baton.core.errors import BatonError
 from baton_cli.client import Client, Refused
 from baton_cli.pod.service import service_client
+from baton_router.discovery.hosts import host_of
 
 _POLL_SECONDS = 1
 # Two workers could each count on the other. Whichever goes first has stopped before the other has asked this often.
@@ -20,12 +23,21 @@ _AGREEING_POLLS = 3
 
 
 def must_stay(own_id: str, workers: Sequence[Mapping[str, Any]]) -> bool:
-    """When every ready worker is leaving, one stays: a decode worker if there is one."""
-    ready = [worker for worker in workers if worker["ready"]]
+    """When all of a model's ready workers are leaving, one stays: a decode worker if there is one."""
+    ready = {each["id"]: each for each in workers if each["ready"] and _pools_of(each["id"]) == _pools_of(own_id)}
+    if own_id not in ready:
+        return False
     # The router may not have heard yet that this one is leaving, and then the others are counting on it.
-    if remaining := {worker["id"] for worker in ready if not worker["leaving"]}:
-        return remaining == {own_id}
-    return own_id == max(((worker["role"] == "decode", worker["id"]) for worker in ready), default=(0, None))[1]
+    remaining = {name for name, each in ready.items() if not each["leaving"]}
+    remaining = remaining or {max(ready, key=lambda name: (ready[name]["role"] == "decode", name))}
+    own, others = ready[own_id], [ready[name] for name in remaining - {own_id}]
+    has_its_like = any(all(each.get(key) == own.get(key) for key in ("model", "weights")) for each in others)
+    return not others or (not has_its_like and bool(own["running"] or own["waiting"]))
+
+
+def _pools_of(pod: str) -> str:
+    """What the names of one model's pods begin with. Unlike the model's own name, it outlasts a change of model."""
+    return re.sub(r"(.*)(prefill|decode)-.*", r"\1", pod)
 
 
 def wait_for_relief(client: Client, own_id: str, seconds: float) -> None:
@@ -43,4 +55,4 @@ def wait_for_relief(client: Client, own_id: str, seconds: float) -> None:
 
 
 if __name__ == "__main__":
-    wait_for_relief(service_client(sys.argv[1]), os.environ["BATON_WORKER_ID"], float(sys.argv[2]))
+    wait_for_relief(service_client(sys.argv[1]), host_of(os.environ["BATON_WORKER_ID"]).first, float(sys.argv[2]))

@@ -12,16 +12,6 @@
 {{- end }}
 {{- end }}
 
-{{- define "baton.modelFlags" -}}
-{{- $flags := dict "model" .Values.model "revision" .Values.revision "hf-overrides" .Values.hfOverrides }}
-{{- range $name, $value := merge $flags (dict "tokenizer" .Values.tokenizer "tokenizer-revision" .Values.tokenizerRevision) }}
-{{- with $value }}{{ include "baton.flags" (dict $name .) }}{{ end }}
-{{- end }}
-{{- range include "baton.modelNames" . | fromJsonArray }}
-{{- include "baton.flags" (dict "served-model-name" .) }}
-{{- end }}
-{{- end }}
-
 {{/* What every pod's spec has. Takes (list $ VALUES), with a component's values. */}}
 {{- define "baton.pod" -}}
 {{- $ := first . -}}
@@ -33,23 +23,28 @@ imagePullSecrets:
   - name: {{ quote . }}
   {{- end }}
 {{- end }}
-{{- range $field, $value := pick (last .) "nodeSelector" "tolerations" "affinity" "priorityClassName" "runtimeClassName" }}
+{{- range $field, $value := pick (last .) "nodeSelector" "tolerations" "affinity" "priorityClassName" "runtimeClassName" "schedulerName" "initContainers" }}
 {{- with $value }}
 {{ $field }}: {{ toJson . }}
 {{- end }}
 {{- end }}
 {{- end }}
 
-{{/* What every container has. Takes (list $ IMAGE). */}}
+{{/* The same for a hook, which is scheduled as the routers are. */}}
+{{- define "baton.hookPod" -}}
+{{ include "baton.pod" (list . (omit .Values.router "affinity" "initContainers")) }}
+{{- end }}
+
+{{/* What every container has. Takes (list $ IMAGE VALUES), with a component's values. */}}
 {{- define "baton.container" -}}
 {{- $ := first . -}}
-image: {{ printf "%s/baton-%s:%s" (trimSuffix "/" $.Values.image.registry) (last .) ($.Values.image.tag | default $.Chart.AppVersion) | quote }}
-imagePullPolicy: {{ $.Values.image.pullPolicy }}
+{{- $image := $.Values.image }}
+{{- $name := printf "%s/baton-%s:%s" (trimSuffix "/" $image.registry) (index . 1) ($image.tag | default $.Chart.AppVersion) }}
+{{- $security := dict "allowPrivilegeEscalation" false "readOnlyRootFilesystem" true "capabilities" (dict "drop" (list "ALL")) -}}
+image: {{ list $name (get ($image.digests | default dict) (index . 1)) | compact | join "@" | quote }}
+imagePullPolicy: {{ $image.pullPolicy }}
 terminationMessagePolicy: FallbackToLogsOnError
-securityContext:
-  allowPrivilegeEscalation: false
-  readOnlyRootFilesystem: true
-  capabilities: {drop: [ALL]}
+securityContext: {{ mergeOverwrite $security ((last .).securityContext | default dict) | toJson }}
 {{- end }}
 
 {{/* Takes (list VARIABLE SECRET KEY). */}}
@@ -80,30 +75,57 @@ securityContext:
 {{- define "baton.modelMounts" -}}
 - {name: cache, mountPath: /cache}
 - {name: tmp, mountPath: /tmp}
+{{- if include "baton.source" .Values.weights }}
+- {name: weights, mountPath: /models, readOnly: true}
+{{- end }}
 {{- range .Values.extraVolumeMounts }}
 - {{ toJson . }}
 {{- end }}
 {{- end }}
 
 {{- define "baton.modelVolumes" -}}
-- name: cache
-  {{- with .Values.cache.existingClaim }}
-  persistentVolumeClaim: {claimName: {{ quote . }}}
-  {{- else }}
-  emptyDir: {}
-  {{- end }}
+- {name: cache, {{ include "baton.source" .Values.cache | default "emptyDir: {}" }}}
+{{- with include "baton.source" .Values.weights }}
+- {name: weights, {{ . }}}
+{{- end }}
 - {name: tmp, emptyDir: {}}
 {{- range .Values.extraVolumes }}
 - {{ toJson . }}
 {{- end }}
 {{- end }}
 
-{{/* Takes (list $ COMPONENT). */}}
+{{/* Takes values with existingClaim and hostPath. Gives a volume's source, or nothing. */}}
+{{- define "baton.source" -}}
+{{- with . -}}
+{{- if .existingClaim -}}
+persistentVolumeClaim: {claimName: {{ quote .existingClaim }}}
+{{- else if .hostPath -}}
+hostPath: {path: {{ quote .hostPath }}, type: Directory}
+{{- end -}}
+{{- end -}}
+{{- end }}
+
+{{/* Takes (list $ COMPONENT CONSTRAINTS). One with no selector of its own is for that component's pods. */}}
 {{- define "baton.spread" -}}
+{{- $own := dict "labelSelector" (dict "matchLabels" (include "baton.component" (initial .) | fromYaml)) }}
+{{- with last . -}}
 topologySpreadConstraints:
-  - maxSkew: 1
-    topologyKey: kubernetes.io/hostname
-    whenUnsatisfiable: ScheduleAnyway
-    labelSelector:
-      matchLabels: {{- include "baton.component" . | nindent 8 }}
+  {{- range . }}
+  - {{ ternary . (merge (deepCopy .) $own) (hasKey . "labelSelector") | toJson }}
+  {{- end }}
+{{- end }}
+{{- end }}
+
+{{/* Takes (list $ COMPONENT), for the routers or the kvstore. By default they keep to different nodes. */}}
+{{- define "baton.podTemplate" -}}
+{{- $values := get (first .).Values (last .) }}
+{{- $apart := list (dict "maxSkew" 1 "topologyKey" "kubernetes.io/hostname" "whenUnsatisfiable" "ScheduleAnyway") -}}
+metadata:
+  labels:
+    {{- include "baton.component" . | nindent 4 }}
+    {{- include "baton.labels" (list (first .) $values.podLabels) | indent 4 }}
+  annotations: {{ toJson $values.podAnnotations }}
+spec:
+  {{- include "baton.pod" (list (first .) $values) | nindent 2 }}
+  {{- include "baton.spread" (append . ($values.topologySpreadConstraints | default $apart)) | nindent 2 }}
 {{- end }}

@@ -12,7 +12,7 @@ spec:
     - matches:
         - path: {type: PathPrefix, value: {{ include "baton.publicPath" $ | quote }}}
       backendRefs:
-        - {name: {{ include "baton.name" $ }}-router, port: 8000}
+        - {name: {{ include "baton.name" $ }}-router, port: {{ include "baton.port" $ }}}
       # No limit, since it would cover the whole stream.
       timeouts: {request: 0s}
 {{- end }}

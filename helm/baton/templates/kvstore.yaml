@@ -1,6 +1,9 @@
 {{- if eq .Values.store.type "kvstore" }}
 {{- $kvstore := .Values.kvstore }}
 {{- $flags := dict "host" "0.0.0.0" "port" 9400 "http-port" 9401 "memory-size" (printf "%dGiB" (int $kvstore.memoryGiB)) }}
+{{- $diskGiB := int ($kvstore.disk).sizeGiB }}
+{{- /* The file system keeps some of a volume for itself. */}}
+{{- if $diskGiB }}{{ $flags = merge $flags (dict "disk-path" "/disk/blocks" "disk-size" (printf "%dMiB" (mul $diskGiB 920))) }}{{ end }}
 {{- $memory := dict "requests" (dict "memory" (printf "%dMi" (add (mul $kvstore.memoryGiB 1024) 256))) }}
 {{- /* With a limit of its own, Kubernetes takes that for the request too. */}}
 {{- if hasKey ($kvstore.resources.limits | default dict) "memory" }}{{ $memory = dict }}{{ end }}
@@ -24,16 +27,11 @@ spec:
   selector:
     matchLabels: {{- include "baton.component" (list . "kvstore") | nindent 6 }}
   template:
-    metadata:
-      labels: {{- include "baton.component" (list . "kvstore") | nindent 8 }}
-      annotations: {{ toJson $kvstore.podAnnotations }}
-    spec:
-      {{- include "baton.pod" (list . $kvstore) | nindent 6 }}
-      {{- include "baton.spread" (list . "kvstore") | nindent 6 }}
+    {{- include "baton.podTemplate" (list . "kvstore") | nindent 4 }}
       automountServiceAccountToken: false
       containers:
         - name: kvstore
-          {{- include "baton.container" (list . "slim") | nindent 10 }}
+          {{- include "baton.container" (list . "slim" $kvstore) | nindent 10 }}
           command: [baton, kvstore]
           args: {{- include "baton.flags" (mergeOverwrite $flags $kvstore.flags) | trim | nindent 12 }}
           env:
@@ -50,6 +48,21 @@ spec:
           resources: {{ merge (deepCopy $kvstore.resources) $memory | toJson }}
           volumeMounts:
             - {name: tmp, mountPath: /tmp}
+            {{- if $diskGiB }}
+            - {name: disk, mountPath: /disk}
+            {{- end }}
       volumes:
         - {name: tmp, emptyDir: {}}
+  {{- if $diskGiB }}
+  volumeClaimTemplates:
+    - apiVersion: v1
+      kind: PersistentVolumeClaim
+      metadata: {name: disk}
+      spec:
+        accessModes: [ReadWriteOnce]
+        {{- with $kvstore.disk.storageClassName }}
+        storageClassName: {{ quote . }}
+        {{- end }}
+        resources: {requests: {storage: {{ $diskGiB }}Gi}}
+  {{- end }}
 {{- end }}

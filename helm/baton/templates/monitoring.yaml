@@ -1,8 +1,5 @@
 {{- define "baton.monitoring" -}}
-{{ include "baton.metadata" . }}
-{{- range $label, $value := (first .).Values.monitoring.labels }}
-  {{ quote $label }}: {{ quote $value }}
-{{- end }}
+{{ include "baton.metadata" (append . (first .).Values.monitoring.labels) }}
 {{- end }}
 
 {{- if .Values.monitoring.podMonitor }}

@@ -1,4 +1,7 @@
 {{- if .Values.networkPolicy.enabled }}
+{{- $pools := include "baton.pools" . | fromJsonArray }}
+{{- $ranks := 1 }}
+{{- range $pools }}{{ $ranks = max $ranks .gpusPerPod }}{{ end }}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata: {{- include "baton.metadata" (list . "workers") | nindent 2 }}
@@ -14,12 +17,29 @@ spec:
             matchLabels: {{- include "baton.component" (list . "router") | nindent 14 }}
     # Each rank of a worker serves its KV blocks on a port of its own.
     - ports:
-        {{- range $rank := until (int (max (include "baton.gpus" .Values.prefill) (include "baton.gpus" .Values.decode))) }}
+        {{- range $rank := until (int $ranks) }}
         - port: {{ add 9500 $rank }}
         {{- end }}
       from:
         - podSelector:
             matchLabels: {{- include "baton.workers" . | nindent 14 }}
+{{- range $pools }}
+{{- if gt (int .nnodes) 1 }}
+---
+# The ranks of a worker listen on ports that gloo and NCCL choose.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata: {{- include "baton.named" (list $ .name) | nindent 2 }}
+spec:
+  podSelector:
+    matchLabels: {{- include "baton.component" (list $ .component) | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels: {{- include "baton.component" (list $ .component) | nindent 14 }}
+{{- end }}
+{{- end }}
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy

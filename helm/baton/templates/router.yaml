@@ -3,15 +3,11 @@
 {{- $scheme := include "baton.scheme" . }}
 {{- $flags := dict "host" "0.0.0.0" "port" 8000 "drain-seconds" 30 "workers" (printf "k8s:%s-workers:50051" $name) }}
 {{- $flags = mergeOverwrite $flags (dict "target-ttft" .Values.targets.ttft "target-tpot" .Values.targets.tpot) $router.flags }}
+{{- $first := include "baton.models" . | fromJsonArray | first }}
 {{- with .Values.autoscaler }}
 {{- if .enabled }}
-{{- $flags = merge $flags (dict "autoscale" true "scale-deployments" $name "gpu-budget" .gpuBudget "autoscale-period" .periodSeconds) }}
-{{- $flags = merge $flags (dict "scale-down-delay" .scaleDownDelaySeconds "manual-hold" .manualHoldSeconds) }}
-{{- range $role, $pool := pick $.Values "prefill" "decode" }}
-{{- $_ := set $flags (printf "min-%s" $role) $pool.minReplicas }}
-{{- $_ = set $flags (printf "max-%s" $role) $pool.maxReplicas }}
-{{- $_ = set $flags (printf "%s-gpus" $role) (include "baton.gpus" $pool) }}
-{{- end }}
+{{- $flags = merge $flags (dict "autoscale-period" .periodSeconds "scale-down-delay" .scaleDownDelaySeconds "manual-hold" .manualHoldSeconds) }}
+{{- $flags = mergeOverwrite $flags (include "baton.scalingFlags" $first | fromJson) }}
 {{- end }}
 {{- end }}
 apiVersion: v1
@@ -23,7 +19,7 @@ spec:
   type: {{ .Values.service.type }}
   selector: {{- include "baton.component" (list . "router") | nindent 4 }}
   ports:
-    - {name: http, port: 8000}
+    - {name: http, port: {{ include "baton.port" . }}, targetPort: 8000}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -32,25 +28,19 @@ spec:
   replicas: {{ int $router.replicas }}
   selector:
     matchLabels: {{- include "baton.component" (list . "router") | nindent 6 }}
-  strategy:
-    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  strategy: {{ $router.strategy | default (dict "rollingUpdate" (dict "maxSurge" 1 "maxUnavailable" 0)) | toJson }}
   # A router is ready once a worker is.
   progressDeadlineSeconds: {{ add .Values.workers.startupSeconds .Values.workers.standInSeconds 60 }}
   template:
-    metadata:
-      labels: {{- include "baton.component" (list . "router") | nindent 8 }}
-      annotations: {{ toJson $router.podAnnotations }}
-    spec:
-      {{- include "baton.pod" (list . $router) | nindent 6 }}
-      {{- include "baton.spread" (list . "router") | nindent 6 }}
-      serviceAccountName: {{ $name }}-router
+    {{- include "baton.podTemplate" (list . "router") | nindent 4 }}
+      serviceAccountName: {{ include "baton.routerAccount" . | quote }}
       terminationGracePeriodSeconds: {{ add (get $flags "drain-seconds") 15 }}
       containers:
         - name: router
-          {{- include "baton.container" (list . "slim") | nindent 10 }}
+          {{- include "baton.container" (list . "slim" $router) | nindent 10 }}
           command: [baton, router]
           args:
-            {{- include "baton.modelFlags" . | trim | nindent 12 }}
+            {{- include "baton.modelFlags" $first | trim | nindent 12 }}
             {{- include "baton.flags" $flags | trim | nindent 12 }}
           env:
             {{- include "baton.modelEnv" . | nindent 12 }}

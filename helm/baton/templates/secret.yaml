@@ -1,5 +1,8 @@
 {{- if not .Values.existingSecret }}
 {{- $kept := (lookup "v1" "Secret" .Release.Namespace (include "baton.secret" .)).data | default dict }}
+{{- if and .Values.gitops (not $kept) }}
+{{- fail (printf "gitops needs existingSecret, or each render would make new keys. Make one with `kubectl -n %s create secret generic NAME --from-literal=api-key=$(openssl rand -hex 20) --from-literal=worker-secret=$(openssl rand -hex 20) --from-literal=kvstore-secret=$(openssl rand -hex 20)`." .Release.Namespace) }}
+{{- end }}
 apiVersion: v1
 kind: Secret
 metadata: {{- include "baton.metadata" (list . "keys") | nindent 2 }}

@@ -34,7 +34,7 @@ class Kube:
     def in_this_pod(cls) -> "Kube":
         from kubernetes import client, config
 
-        settings = client.Configuration(retries=0)
+        settings = client.Configuration(retries=0, proxy="")  # HTTPS_PROXY is for the hub, outside the cluster
         try:
             config.load_incluster_config(settings)
             return cls(client.ApiClient(settings), _NAMESPACE_FILE.read_text().strip())

@@ -3,27 +3,25 @@
 import base64
 import re
 import subprocess
-import sys
 from contextlib import suppress
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 
 import psutil
 
 from tests.cluster.support.control_plane import PORT
 from tests.cluster.support.network import NODE_IP
-from tests.cluster.support.programs import ROOT, WITH_PARENT, program
+from tests.cluster.support.programs import WITH_PARENT, program
 
-# No image has a user with this id.
-USER_ID = 54321
-_IMAGE_FOLDERS = ["/usr", "/bin", "/lib", "/lib64", "/etc", "/sys", sys.base_prefix, sys.prefix, ROOT]
-_IMAGE_ENV = {
-    "PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin",
-    "PYTHONPATH": str(ROOT / "tests/support/paced"),
+_CLUSTER_ENV = {
     "KUBERNETES_SERVICE_HOST": NODE_IP,
     "KUBERNETES_SERVICE_PORT": str(PORT),
     # What a Service named `baton` would set, had the chart not turned such variables off.
     "BATON_PORT": "tcp://10.96.0.9:80",
     "BATON_PORT_80_TCP_PORT": "80",
+    # A proxy for the hub, which nothing within the cluster may use. Nothing listens there.
+    **dict.fromkeys(["HTTPS_PROXY", "HTTP_PROXY", "https_proxy", "http_proxy"], "http://127.0.0.1:9"),
 }
 
 
@@ -40,7 +38,8 @@ class Container:
         self._folder = writable_folder(kubelet.folder / pod["metadata"]["uid"])
         self.log = self._folder / "log"
         self.log.touch()
-        self._env = dict(_IMAGE_ENV)
+        self._image = kubelet.pull(self.spec["image"])
+        self._env = self._image.env | _CLUSTER_ENV
         for variable in self.spec.get("env", ()):
             self._env[variable["name"]] = self._value(variable)
 
@@ -57,7 +56,7 @@ class Container:
             )
             for mount in self.spec.get("volumeMounts", ())
         ]
-        mounts += [("--ro-bind-try", folder, folder) for folder in _IMAGE_FOLDERS]
+        mounts += [("--ro-bind-try", source, target) for target, source in self._image.folders.items()]
         for kind, source, target in [*mounts, ("--ro-bind", kubelet.hosts, "/etc/hosts")]:
             self._sandbox += ["--perms", "0755", "--dir", Path(target).parent, kind, source, target]
         self._sandbox += ["--remount-ro", "/"] * self.spec["securityContext"]["readOnlyRootFilesystem"]
@@ -66,8 +65,7 @@ class Container:
         return self.exec([self._expand(word) for word in self.spec["command"] + self.spec.get("args", [])])
 
     def exec(self, command):
-        user = ["setpriv", f"--reuid={USER_ID}", "--regid=0", "--clear-groups"]
-        user += ["--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]  # the checkout may be private
+        user = ["setpriv", f"--reuid={self._image.user}", "--regid=0", "--clear-groups", *self._image.privileges]
         with self.log.open("a") as log:
             command = [*self._sandbox, *user, *command]
             return subprocess.Popen(command, env=self._env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
@@ -80,7 +78,7 @@ class Container:
         if secret := source.get("secretKeyRef"):
             return base64.b64decode(self._space.get("v1", "secrets", secret["name"])["data"][secret["key"]]).decode()
         if field := source.get("fieldRef"):
-            return self._pod["metadata"][field["fieldPath"].removeprefix("metadata.")]
+            return reduce(getitem, re.findall(r"[\w-]+", field["fieldPath"]), self._pod)
         return self._expand(variable.get("value", ""))
 
     def _volume(self, volume):

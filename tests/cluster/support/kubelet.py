@@ -6,13 +6,16 @@ from contextlib import suppress
 
 from baton_router.kube import KubeError
 from tests.cluster.support.container import writable_folder
+from tests.cluster.support.image import CHECKOUT
 from tests.cluster.support.pod import Pod
 
-_HOSTS_BYTES = 4096
+_HOSTS_BYTES = 16384
 
 
 class Kubelet:
-    def __init__(self, space, network, folder):
+    def __init__(self, space, network, folder, pull=lambda _: CHECKOUT):
+        self.pull = pull
+        """Gives the image of a name."""
         self.space, self.network, self.folder, self.hosts = space, network, folder, folder / "hosts"
         self.pods = {}
         """All that it has ever run, by uid."""
@@ -75,12 +78,14 @@ class Kubelet:
         runner.start()
 
     def _sync_names(self, slices):
-        services = {}
+        services, lines = {}, []
         for each in slices:
-            ready = [point["addresses"][0] for point in each["endpoints"] or () if point["conditions"]["ready"]]
-            services.setdefault(each["metadata"]["labels"]["kubernetes.io/service-name"], []).extend(ready)
+            name = each["metadata"]["labels"]["kubernetes.io/service-name"]
+            ready = [point for point in each["endpoints"] or () if point["conditions"]["ready"]]
+            services.setdefault(name, []).extend(point["addresses"][0] for point in ready)
+            lines += [f"{point['addresses'][0]} {name}\n" for point in ready]
+            lines += [f"{point['addresses'][0]} {point['hostname']}.{name}\n" for point in ready if "hostname" in point]
         self.services = services
-        lines = [f"{address} {name}\n" for name, addresses in services.items() for address in addresses]
         # In place and at one length, since pods have this very file mounted.
         with self.hosts.open("r+") as hosts:
             hosts.write("".join(["127.0.0.1 localhost\n", *lines]).ljust(_HOSTS_BYTES))

@@ -27,7 +27,7 @@ class Pod(threading.Thread):
 
     def run(self):
         with self._kubelet.network.pod() as self.address, prober(self.address) as passes:
-            self.container = Container(self.pod, self._kubelet)
+            self.container = Container(self.pod | {"status": {"podIP": self.address}}, self._kubelet)
             try:
                 while self._run_once(passes):
                     self.restarts += 1

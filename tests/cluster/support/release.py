@@ -7,32 +7,42 @@ import secrets
 import threading
 import time
 from contextlib import contextmanager, suppress
+from functools import cached_property
 
 from baton.core.errors import BatonError
 from baton_cli.client import Client
 from tests.cluster.support.programs import CHART
-from tests.support.fleet import PATIENCE_SECONDS, eventually
+from tests.support.fleet import PATIENCE_SECONDS
 
 NAME, ROLES = "baton", ("prefill", "decode")
 
 
 def patiently(check):
-    """As `eventually`, but seldom enough that asking the API server leaves the cores to the pods."""
-    return eventually(lambda: check() or time.sleep(0.25))
+    """As `eventually`, but seldom enough that asking the API server leaves the cores to pods that may be compiling."""
+    deadline = time.monotonic() + 4 * PATIENCE_SECONDS
+    while not (result := check()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.3)
+    return result
 
 
 class Release:
-    def __init__(self, kubelet, values):
-        self.kubelet, self.space = kubelet, kubelet.space
-        files = ["--values", CHART / "values-cpu.yaml", "--values", "-"]
-        self.notes = self.space.helm("install", NAME, CHART, *files, stdin=json.dumps(values))
-        self.api_key = base64.b64decode(self.secrets()["api-key"]).decode()
+    def __init__(self, kubelet):
+        self.kubelet, self.space, self.notes = kubelet, kubelet.space, ""
+
+    def install(self, values, chart=CHART):
+        files = ["--values", chart / "values-cpu.yaml", "--values", "-"]
+        self.notes = self.space.helm("install", NAME, chart, *files, stdin=json.dumps(values))
+
+    @cached_property
+    def api_key(self):
+        return base64.b64decode(self.secrets()["api-key"]).decode()
 
     def secrets(self):
         return self.space.get("v1", "secrets", f"{NAME}-keys")["data"]
 
-    def upgrade(self, values):
-        self.space.helm("upgrade", NAME, CHART, "--reuse-values", "--values", "-", stdin=json.dumps(values))
+    def upgrade(self, values, *flags):
+        self.space.helm("upgrade", NAME, CHART, "--reuse-values", *flags, "--values", "-", stdin=json.dumps(values))
 
     def scale(self, **counts):
         for role, count in counts.items():
@@ -51,25 +61,41 @@ class Release:
         return [self.client(pod.address).get("/fleet") for pod in self.kubelet.running("router")]
 
     def wait_for(self, prefill, decode):
+        self.settle(prefill, decode)
+        assert self.counts() == (prefill, decode)
+
+    def settle(self, prefill, decode):
         """Until every rollout has ended, and every router lists just these workers, all ready."""
 
         def has_settled():
             self.check_that_none_restarted()
-            for deployment in self.space.list("apps/v1", "deployments"):
-                status, wanted = deployment["status"], deployment["spec"]["replicas"]
+            for pool in self.space.list("apps/v1", "deployments") + self.space.list("apps/v1", "statefulsets"):
+                status, wanted = pool["status"], pool["spec"]["replicas"]
                 counts = {status.get(key, 0) for key in ("replicas", "updatedReplicas", "readyReplicas")}
-                if counts != {wanted} or status["observedGeneration"] != deployment["metadata"]["generation"]:
+                if counts != {wanted} or status.get("observedGeneration") != pool["metadata"]["generation"]:
                     return False
             with suppress(BatonError):
                 seen = {tuple(sorted(str(w["ready"] and w["role"]) for w in f["workers"])) for f in self.fleets()}
                 return seen == {("decode",) * decode + ("prefill",) * prefill}
 
         patiently(has_settled)
-        assert self.counts() == (prefill, decode)
 
     def check_that_none_restarted(self):
+        """But for the pods of one worker, which restart whenever one of them goes."""
         for pod in list(self.kubelet.pods.values()):
-            assert not pod.restarts, f"{pod.name} has restarted:\n{pod.log[-3000:]}"
+            if "baton_cli.pod.host" not in pod.pod["spec"]["containers"][0]["command"]:
+                assert not pod.restarts, f"{pod.name} has restarted:\n{pod.log[-3000:]}"
+
+    def check_that_all_is_well(self):
+        """No container may restart or raise, and every worker must end with no requests and no blocks."""
+        self.check_that_none_restarted()
+        assert "Traceback" not in self.logs()
+        busy = ("running", "waiting", "kv_blocks_used")
+        patiently(lambda: not any(each[key] for each in self.client().get("/fleet")["workers"] for key in busy))
+
+    def print_logs(self):
+        for pod in list(self.kubelet.pods.values()):
+            print(f"--- {pod.name}", *(line for line in pod.log.splitlines() if "request_id" not in line), sep="\n")
 
     def events(self):
         events = sorted(self.space.list("v1", "events"), key=lambda event: int(event["metadata"]["resourceVersion"]))

@@ -8,10 +8,12 @@ from typing import Any
 
 import yaml
 
+from baton.checkpoint.model_config import ModelConfig
 from baton.config.engine import ModelChoice, flag
 from baton_bench.summary import Targets
 from baton_planner.config import Tuning
 from baton_planner.fleet import LOCAL_STORE_GIB, Fleet
+from baton_planner.resources import count_pods, pod_resources, shared_memory
 from baton_planner.setup import Setup
 from baton_planner.sim.replay import Result
 from baton_router.config import RouterConfig
@@ -30,7 +32,9 @@ def store_replicas(setup: Setup, result: Result) -> tuple[int, int]:
     return replicas, max(1, math.ceil(result.fleet.store_gib / replicas))
 
 
-def helm_values(model: ModelChoice, setup: Setup, result: Result, targets: Targets) -> dict[str, Any]:
+def helm_values(
+    model: ModelChoice, config: ModelConfig, setup: Setup, result: Result, targets: Targets
+) -> dict[str, Any]:
     fleet, (replicas, gib), changed = result.fleet, store_replicas(setup, result), _changed(setup)
     served = list(model.names) if len(model.names) > 1 else "".join(model.served_model_name)
     names: dict[str, Any] = {"model": model.model, "revision": model.revision, "servedModelName": served}
@@ -38,20 +42,24 @@ def helm_values(model: ModelChoice, setup: Setup, result: Result, targets: Targe
     names |= {"hfOverrides": model.hf_overrides}
     values: dict[str, Any] = {key: name for key, name in names.items() if name}
     values |= {"device": setup.device, "targets": {"ttft": targets.target_ttft, "tpot": targets.target_tpot}}
-    for role in ROLES:
-        pool = values[role] = {"replicas": fleet.counts[role]}
-        if fleet.counts[role] or fleet.scaling:
-            pool["tensorParallelSize"] = fleet.sizes[role]
-            if flags := _tuned(fleet, targets, role):
-                pool["flags"] = {flag(name)[2:]: value for name, value in flags.items()}
-            if setup.device == "cpu":  # a worker runs as many threads as its limit
-                pool["resources"] = {kind: {"cpu": str(setup.threads)} for kind in ("requests", "limits")}
-    if scaling := fleet.scaling:
+    has_prefill = fleet.scaling.max_prefill != 0 if fleet.scaling else bool(fleet.prefill)
+    roles = ROLES if has_prefill else ("decode",)
+    values["prefill"] = {"replicas": 0, "enabled": False}
+    for role in roles:
+        size = fleet.sizes[role]
+        pool = values[role] = {"replicas": fleet.counts[role], "tensorParallelSize": size}
+        pool |= {"nnodes": pods} if (pods := count_pods(setup, size)) > 1 else {}
+        if flags := _tuned(fleet, targets, role):
+            pool["flags"] = {flag(name)[2:]: value for name, value in flags.items()}
+        pool["resources"] = pod_resources(model, config, setup, size)
+    if has_prefill and (scaling := fleet.scaling):
         values["prefill"] |= {"minReplicas": scaling.min_prefill} if scaling.min_prefill != 1 else {}
     for part in ("workers", "router"):
         own = {flag(name)[2:]: value for name, value in changed.items() if _is_routers(name) == (part == "router")}
         own |= {"quantization": model.quantization} if model.quantization and part == "workers" else {}
         values |= {part: {"flags": own}} if own else {}
+    largest = max(fleet.sizes[role] for role in roles)
+    values["workers"] = values.get("workers", {}) | {"shmSize": shared_memory(setup, largest)}
     # The chart always has a store.
     values["kvstore"] = {"replicas": replicas, "memoryGiB": gib}
     if scaling := fleet.scaling:

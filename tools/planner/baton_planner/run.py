@@ -52,11 +52,8 @@ def run_plan(question: Question, output: OutputConfig, values_path: str | None) 
     checkpoint = _open(model)
     setup = make_setup(checkpoint.config, question.hardware, question.tuning, asked_sizes(question.fleet))
     wanted = choose_fleets(question.fleet, setup, targets)
-    has_values = not (
-        setup.is_local or (isinstance(wanted, Fleet) and wanted.scaling and wanted.scaling.max_prefill == 0)
-    )
-    if values_path is not None and not has_values:
-        raise BatonError("--helm-values: the chart runs neither --local nor an autoscaled colocated fleet.")
+    if values_path is not None and setup.is_local:
+        raise BatonError("--helm-values: the chart does not run --local workers, which share one machine's cores.")
     workload = load_workload(question.workload, _token_counter(checkpoint), _usual_count(question.workload))
     heading = f"{model.name} on {report.describe_hardware(setup)}", f"{describe(workload)}, {pace(workload)}"
     say(*heading)
@@ -76,7 +73,7 @@ def run_plan(question: Question, output: OutputConfig, values_path: str | None) 
         record |= kinds | {"load_share": plan.load_share, "trials": [*map(trial_record, trials)]}
 
     notes = [*setup.notes, *workload.notes, *report.doubts(workload, best, targets)]
-    values = deploy.helm_values(model, setup, best, targets) if has_values else None
+    values = None if setup.is_local else deploy.helm_values(model, checkpoint.config, setup, best, targets)
     record |= {kind: result_record(setup, each) for kind, each in results.items()} | {"notes": notes}
     record |= {"best": next(kind for kind, each in results.items() if each is best), "helm_values": values}
     as_text = deploy.as_yaml(values, is_local=user_path(model.model).exists()) if values else ""
@@ -86,7 +83,7 @@ def run_plan(question: Question, output: OutputConfig, values_path: str | None) 
         if values:
             caveat = "" if best.meets_targets else ", for a fleet that misses the targets"
             say("", f"Helm values{caveat}:", *(f"  {line}" for line in as_text.splitlines()))
-        elif setup.is_local:
+        else:
             say("", f"  {deploy.serve_command(model, setup, best.fleet, targets)}")
     finally:  # whoever read the output may have gone
         if values and values_path is not None:

@@ -7,6 +7,11 @@ annotations:
   helm.sh/hook-weight: {{ last . | quote }}
   helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
 {{- end }}
+{{- $counts := dict }}
+{{- range include "baton.pools" . | fromJsonArray }}
+{{- if eq .countFrom "hook" }}{{ $_ := set $counts .name (int .replicas) }}{{ end }}
+{{- end }}
+{{- if $counts }}
 apiVersion: v1
 kind: ServiceAccount
 metadata: {{- include "baton.hook" (list . 0) | nindent 2 }}
@@ -15,7 +20,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata: {{- include "baton.hook" (list . 0) | nindent 2 }}
 rules:
-  - {apiGroups: [apps], resources: [deployments], resourceNames: [{{ $name }}-prefill, {{ $name }}-decode], verbs: [get, patch]}
+  - {apiGroups: [apps], resources: [deployments], resourceNames: {{ keys $counts | sortAlpha | toJson }}, verbs: [get, patch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -31,16 +36,22 @@ spec:
   backoffLimit: 3
   template:
     metadata:
-      labels: {{- include "baton.component" (list . "counts") | nindent 8 }}
+      labels:
+        {{- include "baton.component" (list . "counts") | nindent 8 }}
+        {{- include "baton.labels" (list . nil) | indent 8 }}
     spec:
-      {{- include "baton.pod" (list . (omit .Values.router "affinity")) | nindent 6 }}
+      {{- include "baton.hookPod" . | nindent 6 }}
       serviceAccountName: {{ $name }}-counts
       restartPolicy: Never
       containers:
         - name: counts
-          {{- include "baton.container" (list . "slim") | nindent 10 }}
+          {{- include "baton.container" (list . "slim" .Values.router) | nindent 10 }}
           command: [python, -m, baton_cli.pod.first_counts]
-          args: ["{{ $name }}-prefill={{ int .Values.prefill.replicas }}", "{{ $name }}-decode={{ int .Values.decode.replicas }}"]
+          args:
+            {{- range $pool, $count := $counts }}
+            - {{ $pool }}={{ $count }}
+            {{- end }}
           resources:
             requests: {cpu: 100m, memory: 128Mi}
             limits: {cpu: "1", memory: 256Mi}
+{{- end }}

@@ -1,3 +1,5 @@
+{{- /* `helm template` renders a test too, and whatever applies the result would run it too early. */}}
+{{- if not .Values.gitops }}
 apiVersion: v1
 kind: Pod
 metadata:
@@ -7,12 +9,12 @@ metadata:
     helm.sh/hook: test
     helm.sh/hook-delete-policy: before-hook-creation
 spec:
-  {{- include "baton.pod" (list . (omit .Values.router "affinity")) | nindent 2 }}
+  {{- include "baton.hookPod" . | nindent 2 }}
   automountServiceAccountToken: false
   restartPolicy: Never
   containers:
     - name: test
-      {{- include "baton.container" (list . "slim") | nindent 6 }}
+      {{- include "baton.container" (list . "slim" .Values.router) | nindent 6 }}
       command: [python, -m, baton_cli.pod.smoke, {{ include "baton.url" . | quote }}]
       {{- with include "baton.apiKey" . }}
       env: {{- trim . | nindent 8 }}
@@ -20,3 +22,4 @@ spec:
       resources:
         requests: {cpu: 100m, memory: 128Mi}
         limits: {cpu: "1", memory: 256Mi}
+{{- end }}

@@ -4,15 +4,17 @@ import asyncio
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from itertools import compress
 
 from baton.core.host.network import Address
+from baton_router.discovery.hosts import host_of
 from baton_router.kube import Kube, KubeError, Object
 
 RETRY_SECONDS = 1.0
 
 
 def read_slices(slices: Iterable[Object], port: int) -> dict[Address, bool]:
-    """Each pod's address, and whether the pod is being deleted.
+    """Each worker's address, and whether any of its pods is being deleted.
 
     Pods that are not ready are listed too. A worker greets its routers only when it can serve, and they see its faults
     sooner than a kubelet does.
@@ -20,12 +22,16 @@ def read_slices(slices: Iterable[Object], port: int) -> dict[Address, bool]:
     slices = list(slices)
     # One family only, or a pod with two addresses would count twice.
     family = min((each["addressType"] for each in slices if each.get("endpoints")), default=None)
+    endpoints = [point for each in slices if each["addressType"] == family for point in each.get("endpoints") or ()]
+    hosts = [host_of(point.get("hostname", "")) for point in endpoints]
+    is_deleted = [bool(point.get("conditions", {}).get("terminating")) for point in endpoints]
+    broken_up = {host.first for host in compress(hosts, is_deleted) if host.node_rank}
     found: dict[Address, bool] = {}
-    for each in slices:
-        for endpoint in each.get("endpoints") or () if each["addressType"] == family else ():
-            address = endpoint["addresses"][0], port
+    for point, host, deleted in zip(endpoints, hosts, is_deleted, strict=True):
+        if not host.node_rank:
+            address = point["addresses"][0], port
             # A new pod may have been given the address of one that is still listed.
-            found[address] = found.get(address, True) and bool(endpoint.get("conditions", {}).get("terminating"))
+            found[address] = found.get(address, True) and (deleted or host.first in broken_up)
     return found
 
 
