@@ -17,11 +17,25 @@ from baton.config.engine import ModelChoice
 from baton.config.keywords import read_keywords
 from baton.core.beam_search import Beam, BeamSearch, BeamSearchParams, check_beam_params
 from baton.core.errors import BatonError, InvalidRequest
-from baton.core.outputs import BeamSearchOutput, BeamSearchSequence, CompletionOutput, Logprob, RequestOutput, ranked
+from baton.core.offline import LoRARequest, PoolingParams
+from baton.core.outputs import (
+    BeamSearchOutput,
+    BeamSearchSequence,
+    CompletionOutput,
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    Logprob,
+    RequestOutput,
+    ScoringOutput,
+    ScoringRequestOutput,
+    ranked,
+)
 from baton.core.request import (
     GRAMMAR_MESSAGES,
     NOT_FINITE_MESSAGE,
+    NOT_POOLING_MESSAGE,
     RULED_OUT_MESSAGE,
+    Adapter,
     Finish,
     Request,
     TokenLogprobs,
@@ -35,12 +49,16 @@ from baton.text.answer import Answer
 from baton.text.chat import Chat, ChatTemplate
 from baton.text.grammar import GrammarWriter
 from baton.text.history import Message
+from baton.text.pooling import Cut, PoolingInputs, embedding, scores
 from baton.text.prompts import longest_text, truncate, with_bad_words
 from baton.text.tokenizer import Tokenizer
 from baton.text.turn import Thinking, Turn
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 """Text, token ids, or a dict with `prompt` or `prompt_token_ids` and, optionally, `cache_salt`."""
+
+Adapters = LoRARequest | Sequence[LoRARequest | None] | None
+"""One for all prompts, or one for each."""
 
 Item = TypeVar("Item")
 
@@ -70,6 +88,9 @@ class LLM:
         self._seeds = Seeds(sampling.seed)
         self._eos_token_ids = checkpoint.eos_token_ids
         self._engine = start_engine(checkpoint, config)
+        pooling = checkpoint.config.pooling
+        self._pooling = PoolingInputs(self._tokenizer, pooling, checkpoint.vocab_size) if pooling else None
+        self._adapters: dict[LoRARequest, Adapter] = {}
         self._ids = itertools.count()
         self._lock = threading.Lock()
 
@@ -80,14 +101,16 @@ class LLM:
         *,
         use_tqdm: bool = True,
         priority: Sequence[int] | None = None,
+        lora_request: Adapters = None,
     ) -> list[RequestOutput]:
         """Complete every prompt, as one batch. The results are in the prompts' order."""
         prompt_list = [_as_dict(prompt) for prompt in _as_list(prompts)]
         all_params = _for_each(sampling_params or self._default_params, len(prompt_list), "sampling_params")
         priorities = _for_each(0 if priority is None else priority, len(prompt_list), "priority")
+        adapters = map(self._adapter, _for_each(lora_request, len(prompt_list), "lora_request"))
         groups = [
             [replace(request, id=next(self._ids), params=choice) for choice in split_choices(request.params)]
-            for request in map(self._seeds.give, map(self._request, prompt_list, all_params, priorities))
+            for request in map(self._seeds.give, map(self._request, prompt_list, all_params, priorities, adapters))
         ]
         with self._lock, tqdm(total=sum(map(len, groups)), desc="Generating", unit="seq", disable=not use_tqdm) as bar:
             answers = self._run([request for group in groups for request in group], bar.update)
@@ -112,6 +135,7 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
         add_generation_prompt: bool = True,
+        lora_request: Adapters = None,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of a list of them."""
         is_batch = isinstance(messages, Sequence) and messages and isinstance(messages[0], list | tuple)
@@ -128,7 +152,49 @@ class LLM:
         for turns, params in zip(conversations, all_params, strict=True):
             with self._longest_text(params) as longest:
                 prompts.append(self._template.encode(replace(chat, messages=turns), longest).token_ids)
-        return self.generate(prompts, all_params, use_tqdm=use_tqdm)
+        return self.generate(prompts, all_params, use_tqdm=use_tqdm, lora_request=lora_request)
+
+    def embed(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+        pooling_params: PoolingParams | None = None,
+        lora_request: LoRARequest | None = None,
+    ) -> list[EmbeddingRequestOutput]:
+        """A vector for each prompt."""
+        inputs, cut, params = self._pooling_of(pooling_params, truncate_prompt_tokens)
+        given = [each.get("prompt_token_ids", each.get("prompt")) for each in map(_as_dict, _as_list(prompts))]
+        requests = inputs.to_embed(given, cut, params.dimensions)
+        config = inputs.config_with(params.use_activation)
+        vectors = (embedding(each, config, params.dimensions) for each in self._pool(requests, use_tqdm, lora_request))
+        return [
+            EmbeddingRequestOutput(list(request.token_ids), EmbeddingOutput(vector.tolist()))
+            for request, vector in zip(requests, vectors, strict=True)
+        ]
+
+    def score(
+        self,
+        data_1: str | Sequence[str],
+        data_2: str | Sequence[str],
+        /,
+        *,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+        pooling_params: PoolingParams | None = None,
+        lora_request: LoRARequest | None = None,
+    ) -> list[ScoringRequestOutput]:
+        """A score for each of the second texts: against the one first text, or against the one in the same place."""
+        inputs, cut, params = self._pooling_of(pooling_params, truncate_prompt_tokens)
+        firsts, seconds = (_as_texts(each) for each in (data_1, data_2))
+        requests = inputs.to_score(firsts, seconds, cut)
+        pooled = self._pool(requests, use_tqdm, lora_request)
+        found = scores(pooled, inputs.config_with(params.use_activation), len(seconds))
+        return [
+            ScoringRequestOutput(list(request.token_ids), ScoringOutput(score))
+            for request, score in zip(requests[-len(seconds) :], found, strict=True)
+        ]
 
     def beam_search(
         self,
@@ -138,6 +204,7 @@ class LLM:
         use_tqdm: bool = False,
         concurrency_limit: int | None = None,
         priority: int | Sequence[int] | None = None,
+        lora_request: Adapters = None,
     ) -> list[BeamSearchOutput]:
         """The best `beam_width` continuations of each prompt. `concurrency_limit` prompts are searched at a time."""
         if not isinstance(params, BeamSearchParams):
@@ -149,7 +216,8 @@ class LLM:
         sampling = SamplingParams(n=width, max_tokens=params.max_tokens, ignore_eos=params.ignore_eos, logprobs=width)
         check_beam_params(sampling, eos, "beam_width")
         priorities = _for_each(0 if priority is None else priority, len(prompt_list), "priority")
-        requests = map(self._request, prompt_list, itertools.repeat(sampling), priorities)
+        adapters = map(self._adapter, _for_each(lora_request, len(prompt_list), "lora_request"))
+        requests = map(self._request, prompt_list, itertools.repeat(sampling), priorities, adapters)
         searches = [BeamSearch(request, eos, params.length_penalty, max_len) for request in requests]
         with self._lock, tqdm(total=len(searches), desc="Searching", unit="prompt", disable=not use_tqdm) as bar:
             while batch := list(itertools.islice((search for search in searches if search.running), at_once)):
@@ -178,7 +246,30 @@ class LLM:
             raise InvalidRequest(f"sampling_params must be SamplingParams, not {params!r:.40}.", "sampling_params")
         return longest_text(self._engine.limits.max_len, must_fit=params.truncate_prompt_tokens is None)
 
-    def _request(self, prompt: Mapping[str, Any], params: SamplingParams, priority: int) -> Request:
+    def _adapter(self, given: LoRARequest | None) -> Adapter | None:
+        if given is None:
+            return None
+        if not (isinstance(given, LoRARequest) and self._engine.adapters):
+            raise InvalidRequest("lora_request takes a LoRARequest, and needs LLM(enable_lora=True).", "lora_request")
+        if given not in self._adapters:
+            self._adapters[given] = self._engine.adapters.open(given.lora_name, os.fspath(given.lora_path))
+        return self._adapters[given]
+
+    def _pooling_of(self, params: PoolingParams | None, most: int | None) -> tuple[PoolingInputs, Cut, PoolingParams]:
+        if not (self._pooling and self._engine.limits.pools):
+            raise InvalidRequest(NOT_POOLING_MESSAGE, "model")
+        params = params or PoolingParams()
+        most = params.truncate_prompt_tokens if most is None else most
+        return self._pooling, self._pooling.cut(self._engine.limits.max_len, most, "right"), params
+
+    def _pool(self, requests: list[Request], use_tqdm: bool, lora_request: LoRARequest | None) -> list[bytes]:
+        requests = [replace(each, id=next(self._ids), adapter=self._adapter(lora_request)) for each in requests]
+        with self._lock, tqdm(total=len(requests), desc="Pooling", unit="seq", disable=not use_tqdm) as bar:
+            return [answer.pooled for answer in self._run(requests, bar.update).values()]
+
+    def _request(
+        self, prompt: Mapping[str, Any], params: SamplingParams, priority: int, adapter: Adapter | None
+    ) -> Request:
         """For all of a prompt's choices."""
         limits, is_text = self._engine.limits, not isinstance(prompt.get("prompt_token_ids"), Iterable)
         with self._longest_text(params) as longest:
@@ -196,6 +287,7 @@ class LLM:
             priority=priority,
             cache_salt=str(prompt.get("cache_salt") or ""),
             grammar=grammar,
+            adapter=adapter,
         )
         limits.check(request)
         return request
@@ -219,8 +311,8 @@ class LLM:
                 for output in self._engine.step():
                     if answers[output.request_id].finish:  # a stop string lay inside a run of drafts
                         continue
-                    if output.finish is Finish.RULED_OUT:
-                        raise InvalidRequest(RULED_OUT_MESSAGE)
+                    if output.finish in (Finish.RULED_OUT, Finish.REFUSED):
+                        raise InvalidRequest(output.refusal or RULED_OUT_MESSAGE)
                     if output.finish in _FAILURES:
                         raise BatonError(_FAILURES[output.finish])
                     if answers[output.request_id].push(output).finish:
@@ -278,6 +370,13 @@ def _as_dict(prompt: Prompt) -> Mapping[str, Any]:
     ):
         return prompt
     raise InvalidRequest("A prompt is text, a list of token ids, or a dict with prompt or prompt_token_ids.", "prompt")
+
+
+def _as_texts(given: Any) -> list[str]:
+    texts = _as_list(given)
+    if not (texts and all(isinstance(text, str) for text in texts)):
+        raise InvalidRequest("score takes two texts, or lists of one or more.")
+    return [*map(str, texts)]
 
 
 def _for_each(value: Item | Sequence[Item], count: int, name: str) -> Sequence[Item]:

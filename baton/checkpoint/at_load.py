@@ -28,7 +28,7 @@ def with_quantization(config: ModelConfig, name: str | None) -> ModelConfig:
         raise BatonError(f"--quantization {name} needs a 16-bit checkpoint, and this is quantized; leave it out.")
     if name not in QUANTIZED_AT_LOAD:
         raise BatonError(f"--quantization {name} names a format that this checkpoint lacks; give fp8, int8 or int4.")
-    if not config.has_own_family or config.family.model_type in ("gpt2", "gpt_oss"):
+    if not config.has_own_family or config.family.model_type in ("gpt2", "gpt_oss") or config.family.is_encoder:
         raise BatonError(f"--quantization is not supported for {config.architecture}; leave it out.")
     scheme, head = _SCHEMES[name]
     rules = by_regex(_LEFT_ALONE, None), by_regex(_PROJECTIONS, scheme), by_regex("lm_head", head)

@@ -4,11 +4,12 @@ import io
 import json
 import os
 import re
+import shlex
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import xxhash
 
@@ -16,7 +17,8 @@ from baton.checkpoint.at_load import with_quantization
 from baton.checkpoint.fields import Fields, get
 from baton.checkpoint.model_config import ModelConfig
 from baton.checkpoint.overrides import apply_overrides
-from baton.checkpoint.parse import parse_model_config
+from baton.checkpoint.parse.pooling import parse_with_pooling
+from baton.checkpoint.pooling import FILES as POOLING_FILES
 from baton.checkpoint.quantization import parse_formats
 from baton.checkpoint.tiktoken import RANKS, converted
 from baton.config.engine import ModelChoice
@@ -28,7 +30,7 @@ _HUB_NAME = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?")
 _SHARD_NAME = re.compile(r"(\w[\w.-]*/)*\w[\w .+-]*\.safetensors")
 _WEIGHTS = "model.safetensors"
 _MODELOPT_CONFIG = "hf_quant_config.json"
-_ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _MEDUSA_WEIGHTS = "medusa_lm_head.safetensors"
 _WEIGHT_INDEX = "model.safetensors.index.json"
 # A multimodal checkpoint may keep its chat template only here, where a tokenizer does not look.
@@ -52,24 +54,19 @@ class Checkpoint:
     config: ModelConfig
     other_tokenizer: Path | None = None
     """The folder of --tokenizer."""
-    overrides: Fields = field(default_factory=dict)
-    download_dir: str | None = None
-    """For a draft model too."""
-    model_impl: Literal["auto", "vllm", "transformers"] = "auto"
-    quantization: str | None = None
+    given: ModelChoice = field(default_factory=ModelChoice)
+    """What it was opened with."""
 
     @property
     def choice(self) -> ModelChoice:
         """With which another process on this host opens the same, without asking the hub."""
         tokenizer = str(self.other_tokenizer) if self.other_tokenizer else None
-        return ModelChoice(
-            str(self.folder),
-            tokenizer=tokenizer,
-            hf_overrides=self.overrides or None,
-            download_dir=self.download_dir,
-            model_impl=self.model_impl,
-            quantization=self.quantization,
-        )
+        found: dict[str, Any] = dict.fromkeys(["revision", "tokenizer_revision"]) | {"served_model_name": ()}
+        return replace(self.given, model=str(self.folder), tokenizer=tokenizer, **found)
+
+    @property
+    def overrides(self) -> Fields:
+        return self.given.hf_overrides or {}
 
     @property
     def tokenizer_folder(self) -> Path:
@@ -170,22 +167,32 @@ def open_checkpoint(
     choice = ModelChoice(choice, revision=revision) if isinstance(choice, str) else choice
     model, overrides, download = choice.model, choice.hf_overrides or {}, partial(_download, choice.download_dir)
     on_hub = (local := _local_folder("model", model)) is None
-    folder = local or download(model, [*_TEXT_FILES, _WEIGHT_INDEX, _MODELOPT_CONFIG, _ADAPTER_CONFIG], choice.revision)
-    parse = parse or partial(parse_model_config, model_impl=choice.model_impl)
-    config = with_quantization(
-        parse(apply_overrides(read_config(folder / "config.json"), overrides)), choice.quantization
+    described_by = [*_TEXT_FILES, *POOLING_FILES, _WEIGHT_INDEX, _MODELOPT_CONFIG, ADAPTER_CONFIG]
+    folder = local or download(model, described_by, choice.revision)
+    if (folder / ADAPTER_CONFIG).exists() and (on_hub or any(folder.glob("adapter_model.*"))):
+        raise _is_an_adapter(model, folder)
+    raw = apply_overrides(read_config(folder / "config.json"), overrides)
+    config = (
+        parse(raw) if parse else parse_with_pooling(raw, lambda name, kind: _optional_json(folder / name, kind), choice)
     )
-    checkpoint = Checkpoint(
-        folder, config, find_tokenizer(choice), overrides, choice.download_dir, choice.model_impl, choice.quantization
-    )
+    checkpoint = Checkpoint(folder, with_quantization(config, choice.quantization), find_tokenizer(choice), choice)
     if checkpoint.raw_config.get("transformers_weights") not in (None, _WEIGHTS, _WEIGHT_INDEX):
         raise BatonError(f"config.json: transformers_weights is not supported; name the weights {_WEIGHTS}.")
-    if (folder / _ADAPTER_CONFIG).exists() and (on_hub or any(folder.glob("adapter_model.*"))):
-        raise BatonError(f"{model} holds an adapter, which Baton would not apply; merge it, or move it out.")
     if on_hub and weights and not all((folder / name).exists() for name in checkpoint.weight_names):
         with phase("Downloaded the weights"):
             download(model, checkpoint.weight_names, folder.name, progress=True)
     return checkpoint
+
+
+def find_adapter(name: str, download_dir: str | None) -> Path:
+    return _local_folder("adapter", name) or _download(download_dir, name, [ADAPTER_CONFIG, ADAPTER_WEIGHTS], None)
+
+
+def _is_an_adapter(name: str, folder: Path) -> BatonError:
+    base = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path")
+    base = base if isinstance(base, str) and base.isprintable() and 0 < len(base) < 256 else "BASE_MODEL"
+    command = shlex.join(["baton", "serve", base, "--enable-lora", "--lora-modules", f"{Path(name).name}={name}"])
+    return BatonError(f"{name} holds an adapter, which needs its base model; serve it with `{command}`.")
 
 
 def find_tokenizer(choice: ModelChoice) -> Path | None:
@@ -235,17 +242,19 @@ def read_text(path: Path) -> str:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(read_text(_existing(path)))
-    except (ValueError, RecursionError) as error:
-        raise BatonError(f"{path} is not valid JSON: {error}.") from error
-    if not isinstance(content, dict):
-        raise BatonError(f"{path} must hold a JSON object.")
+    content: dict[str, Any] = _optional_json(_existing(path))
     return content
 
 
-def _optional_json(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.exists() else {}
+def _optional_json(path: Path, kind: type = dict) -> Any:
+    """It holds a dict or a list, and without the file that is empty."""
+    try:
+        content = json.loads(read_text(path)) if path.exists() else kind()
+    except (ValueError, RecursionError) as error:
+        raise BatonError(f"{path} is not valid JSON: {error}.") from error
+    if not isinstance(content, kind):
+        raise BatonError(f"{path} must hold a JSON {'object' if kind is dict else 'list'}.")
+    return content
 
 
 def _existing(path: Path) -> Path:

@@ -8,9 +8,11 @@ from statistics import fmean
 
 from baton.checkpoint.experts_config import ExpertsConfig
 from baton.checkpoint.fields import Fields, get_optional
+from baton.checkpoint.pooling import PoolingConfig
 from baton.checkpoint.quantization import Fp8Config, WeightFormats
 from baton.checkpoint.registry import FAMILIES, Family
 from baton.checkpoint.rope_config import RopeConfig
+from baton.checkpoint.vision import VisionConfig
 from baton.core.cache_spec import (
     DTYPE_BYTES,
     AttentionSpec,
@@ -28,7 +30,7 @@ from baton.core.parallel import Split
 WHOLE_CONTEXT = 2**30
 # Their stored blocks hold every layer in one part, so a window on only some layers cannot free any.
 _STORED_AS_ONE_GROUP = ("MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
-_MXFP4_BYTES = 17 / 32
+_MXFP4_BYTES = 18 / 32  # with a 16-bit scale for each group
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,9 @@ class ModelConfig:
     """Whether the experts are."""
     formats: WeightFormats | None = None
     """Of any other quantized checkpoint. If some of its matrices are FP8, `fp8` is set too."""
+    pooling: PoolingConfig | None = None
+    generates: bool = True
+    vision: VisionConfig | None = None
 
     @property
     def num_layers(self) -> int:
@@ -102,17 +107,22 @@ class ModelConfig:
     @property
     def has_own_family(self) -> bool:
         """Otherwise it runs through Transformers' code."""
-        return self.family is FAMILIES.get(self.architecture)
+        return self.family is FAMILIES.get(self.architecture) or self.family.is_encoder
 
     @property
     def has_learned_positions(self) -> bool:
-        return self.family.model_type == "gpt2"
+        return self.family.model_type == "gpt2" or self.family.is_encoder
 
     @property
     def has_own_head(self) -> bool:
         """If a tied head is quantized at load, the embedding stays as it is."""
         at_load = self.formats if self.formats and self.formats.packing == "at load" else None
-        return not self.tied_embeddings or bool(at_load and at_load.scheme_of("lm_head"))
+        return self.generates and (not self.tied_embeddings or bool(at_load and at_load.scheme_of("lm_head")))
+
+    @property
+    def longest_image_span(self) -> int:
+        """Of those whose tokens attend both ways."""
+        return self.vision.both_ways if self.vision else 0
 
     @property
     def is_recurrent(self) -> bool:
@@ -148,6 +158,8 @@ class ModelConfig:
                 f"{self.architecture} runs through Transformers' code, which needs --tensor-parallel-size 1 and "
                 "--pipeline-parallel-size 1."
             )
+        if split.pipeline > 1 and not self.generates:
+            raise BatonError("embeddings and scores need --pipeline-parallel-size 1.")
         kv_heads = sorted({each.num_kv_heads for each in self.attention.values()})
         key_heads = sorted({layer.key_heads for layer in self.layers if isinstance(layer, RecurrentSpec)})
 

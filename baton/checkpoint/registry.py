@@ -30,6 +30,8 @@ class Family:
     """Its forward pass can be captured in a CUDA graph."""
     splits: bool = True
     """It can be split over ranks."""
+    is_encoder: bool = False
+    """Its tokens attend both ways."""
 
 
 _QWEN3_5 = Family("", "qwen3_5.Qwen3_5", partial_rotary=True, gated_attention=True, mixer="delta_net", mtp="QwenMtp")
@@ -70,6 +72,10 @@ FAMILIES = {
     "Lfm2MoeForCausalLM": replace(_LFM2, model_type="lfm2_moe"),
     "Lfm2VlForConditionalGeneration": replace(_LFM2, model_type="lfm2_vl"),
 }
+ENCODERS = {
+    name: Family(name, "bert.Bert", ("gelu", *GELU), is_encoder=True) for name in ("bert", "roberta", "xlm-roberta")
+}
+"""By model type."""
 _HUB_NAMES = {"KimiK25ForConditionalGeneration": "Kimi_K25ForConditionalGeneration"}
 
 

@@ -31,7 +31,7 @@ def open_speculation(engine: EngineConfig, target: Checkpoint) -> Speculation | 
             return Speculation(config, replace(target, config=_mtp_shape(target)))
         # Looked at before any weights are downloaded.
         find = partial(
-            open_checkpoint, ModelChoice(config.model, revision=config.revision, download_dir=target.download_dir)
+            open_checkpoint, ModelChoice(config.model, revision=config.revision, download_dir=target.given.download_dir)
         )
         config = replace(config, method=config.method or _method_of(find(weights=False, parse=lambda _: target.config)))
         parse = partial(_shape, config.method, target.config)

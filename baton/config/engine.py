@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from baton.config.eplb import EplbConfig, parse_eplb_config
+from baton.config.lora import parse_lora_modules
 from baton.config.profiler import parse_profiler_config
 from baton.config.speculative import parse_speculative_config
 from baton.config.values import as_tuple, is_json_object
@@ -18,6 +19,7 @@ from baton.core.errors import BatonError
 from baton.core.parallel import Split
 
 MAX_RANKS = 256
+MAX_IMAGES = 16
 QUANTIZED_AT_LOAD = ("fp8", "int8", "int4")
 # vLLM's names for them. Some also name its kernel.
 _CHECKPOINT_FORMATS = ["auto-round", "awq", "awq_marlin", "compressed-tensors", "gptq", "gptq_marlin", "modelopt"]
@@ -37,6 +39,12 @@ def require_range(settings: object, names: str, low: int, high: int | None = Non
         if value is not None and not (isinstance(value, int) and low <= value <= (value if high is None else high)):
             allowed = f"{low} or more" if high is None else f"from {low} to {high}"
             raise BatonError(f"{flag(name)} must be a whole number, {allowed}, not {value!r}.")
+
+
+def _require_choices(settings: object) -> None:
+    for name, hint in get_type_hints(type(settings)).items():
+        if get_origin(hint) is Literal and (value := getattr(settings, name)) not in get_args(hint):
+            raise BatonError(f"{flag(name)} must be one of {', '.join(get_args(hint))}, not {value!r:.40}.")
 
 
 @dataclass(frozen=True)
@@ -62,6 +70,18 @@ class ModelChoice:
     quantization: str | None = field(default=None, kw_only=True)
     """fp8, int8 or int4 quantizes a 16-bit checkpoint as it loads. A quantized checkpoint needs no flag, and its
     format's name, such as awq or modelopt, changes nothing."""
+    runner: Literal["auto", "generate", "pooling"] = field(default="auto", kw_only=True)
+    """Whether the model generates text, or gives embeddings and scores (pooling). With auto it does all that it can."""
+    convert: Literal["auto", "none", "embed"] = field(default="auto", kw_only=True)
+    """With embed, a language model with no sentence-transformers files gives embeddings too, from its last token."""
+    pooler_config: dict[str, Any] | None = field(default=None, kw_only=True)
+    """Pooling other than the checkpoint's, as JSON: `{"pooling_type": "MEAN", "use_activation": false}`."""
+    limit_mm_per_prompt: dict[str, Any] | None = field(default=None, kw_only=True)
+    """The most images in a request, as JSON: `{"image": 4}`. By default 16. With 0, no vision tower is loaded."""
+    language_model_only: bool = field(default=False, kw_only=True)
+    """Load no vision tower, and take no images."""
+    mm_processor_kwargs: dict[str, Any] | None = field(default=None, kw_only=True)
+    """Settings of the model's image processor that replace its own, as JSON: `{"do_image_splitting": false}`."""
 
     def __post_init__(self) -> None:
         for name in ("model", "revision", "tokenizer", "tokenizer_revision", "download_dir"):
@@ -70,8 +90,12 @@ class ModelChoice:
                 raise BatonError(f"{flag(name)} must be {kind}, not {value!r:.40}.")
         if not (self.hf_overrides is None or is_json_object(self.hf_overrides)):
             raise BatonError("--hf-overrides must be a dict of config.json's fields, with values that JSON can hold.")
-        if self.model_impl not in ("auto", "vllm", "transformers"):
-            raise BatonError(f"--model-impl must be one of auto, vllm, transformers, not {self.model_impl!r:.40}.")
+        for name in ("pooler_config", "limit_mm_per_prompt", "mm_processor_kwargs"):
+            if not (getattr(self, name) is None or is_json_object(getattr(self, name))):
+                raise BatonError(f"{flag(name)} must be a dict, with values that JSON can hold.")
+        if type(self.max_images) is not int or self.max_images < 0:
+            raise BatonError("--limit-mm-per-prompt: image must be a whole number, 0 or more.")
+        _require_choices(self)
         if self.quantization not in (None, "none", *QUANTIZED_AT_LOAD, *_CHECKPOINT_FORMATS):
             raise BatonError(
                 f"--quantization must be one of {', '.join(QUANTIZED_AT_LOAD)}, or the format of the checkpoint "
@@ -79,6 +103,12 @@ class ModelChoice:
             )
         names = dict.fromkeys(filter(None, as_tuple(self.served_model_name)))
         object.__setattr__(self, "served_model_name", tuple(names))
+
+    @property
+    def max_images(self) -> int:
+        given = (self.limit_mm_per_prompt or {}).get("image", MAX_IMAGES)
+        count: int = given.get("count", MAX_IMAGES) if isinstance(given, dict) else given
+        return 0 if self.language_model_only else count
 
     @property
     def name(self) -> str:
@@ -132,6 +162,18 @@ class EngineConfig:
     """Allow torch profiles, as JSON: `{"torch_profiler_dir": "traces"}`. POST /start_profile then begins one."""
     speculative_config: str | None = None
     """Speculative decoding, as JSON: `{"method": "ngram"}`, or a draft model or head. `LLM` takes a dict too."""
+    enable_lora: bool = False
+    """Serve LoRA adapters. A request names one as its model."""
+    lora_modules: tuple[str, ...] = ()
+    """Adapters to serve from the start, each as `name=path`. A path is a folder that PEFT saved, or a hub name."""
+    lora_dir: str | None = None
+    """A folder from within which clients may load adapters at run time. Without it, they can load and unload none."""
+    max_loras: int = 8
+    """The most adapters in one step. Requests for others wait."""
+    max_lora_rank: int = 16
+    """The highest rank of an adapter. Room for --max-loras of that rank is kept on the device."""
+    max_cpu_loras: int | None = None
+    """How many adapters stay in host memory; others are read again when they are needed. By default, --max-loras."""
     tensor_parallel_size: int = 1
     """Split every layer over this many devices. On a CPU, a device is a process."""
     pipeline_parallel_size: int = 1
@@ -183,9 +225,12 @@ class EngineConfig:
             parse_profiler_config(self.profiler_config)
         if not (isinstance(share := self.gpu_memory_utilization, int | float) and 0 < share <= 1):
             raise BatonError(f"--gpu-memory-utilization must be above 0 and at most 1, not {share!r}.")
-        for name, hint in get_type_hints(EngineConfig).items():
-            if get_origin(hint) is Literal and (value := getattr(self, name)) not in get_args(hint):
-                raise BatonError(f"{flag(name)} must be one of {', '.join(get_args(hint))}, not {value!r}.")
+        _require_choices(self)
+        require_range(self, "max_loras max_lora_rank", 1, 512)
+        require_range(self, "max_cpu_loras", self.max_loras)
+        object.__setattr__(self, "lora_modules", as_tuple(self.lora_modules))
+        if (parse_lora_modules(self.lora_modules) or self.lora_dir) and not self.enable_lora:
+            raise BatonError("--lora-modules and --lora-dir need --enable-lora.")
         object.__setattr__(self, "dtype", {"float": "float32", "half": "float16"}.get(self.dtype, self.dtype))
 
     def require_gpus(self, found: int) -> None:

@@ -40,11 +40,12 @@ NO_EFFECT = {
     "it is always on": """
         enable-prompt-tokens-details enable-request-id-headers enable-tokenizer-info-endpoint enable-reasoning""",
     "Baton never runs a checkpoint's code": "trust-remote-code code-revision=",
-    "only the text model of a checkpoint is ever loaded": """
-        language-model-only limit-mm-per-prompt= media-io-kwargs= video-pruning-rate= mm-processor-kwargs=
-        mm-processor-cache-gb= mm-processor-cache-type= mm-shm-cache-max-object-size-mb= mm-encoder-tp-mode=
-        mm-encoder-attn-backend= disable-mm-preprocessor-cache disable-chunked-mm-input skip-mm-profiling
-        interleave-mm-strings allowed-media-domains=...""",
+    "Baton takes no video or sound, and keeps and splits images in its own way": """
+        media-io-kwargs= video-pruning-rate= mm-processor-cache-gb= mm-processor-cache-type=
+        mm-shm-cache-max-object-size-mb= mm-encoder-tp-mode= mm-encoder-attn-backend= disable-mm-preprocessor-cache
+        disable-chunked-mm-input skip-mm-profiling interleave-mm-strings""",
+    "an adapter has the model's type, adds no tokens, and is split as the model is": """
+        lora-dtype= lora-extra-vocab-size= fully-sharded-loras""",
     "Baton reads config.json, tokenizer.json and safetensors files in one way": """
         tokenizer-mode= config-format= safetensors-load-strategy= model-loader-extra-config= ignore-patterns=...
         max-parallel-loading-workers= use-tqdm-on-load""",
@@ -100,12 +101,9 @@ REFUSED = {
     "run `baton decode` for each replica, and `baton router --workers` in front of them": """
         data-parallel-size-local= data-parallel-rank= data-parallel-start-rank= data-parallel-address=
         data-parallel-rpc-port= data-parallel-hybrid-lb data-parallel-external-lb""",
-    "adapters are not applied; merge the adapter into the model, and serve that": """
-        enable-lora lora-modules=... max-loras= max-lora-rank= max-cpu-loras= lora-dtype= lora-extra-vocab-size=
-        fully-sharded-loras default-mm-loras=""",
-    "Baton only generates text; serve embeddings, scores and transcripts with another server": """
-        task=auto|generate runner=auto|generate convert=auto|none pooler-config= override-pooler-config=""",
-    "prompts are text or token ids; leave it out": """
+    "a request names its adapter as its model; leave it out": "default-mm-loras=",
+    "give --runner, --convert or --pooler-config instead": "task=auto|generate override-pooler-config=",
+    "prompts are text, token ids, or images by URL; leave it out": """
         allowed-local-media-path= enable-prompt-embeds enable-mm-embeds""",
     "a worker cannot sleep; stop it to free its GPU": "enable-sleep-mode",
     "plugins are not loaded; leave it out, with any flag that names what the plugin adds": """

@@ -11,13 +11,22 @@ UINT64 = 2**64 - 1
 
 
 def extend_block_hashes(
-    hashes: list[bytes], token_ids: Sequence[int], cache_salt: str, block_size: int = BLOCK_SIZE
+    hashes: list[bytes],
+    token_ids: Sequence[int],
+    cache_salt: str,
+    block_size: int = BLOCK_SIZE,
+    extras: Sequence[tuple[int, bytes]] = (),
 ) -> None:
-    """Append the hash of each whole block of `token_ids` that `hashes` lacks. Each covers all that came before it."""
+    """Append the hash of each whole block of `token_ids` that `hashes` lacks. Each covers all that came before it.
+
+    `extras` are `Request.hash_extras`.
+    """
     for start in range(len(hashes) * block_size, len(token_ids) - block_size + 1, block_size):
         parent = hashes[-1] if hashes else _root(cache_salt)
-        tokens = struct.pack(f"<{block_size}I", *token_ids[start : start + block_size])
-        hashes.append(hashlib.sha256(parent + tokens).digest())
+        content = struct.pack(f"<{block_size}I", *token_ids[start : start + block_size])
+        for position, extra in extras:
+            content += hashlib.sha256(extra).digest() if start <= position < start + block_size else b""
+        hashes.append(hashlib.sha256(parent + content).digest())
 
 
 def short_key(block_hash: bytes) -> int:

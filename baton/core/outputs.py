@@ -50,6 +50,28 @@ class BeamSearchOutput:
     """Best first."""
 
 
+@dataclass
+class EmbeddingOutput:
+    embedding: list[float]
+
+
+@dataclass
+class EmbeddingRequestOutput:
+    prompt_token_ids: list[int]
+    outputs: EmbeddingOutput
+
+
+@dataclass
+class ScoringOutput:
+    score: float
+
+
+@dataclass
+class ScoringRequestOutput:
+    prompt_token_ids: list[int]
+    outputs: ScoringOutput
+
+
 def ranked(token_id: int, logprobs: TokenLogprobs) -> list[tuple[int, float, int]]:
     """The id, logprob and rank of a token, and then of the likeliest ones."""
     likeliest = [(top_id, logprob, rank) for rank, (top_id, logprob) in enumerate(logprobs.top, start=1)]

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from numbers import Integral
 
@@ -21,6 +21,29 @@ class Source:
     split: Split
     certificate: bytes = b""
     """The SHA-256 of its TLS certificate, if it has one."""
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """A LoRA adapter. Its content names its KV, so a name that is used again never meets the old KV."""
+
+    name: str
+    digest: str
+    path: str = ""
+    """Its folder within --lora-dir, if it was loaded at run time. A worker that lacks it loads it from there."""
+
+
+@dataclass(frozen=True)
+class Image:
+    """A picture in a prompt."""
+
+    data: bytes = field(repr=False)
+    """Its file. Only a worker that must compute its tokens decodes that."""
+    digest: bytes
+    spans: tuple[tuple[int, int], ...]
+    """The start and end of each run of the prompt's tokens that take the vision tower's vectors, in order."""
+    grid: tuple[int, int] = (0, 0)
+    """For M-RoPE: the rows and columns of its tokens, which then are one span."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,18 +69,36 @@ class Request:
     """Who holds its KV."""
     load_only: bool = False
     """Pull what the source has of it into the cache, and end."""
+    adapter: Adapter | None = None
+    images: tuple[Image, ...] = ()
+    pooling: bool = False
+    """It gets the prompt's embedding or score, and no token."""
+    second_text: int = 0
+    """Where a pair's second token type begins, or 0."""
+
+    @property
+    def hash_extras(self) -> list[tuple[int, bytes]]:
+        """What its KV depends on besides its tokens, each with the position from which it does."""
+        images = [(image.spans[0][0], b"image %d " % image.spans[0][0] + image.digest) for image in self.images]
+        return [(0, f"adapter {self.adapter.digest}".encode()), *images] if self.adapter else images
 
 
 @dataclass(frozen=True)
 class Limits:
     max_len: int
     vocab_size: int
+    generates: bool = True
+    pools: bool = True
 
     def check(self, request: Request) -> None:
         length, params = len(request.token_ids), request.params
+        if not (self.pools if request.pooling else self.generates):
+            raise InvalidRequest(NOT_POOLING_MESSAGE if request.pooling else NOT_GENERATING_MESSAGE, "model")
         if not 0 < request.prompt_len <= length:
             raise InvalidRequest("The prompt is empty.", "prompt")
-        if length >= self.max_len:
+        if request.images:
+            _check_images(request)
+        if length >= self.max_len + request.pooling:
             raise context_length_exceeded(self.max_len, f"it has {length} tokens, which leaves none for an answer")
         check_number("priority", request.priority, Integral, -(2**63), 2**63 - 1)
         self.check_ids("prompt", request.token_ids)
@@ -74,6 +115,14 @@ class Limits:
                 raise InvalidRequest(message, field)
 
 
+def _check_images(request: Request) -> None:
+    borders = [border for image in request.images for span in image.spans or [(0, -1)] for border in span]
+    if borders != sorted(borders) or not (request.load_only or borders[-1] <= request.prompt_len):
+        raise InvalidRequest("The images' tokens must lie within the prompt, in order.", "messages")
+    if request.params.prompt_logprobs is not None:
+        raise InvalidRequest("An image's tokens have no logprobs; leave out prompt_logprobs.", "prompt_logprobs")
+
+
 class Finish(StrEnum):
     STOP = "stop"
     LENGTH = "length"
@@ -86,8 +135,12 @@ class Finish(StrEnum):
     HANDED_BACK = "handed_back"
     """The worker is draining, or its router asked."""
     LOADED = "loaded"
+    REFUSED = "refused"
+    """The engine cannot use its adapter or an image."""
 
 
+NOT_GENERATING_MESSAGE = "This model gives embeddings or scores, and generates no text."
+NOT_POOLING_MESSAGE = "This model gives no embeddings or scores; serve one that does, or give it --convert embed."
 NOT_FINITE_MESSAGE = "No token could be chosen: the model's logits were not finite."
 RULED_OUT_MESSAGE = (
     "No token could be chosen: allowed_token_ids, bad_words, min_tokens and any grammar rule out all between them."
@@ -122,6 +175,10 @@ class Output:
     """With the answer's first token: one for each token of the prompt but its first."""
     computed_tokens: int = 0
     """Of a handoff with a lease, before its first token: how much of the prompt can be pulled."""
+    pooled: bytes = b""
+    """A pooling request's vector in float32, before it is normalized or a score's sigmoid is taken."""
+    refusal: str = ""
+    """Why it was refused."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -169,6 +226,8 @@ class EngineStats:
     store_failing: bool = False
     unreachable: Sequence[str] = ()
     """The first addresses of the sources that it is leaving alone."""
+    adapters: Sequence[str] = ()
+    """The digests of those that are on its device."""
 
 
 def split_choices(params: SamplingParams) -> list[SamplingParams]:

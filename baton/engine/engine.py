@@ -8,7 +8,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from baton.checkpoint.grammar import GrammarCompiler
+from baton.core.errors import InvalidRequest
 from baton.core.request import EngineStats, Finish, Limits, Output, Request
+from baton.engine.adapters.library import AdapterLibrary, AdapterWeights
 from baton.engine.compute_rate import ComputeRate
 from baton.engine.connector.handoffs import Handoffs, progress
 from baton.engine.connector.meta import ConnectorMeta
@@ -17,6 +19,7 @@ from baton.engine.connector.worker_side import WorkerConnector
 from baton.engine.executor.interface import Executor
 from baton.engine.profiler import Profiler
 from baton.engine.runner import Step
+from baton.engine.sampling.guide import Guide
 from baton.engine.sampling.masks import MaskBuilder, Unmasked
 from baton.engine.sampling.structured_output import StructuredOutputManager
 from baton.engine.scheduler import Scheduler, SchedulerConfig
@@ -56,7 +59,8 @@ class Engine:
         executor: Executor,
         config: SchedulerConfig,
         *,
-        vocab_size: int,
+        limits: Limits,
+        adapters: AdapterLibrary | None,
         grammars: GrammarCompiler,
         store: Store,
         transfers: Transfers | None,
@@ -67,7 +71,11 @@ class Engine:
         failed_kernels: Sequence[str],
     ) -> None:
         """`start.start_engine` makes all these. If it `overlaps`, a step is launched before the last one is read."""
-        self.limits, self.max_num_seqs = Limits(config.max_len, vocab_size), config.max_num_seqs
+        self.limits, self.adapters, self.max_num_seqs = limits, adapters, config.max_num_seqs
+        offered = {"adapter": adapters, "images": executor.runner.images, "pooling": limits.pools}
+        self.lacks = frozenset(name for name, has in offered.items() if not has)
+        """The fields of a request that it cannot heed."""
+        self._refused: list[Output] = []
         self.grammars, self.namespace, self.failed_kernels = grammars, namespace, failed_kernels
         self.wakeup, self.profiler = threading.Event(), profiler
         self._executor, self._speculator, self._overlaps = executor, speculator, overlaps
@@ -90,9 +98,8 @@ class Engine:
     @property
     def has_requests(self) -> bool:
         scheduler = self._scheduler
-        return bool(
-            scheduler.running or scheduler.waiting or scheduler.ended or self._handoffs.held or self._guides.waiting
-        )
+        outside = self._handoffs.held or self._guides.waiting or self._refused
+        return bool(scheduler.running or scheduler.waiting or scheduler.ended or outside)
 
     @property
     def is_moving_kv(self) -> bool:
@@ -103,9 +110,9 @@ class Engine:
 
     def add(self, request: Request) -> None:
         """The request must have passed `limits.check`, and have an id that is not in use."""
-        (self._guides.submit if request.grammar else self._scheduler.add)(request)
         if not request.load_only:
             self._queued_at[request.id] = time.monotonic()
+        (self._guides.submit if request.grammar else self._schedule)(request)
 
     def abort(self, request_id: int) -> None:
         """It also ends the lease of a leg that has finished."""
@@ -128,6 +135,7 @@ class Engine:
         self._ticks_in_flight.clear()
         self._transfers.start_load_kv(ConnectorMeta([each.request.id for each in self._scheduler.running]), 0)
         self._queued_at.clear()
+        self._refused.clear()
         for request_id in list(self._guides.waiting):
             self._guides.cancel(request_id)
         self._masks.reset()
@@ -139,7 +147,9 @@ class Engine:
         ticks.now += 1
         for request_id, num_tokens in self._transfers.get_finished():
             self._scheduler.finish_load(request_id, num_tokens)
-        refused = self._admit_guided() if self._guides.waiting else []
+        for request, guide in self._guides.collect() if self._guides.waiting else ():
+            self._schedule(request, guide)
+        refused, self._refused = self._refused, []
         for sequence, failure in self._masks.plan(self._scheduler.running).items():
             self.abort(sequence.request.id)
             refused.append(Output(sequence.request.id, finish=failure))
@@ -181,6 +191,7 @@ class Engine:
         return replace(
             stats,
             waiting=stats.waiting + len(self._guides.waiting),
+            adapters=tuple(self._executor.runner.adapters.slots),
             kernel_fallbacks=len(self.failed_kernels),
             **others,
         )
@@ -213,15 +224,28 @@ class Engine:
         if self._speculator:
             self._speculator.proposer.observe(step)
 
-    def _admit_guided(self) -> list[Output]:
-        refused = []
-        for request, guide in self._guides.collect():
+    def _schedule(self, request: Request, guide: Guide | Finish | None = None) -> None:
+        try:
             if isinstance(guide, Finish):
-                del self._queued_at[request.id]
-                refused.append(Output(request.id, finish=guide))
-            else:
-                self._scheduler.add(request, guide)
-        return refused
+                return self._refuse(Output(request.id, finish=guide))
+            adapter = None if request.load_only else self._prepare(request)
+        except InvalidRequest as error:
+            return self._refuse(Output(request.id, finish=Finish.REFUSED, refusal=str(error)))
+        self._scheduler.add(request, guide).adapter = adapter
+        return None
+
+    def _prepare(self, request: Request) -> AdapterWeights | None:
+        """Check its images, and find its adapter."""
+        if lacking := next((name for name in sorted(self.lacks) if getattr(request, name)), None):
+            raise InvalidRequest(f"This engine was started without support for the request's {lacking}.")
+        if images := self._executor.runner.images:
+            for image in request.images:
+                images.tower.check(image)
+        return self.adapters.weights(request.adapter) if self.adapters and request.adapter else None
+
+    def _refuse(self, output: Output) -> None:
+        self._queued_at.pop(output.request_id, None)
+        self._refused.append(output)
 
     def _land(self) -> list[Output]:
         """Wait for the step in flight, if there is one, and apply its tokens."""
@@ -232,12 +256,13 @@ class Engine:
         if self._speculator:
             self._speculator.learn(step, samples)
         self._ticks_in_flight.popleft()
-        self._rate.record(step.tokens, now - self._busy_since)
+        if step.is_typical:
+            self._rate.record(step.tokens, now - self._busy_since)
         sizes = {each.end - each.start for each in step.chunks}
         streams = 1 in sizes
-        if max(sizes) > 1:
+        if max(sizes) > 1 and step.is_typical:
             self._scheduler.pace.record([(c.start, c.start + c.size) for c in step.chunks], now - self._busy_since)
-        if self._streamed_at and streams:
+        if self._streamed_at and streams and step.is_typical:
             self._scheduler.pace.record_gaps(now - self._streamed_at)
         self._busy_since, self._streamed_at = now, now * streams
         if self.profiler:

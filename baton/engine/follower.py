@@ -22,11 +22,10 @@ from baton.config.engine import EngineConfig, ModelChoice
 from baton.core.errors import BatonError
 from baton.core.host.network import join_address
 from baton.engine.defaults import count_gpus
-from baton.engine.executor.parallel_groups import Command, ParallelGroups
+from baton.engine.executor.parallel_groups import ParallelGroups
 from baton.engine.executor.processes import HEARTBEAT_SECONDS, SILENCE_SECONDS, heartbeat, identity
 from baton.engine.executor.rank_runner import RankRunner
 from baton.engine.executor.rendezvous import local_ranks, open_rendezvous, own_address, start_ranks
-from baton.engine.runner import Shape
 from baton.engine.start import load_rank
 from baton.engine.transfer.setup import start_transfers
 from baton.kernels.device import Gpu, open_device
@@ -84,11 +83,7 @@ def _follow(order: dict[str, Any]) -> NoReturn:
     if plan["moves_kv"]:
         start_transfers(checkpoint.config, config, loaded.pools, device, parallel)
     while True:
-        command, numbers, payload = parallel.next_order()
-        if command is Command.FORWARD:
-            runner.follow(payload, Shape(*numbers))
-        else:
-            runner.finish(numbers[0])
+        runner.follow(*parallel.next_order())
 
 
 def _keep_heartbeat(parallel: ParallelGroups, is_headless: bool) -> None:

@@ -3,7 +3,7 @@
 import functools
 import math
 from array import array
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -12,16 +12,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from baton.checkpoint.model_config import ModelConfig
 from baton.core.cache_spec import BLOCK_SIZE, CacheSpec, RecurrentSpec
 from baton.core.hashing import derive_seed
 from baton.core.request import Request
 from baton.core.sampling_params import SamplingParams
+from baton.engine.images import rope_rows
 from baton.engine.kv_cache.tensors import KVCache
 from baton.engine.sequence import MAX_EXTRA_ROWS, SAMPLING_RECORD, BlockTable, Chunk, Sequence
 from baton.kernels.device import Device
 from baton.kernels.interface import Batch, BlockTables, Sampling
 
 Arrays = Mapping[str, np.ndarray[Any, Any]]
+TokenField = Callable[[Chunk, Any], Any]
+"""From a chunk and its positions to a number for each of its tokens, or to one for all."""
 # Triton compiles a kernel again for a pointer that is not on a 16-byte border.
 _ALIGNMENT = 16
 
@@ -50,8 +54,11 @@ class Inputs:
     The uploaded token ids follow them, and `sources` picks each of the step's tokens from the two.
     """
 
-    def __init__(self, device: Device, limits: StepLimits, specs: list[CacheSpec]) -> None:
-        """`specs` are those of the tables that a batch has."""
+    def __init__(
+        self, device: Device, limits: StepLimits, specs: list[CacheSpec], more: Mapping[str, TokenField] | None = None
+    ) -> None:
+        """`specs` are those of the tables that a batch has. `more` are the fields that only some models need."""
+        self._more = more or {}
         tokens, rows, self._tables = limits.tokens, limits.sequences, range(len(specs))
         self._paged = [table for table, spec in enumerate(specs) if not isinstance(spec, RecurrentSpec)]
         logit_rows = rows + min(tokens, MAX_EXTRA_ROWS)
@@ -59,7 +66,7 @@ class Inputs:
         self._first_uploaded = 2 * math.ceil(rows / 2)
         fields = {
             "tokens": (torch.int64, self._first_uploaded + tokens),
-            **dict.fromkeys(["sources", "positions"], (torch.int64, tokens)),
+            **dict.fromkeys(["sources", "positions", *self._more], (torch.int64, tokens)),
             "starts": (torch.int64, rows + 1),
             **dict.fromkeys(["logit_rows", "seed", "top_k"], (torch.int64, logit_rows)),
             **dict.fromkeys(["temperature", "top_p", "min_p"], (torch.float32, logit_rows)),
@@ -92,6 +99,9 @@ class Inputs:
         self._fill_tokens(arrays, chunks)
         counts, samples, scored = _fill_positions(arrays, chunks)
         table_bytes = self._fill_tables(arrays, chunks, counts)
+        for name, field in self._more.items():
+            for chunk, start, end in zip(chunks, arrays["starts"], arrays["starts"][1:], strict=False):
+                arrays[name][start:end] = field(chunk, arrays["positions"][start:end])
         if padding:
             self._pad(arrays, len(chunks), padding)
         self._used = slice(self._first_uploaded * torch.int64.itemsize, self._tables_offset + table_bytes)
@@ -111,6 +121,9 @@ class Inputs:
         sources, positions, starts, tables = self._views(tokens, sequences)
         token_ids = self._fields["tokens"].index_select(0, sources)
         return Batch(token_ids, positions, starts, [BlockTables(*each) for each in tables], self.logit_rows(logit_rows))
+
+    def more(self, tokens: int) -> dict[str, Tensor]:
+        return {name: self._fields[name][:tokens] for name in self._more}
 
     def num_tokens(self, sequences: int) -> Tensor:
         """Without padding."""
@@ -161,6 +174,8 @@ class Inputs:
         spare = slice(end := arrays["starts"][rows], padding.tokens)
         arrays["starts"][rows : padding.sequences + 1] = end
         arrays["sources"][spare], arrays["positions"][spare] = arrays["sources"][0], 0
+        for name in self._more:
+            arrays[name][spare] = 0
         for table in self._paged:
             arrays[f"slots {table}"][spare] = padding.spare_blocks[table] * BLOCK_SIZE
 
@@ -179,6 +194,24 @@ class Inputs:
                 blocks = arrays["block_tables"][starts[:rows].repeat(counts) + indices]
                 arrays[f"slots {table}"][: len(places)] = blocks * np.int64(BLOCK_SIZE) + places
         return end * torch.int32.itemsize
+
+
+def token_fields(model: ModelConfig) -> dict[str, TokenField]:
+    """Those of `Batch` that this model needs beyond the usual ones."""
+    fields: dict[str, TokenField] = {}
+    if model.family.is_encoder:
+        fields["token_types"] = lambda chunk, positions: positions >= (chunk.sequence.request.second_text or math.inf)
+    if model.family.is_encoder or (model.vision and model.vision.both_ways):
+        fields["last_seen"] = _last_seen
+    if model.vision and model.vision.mrope:
+        fields["rope_rows"] = lambda chunk, positions: rope_rows(chunk.sequence.request.images, positions)
+    return fields
+
+
+def _last_seen(chunk: Chunk, positions: Any) -> Any:
+    for start, end in chunk.sequence.both_ways:
+        positions = np.where((start <= positions) & (positions < end), end - 1, positions)
+    return positions
 
 
 def _fill_positions(arrays: Arrays, chunks: list[Chunk]) -> tuple[Any, int, int]:

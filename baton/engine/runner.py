@@ -1,22 +1,27 @@
 """Runs a step on one device. Neither `forward` nor `sample` waits for it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from baton.core.sampling_params import MAX_LOGPROBS, SamplingParams
+from baton.engine.adapters.active import ActiveAdapters
 from baton.engine.graphs import Graphs, graph_sizes
-from baton.engine.inputs import Inputs, StepLimits, filler
+from baton.engine.images import ImageEncoder
+from baton.engine.inputs import Inputs, StepLimits, filler, token_fields
 from baton.engine.kv_cache.tensors import KVCache
+from baton.engine.pooling import AddPooled, pool
 from baton.engine.sampling.sampler import Sampler
 from baton.engine.sequence import MAX_EXTRA_ROWS, Chunk, Samples
 from baton.kernels.device import Device, Gpu
-from baton.kernels.interface import Batch, Ops, Sampling
+from baton.kernels.interface import Batch, ImageRows, Ops, Sampling
 from baton.layers.attention import Caches
+from baton.layers.lora import LoraSlots
 from baton.models.causal_lm import AuxStates, CausalLM
+from baton.models.vision.interface import VisionTower
 
 # Kernels change their tiles with a step's size, but never more often than this.
 _WARM_UP_SIZES = [2**power for power in range(5, 20)]
@@ -39,6 +44,9 @@ class Step:
     sampling: Sampling
     features: Tensor
     """Each token's, if the runner has auxiliary layers. They last until the next step."""
+    add_pooled: AddPooled | None = None
+    is_typical: bool = True
+    """Its time follows from its tokens, since it encoded no image and loaded no adapter."""
 
 
 class Runner:
@@ -51,22 +59,47 @@ class Runner:
         limits: StepLimits,
         vocab_size: int,
         aux_layers: tuple[int, ...] | None = None,
+        lora: LoraSlots | None = None,
+        tower: VisionTower | None = None,
     ) -> None:
         self._model, self._ops, self._device, self.cache, self.limits = model, ops, device, cache, limits
         self._vocab_size, self._aux_layers = vocab_size, aux_layers
         self._caches: Caches = cache.layers
-        self._inputs, self._sampler = Inputs(device, limits, cache.table_specs), Sampler(ops, device, limits.sequences)
-        self._graphs = Graphs(self._inputs, cache)
+        self._lora, self.adapters = lora, ActiveAdapters(lora.slots if lora else 0)
+        self.images = ImageEncoder(tower, device) if tower else None
+        self._image_rows: ImageRows | None = None
+        self._fields = token_fields(model.config)
+        if lora:
+            self._fields["token_slots"] = lambda chunk, _: self.adapters.slot_of(chunk)
+        self._inputs = Inputs(device, limits, cache.table_specs, self._fields)
+        self._sampler, self._graphs = Sampler(ops, device, limits.sequences), Graphs(self._inputs, cache)
 
     def forward(self, chunks: list[Chunk]) -> Step:
-        tokens = sum([chunk.size for chunk in chunks])
-        padding = self._graphs.padding(tokens, len(chunks))
+        tokens, is_typical = sum([chunk.size for chunk in chunks]), True
+        for slot, adapter in self.adapters.place(chunks) if self._lora else ():
+            self.fill_slot(slot, adapter.matrices)
+            is_typical = False
+        if self.images:
+            runs = self.images.runs
+            self.set_image_rows(self.images.rows(chunks))
+            is_typical &= runs == self.images.runs
+        padding = None if self._image_rows else self._graphs.padding(tokens, len(chunks))
         with self._device.nvtx_range("inputs"):
             samples, scored = self._inputs.upload(chunks, padding)
         with self._device.nvtx_range("forward"):
             shape = Shape(*padding[:2] if padding else (tokens, len(chunks)), samples + scored)
             logits, features = self._launch(shape)
-        return Step(chunks, tokens, logits, self._inputs.sampling(samples), features[:tokens])
+        pooling = self._model.config.pooling
+        add_pooled = pool(self._model, pooling.mode, self._device, features, chunks) if pooling else None
+        return Step(chunks, tokens, logits, self._inputs.sampling(samples), features[:tokens], add_pooled, is_typical)
+
+    def fill_slot(self, slot: int, matrices: dict[str, Tensor]) -> None:
+        if self._lora:
+            self._lora.fill(slot, matrices)
+
+    def set_image_rows(self, rows: ImageRows | None) -> None:
+        """For the next step."""
+        self._image_rows = rows
 
     def sample(self, step: Step) -> Callable[[], Samples]:
         """Call it once the tokens of all earlier steps have been applied. Its result waits for this step's."""
@@ -75,7 +108,8 @@ class Runner:
             tokens, read = self._sampler.sample(logits, step.chunks, step.sampling)
         if len(tokens) == len(sequences):  # no step overlaps one with drafts
             self._inputs.keep_samples(tokens, sequences)
-        return read
+        add_pooled = step.add_pooled
+        return (lambda: add_pooled(read())) if add_pooled else read
 
     def warm_up(self) -> None:
         """Compile every kernel now, not during a request."""
@@ -90,6 +124,8 @@ class Runner:
         """A step that takes as much memory as any can."""
         params = SamplingParams(logprobs=MAX_LOGPROBS, prompt_logprobs=MAX_LOGPROBS, presence_penalty=1)
         self._rehearse(_spread(self._most_tokens, self.limits.sequences), params)
+        if self.images:
+            self.images.tower.rehearse()
 
     def capture_graphs(self, gpu: Gpu) -> None:
         self._graphs.capture(gpu, graph_sizes(self.limits), self._run_layers)
@@ -99,8 +135,8 @@ class Runner:
         return min(self.limits.tokens, self.limits.sequences * self.limits.max_len)
 
     def _rehearse(self, lengths: list[int], params: SamplingParams) -> None:
-        chunks = [filler(length, self.cache, params) for length in lengths]
-        scorable = 0 if params.prompt_logprobs is None else MAX_EXTRA_ROWS
+        chunks = [filler(length, self.cache, params if self._model.generates else None) for length in lengths]
+        scorable = MAX_EXTRA_ROWS if params.prompt_logprobs is not None and self._model.generates else 0
         for chunk in chunks:
             chunk.scored = min(scorable, chunk.end - 1)
             scorable -= chunk.scored
@@ -108,10 +144,14 @@ class Runner:
 
     def _launch(self, shape: Shape) -> tuple[Callable[[], Tensor], Tensor]:
         """Run what has been uploaded. Returns its logits and its features."""
-        hidden, *features = self._graphs.run(self._run_layers, shape.tokens, shape.sequences)
-        # At least one row, so that no message between ranks is empty.
-        wanted = hidden.index_select(0, self._inputs.logit_rows(max(1, shape.logit_rows)))
-        logits = self._logits(wanted)[: shape.logit_rows].float().contiguous()
+        sizes = shape.tokens, shape.sequences
+        hidden, *features = self._run_layers(*sizes) if self._image_rows else self._graphs.run(self._run_layers, *sizes)
+        if shape.logit_rows:
+            logits = (
+                self._logits(hidden.index_select(0, self._inputs.logit_rows(shape.logit_rows))).float().contiguous()
+            )
+        else:
+            logits = hidden.new_empty(0, self._vocab_size, dtype=torch.float32)
         return lambda: logits, features[0] if features else hidden
 
     def _run_layers(self, tokens: int, sequences: int) -> tuple[Tensor, ...]:
@@ -130,7 +170,15 @@ class Runner:
             return self._ops.to_torch(self._model.logits(self._ops.from_torch(hidden)))[:, : self._vocab_size]
 
     def _batch(self, shape: Shape) -> Batch:
-        return self._inputs.batch(*shape)
+        batch = self._inputs.batch(*shape)
+        if not (self._fields or self._image_rows):
+            return batch
+        more = self._inputs.more(shape.tokens)
+        if self._lora:
+            self._lora.token_slots[: shape.tokens] = more.pop("token_slots")
+        if not (self._image_rows or self._model.config.family.is_encoder):
+            more.pop("last_seen", None)
+        return replace(batch, images=self._image_rows, **more)  # type: ignore[arg-type]
 
 
 def _spread(tokens: int, sequences: int) -> list[int]:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Protocol
+from typing import Literal, Protocol
 
 from baton.core.cache_spec import BLOCK_SIZE
 from baton.core.request import EngineStats, Finish, Output, Request
@@ -37,6 +37,9 @@ class SchedulerConfig:
     block_size: int = BLOCK_SIZE
     stages: int = 1
     """A pipeline has this many steps in flight, and no token in one of them can start another."""
+    max_adapters: int = 0
+    both_ways: Literal["nothing", "images", "prompts"] = "nothing"
+    """What attends both ways."""
 
     def make_cache_manager(self) -> KVCacheManager:
         return KVCacheManager(self.pools, self.block_size, caching=self.prefix_caching, turn_ends=self.eos_token_ids)
@@ -70,7 +73,7 @@ class Scheduler:
         self._extra_rows = MAX_EXTRA_ROWS
         self._drafting: list[Sequence] = []
 
-    def add(self, request: Request, guide: Guide | None = None, block_hashes: Iterable[bytes] = ()) -> None:
+    def add(self, request: Request, guide: Guide | None = None, block_hashes: Iterable[bytes] = ()) -> Sequence:
         """`block_hashes` are those of its first blocks, if the caller has them."""
         params, token_ids = request.params, list(request.token_ids)
         is_new = len(token_ids) == request.prompt_len and not request.load_only
@@ -80,9 +83,13 @@ class Scheduler:
         stop_ids = frozenset(params.stop_token_ids or ()).union(eos)
         sequence = Sequence(request, token_ids, sort_key, stop_ids, *_last_token(request, self.config.max_len), guide)
         sequence.block_hashes += block_hashes
+        if self.config.both_ways != "nothing":
+            spans = [span for image in request.images for span in image.spans]
+            sequence.both_ways = spans if self.config.both_ways == "images" else [(0, request.prompt_len)]
         self._by_id[request.id] = sequence
         self.kv_cache.commit(sequence)
         insort(self.waiting, sequence, key=_SORT_KEY)
+        return sequence
 
     def abort(self, request_id: int) -> None:
         """It also frees the blocks of a leg that was handed off or back."""
@@ -141,7 +148,7 @@ class Scheduler:
                 continue
             if admits:
                 self._admit(chunks, budget, ahead_of=sequence)
-            chunks.append(self._take_within(sequence, budget, reserved=1))
+            chunks += self._take_within(sequence, budget, reserved=1)
         if admits:
             self._admit(chunks, budget)
         return chunks
@@ -165,7 +172,12 @@ class Scheduler:
             if not sequence.ended:
                 outputs.append(Output(sequence.request.id, finish=reason))
                 self._remove(sequence)
-        failed, late = len(outputs), samples.late
+        for sequence, pooled in samples.pooled.items():
+            if not sequence.ended:
+                outputs.append(Output(sequence.request.id, finish=Finish.STOP, pooled=pooled))
+                self._totals["prompts"] += 1
+                self._remove(sequence)
+        tokenless, late = len(outputs), samples.late
         for sequence in late:
             sequence.num_tokens = len(sequence.token_ids)
             if sequence.tables:  # recurrent state cannot go back by a token
@@ -196,7 +208,7 @@ class Scheduler:
                 outputs[-1].prompt_logprobs, sequence.prompt_logprobs = sequence.prompt_logprobs, None
         while self._drafting:
             self.kv_cache.reject_drafts(self._drafting.pop())
-        self._totals["generated_tokens"] += len(outputs) - failed
+        self._totals["generated_tokens"] += len(outputs) - tokenless
         return outputs
 
     def repeat(self, chunk: Chunk, token_id: int, steps: int) -> Chunk:
@@ -271,7 +283,7 @@ class Scheduler:
         insort(queue, sequence, key=_SORT_KEY)
 
     def _grow(self, sequence: Sequence) -> bool:
-        """Make room for one more token, preempting from the last up. False if that came to the sequence itself."""
+        """Make room for its next token, preempting from the last up. False if that came to the sequence itself."""
         while not self._has_room(sequence):
             for other in self.running:  # a prompt's last chunk may have left blocks behind its window
                 if other.num_tokens > other.room and not other.loading:
@@ -285,20 +297,27 @@ class Scheduler:
 
     def _has_room(self, sequence: Sequence) -> bool:
         start = sequence.num_computed
-        return self.kv_cache.allocate(sequence, start, start + 1) > start
+        _, end = sequence.span_around(start)
+        return self.kv_cache.allocate(sequence, start, end) == end
 
     def _admit(self, chunks: list[Chunk], budget: StepBudget, ahead_of: Sequence | None = None) -> None:
         """Start waiting sequences in order. One that is waiting for a load counts as running, and lets others by."""
         places = min(self.config.max_num_seqs, self.config.token_budget) - len(self.running)
+        adapters_wait = False
         for sequence in self.waiting[:places]:
             if not budget.most(0) or (ahead_of and sequence.sort_key > ahead_of.sort_key):
                 break
             # One that was preempted may still have a token in flight.
             if len(sequence.token_ids) < sequence.num_tokens or sequence.awaits_mask:
                 continue
-            # A hit never covers the last token, whose logits are needed, nor any whose logprob is.
-            most = sequence.num_tokens - 1 if sequence.prompt_logprobs is None else 0
+            # Once one waits for a slot, so do all adapters behind it, or none might ever come free.
+            if sequence.adapter and (adapters_wait := adapters_wait or not self._has_slot(sequence)):
+                continue
+            # A hit never covers the last token, whose logits are needed, nor any whose logprob or state is.
+            most = sequence.num_tokens - 1 if sequence.prompt_logprobs is None and not sequence.request.pooling else 0
             hit = self.kv_cache.find_hit(sequence, most)
+            if sequence.both_ways and sequence.span_around(hit)[1] - hit > budget.tokens:
+                break
             if self.kv_cache.is_worth_waiting(sequence, hit, most, self.running):
                 continue
             external = self._connector.get_num_new_matched_tokens(sequence, hit)
@@ -319,28 +338,38 @@ class Scheduler:
                 self._totals.update(prefix_cache_queries=sequence.num_tokens, prefix_cache_hits=hit)
             self._connector.update_state_after_alloc(sequence, external)
             if not sequence.loading:
-                chunks.append(self._take_within(sequence, budget, reserved=0))
+                chunks += self._take_within(sequence, budget, reserved=0)
 
-    def _take_within(self, sequence: Sequence, budget: StepBudget, reserved: int) -> Chunk:
+    def _has_slot(self, sequence: Sequence) -> bool:
+        digests = {each.adapter.digest for each in (sequence, *self.running) if each.adapter}
+        return len(digests) <= self.config.max_adapters
+
+    def _take_within(self, sequence: Sequence, budget: StepBudget, reserved: int) -> list[Chunk]:
+        """Its chunk, unless a span that attends both ways comes next and does not fit."""
+        least = sequence.span_around(start := sequence.num_computed)[1] - start
+        if least > 1 and (least > reserved + budget.tokens or not self._has_room(sequence)):
+            return []
         # What is left of a stream's last block after a load is too little to be worth a pause.
-        if sequence.num_generated and sequence.num_tokens - sequence.num_computed <= self.config.block_size:
-            chunk = self._take(sequence, reserved + budget.tokens)
+        if sequence.num_generated and sequence.num_tokens - start <= self.config.block_size:
+            chunk = self._take(sequence, reserved + budget.tokens, least)
             budget.tokens -= chunk.end - chunk.start - reserved
         else:
-            chunk = self._take(sequence, max(1, reserved + budget.most(sequence.num_computed)))
+            chunk = self._take(sequence, reserved + budget.most(start), least)
             budget.spend(chunk.start + reserved, chunk.end, is_cut_short=not chunk.samples)
-        return chunk
+        return [chunk]
 
-    def _take(self, sequence: Sequence, most: int) -> Chunk:
+    def _take(self, sequence: Sequence, most: int, least: int = 1) -> Chunk:
         start, length, size = sequence.num_computed, sequence.num_tokens, self.config.block_size
         is_scored, scored = sequence.prompt_logprobs is not None, 0
         if is_scored:
             most = min(most, max(1, self._extra_rows))
         if 0 < self.config.long_prefill_token_threshold < most:
             most = self.config.long_prefill_token_threshold
-        end = length if length - start <= most else start + most
+        end = min(length, start + max(least, most))
         if end > sequence.room:
             end = self.kv_cache.allocate(sequence, start, end)
+        if sequence.both_ways:
+            end, _ = sequence.span_around(end)
         if is_scored:
             scored = max(0, min(end, sequence.request.prompt_len - 1) - start)
             self._extra_rows -= scored
@@ -355,7 +384,7 @@ class Scheduler:
             self._totals["prompt_tokens_computed"] += min(end, sequence.request.prompt_len) - start
         if end // size > start // size:
             self.kv_cache.commit(sequence)
-        return Chunk(sequence, start, end, samples, scored)
+        return Chunk(sequence, start, end, samples and not sequence.request.pooling, scored)
 
     def _remove(self, sequence: Sequence) -> None:
         (self.running if sequence.tables else self.waiting).remove(sequence)
@@ -388,6 +417,8 @@ def _last_token(request: Request, max_len: int) -> tuple[int, Finish]:
     """The length at which the request ends here if nothing stops it sooner, and why."""
     next_length = len(request.token_ids) + 1
     asked = request.prompt_len + (request.params.max_tokens or max_len)
+    if request.pooling:
+        return next_length, Finish.STOP
     if request.hand_off and next_length < asked:
         return next_length, Finish.HANDED_OFF
     return max(next_length, min(asked, max_len)), Finish.LENGTH

@@ -14,6 +14,7 @@ from baton.core.hashing import UINT64
 from baton.core.request import Finish, Request, Source, TokenLogprobs
 
 if TYPE_CHECKING:
+    from baton.engine.adapters.library import AdapterWeights
     from baton.engine.sampling.guide import Guide
     from baton.engine.sampling.token_filter import Mask, TokenFilter
 
@@ -74,6 +75,11 @@ class Sequence:
     final_length: int = 0
     final_reason: Finish = Finish.LENGTH
     guide: "Guide | None" = None
+    adapter: "AdapterWeights | None" = None
+    both_ways: Items[tuple[int, int]] = ()
+    """The spans whose tokens attend to each other both ways, so that no chunk may end within one."""
+    pooled: Any = None
+    """A pooling request's vector so far."""
     awaits_mask: bool = False
     """It sits out, while its grammar's next mask is built in the background."""
     token_filter: "TokenFilter | None" = None
@@ -120,6 +126,10 @@ class Sequence:
         is_adjusted = self.is_penalized or self.is_masked or p.logit_bias or p.min_tokens
         self.is_plain = not is_adjusted and p.logprobs is None
         self.prompt_logprobs = None if p.prompt_logprobs is None or self.num_generated else []
+
+    def span_around(self, position: int) -> tuple[int, int]:
+        """The tokens that must be computed together with this one."""
+        return next((span for span in self.both_ways if span[0] <= position < span[1]), (position, position + 1))
 
     @property
     def will_be_pulled(self) -> bool:
@@ -180,3 +190,4 @@ class Samples:
     scores: list[tuple[Chunk, list[TokenLogprobs]]] = field(default_factory=list)
     late: Set[Sequence] = frozenset()
     """Those that were sampled without their masks."""
+    pooled: Mapping[Sequence, bytes] = field(default_factory=dict)

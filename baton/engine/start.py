@@ -1,5 +1,6 @@
 """Starts an engine. It reads from top to bottom: settle the settings, start the ranks, load each, and assemble."""
 
+import json
 import logging
 import secrets
 from collections.abc import Callable
@@ -19,6 +20,8 @@ from baton.core.cache_spec import BLOCK_SIZE, FP8_KV, AttentionSpec
 from baton.core.errors import BatonError
 from baton.core.host.machine import free_memory, usable_cores
 from baton.core.host.phases import phase
+from baton.core.request import Limits
+from baton.engine.adapters.library import AdapterLibrary
 from baton.engine.defaults import count_gpus, settle_defaults
 from baton.engine.engine import Engine
 from baton.engine.executor.interface import Executor
@@ -29,6 +32,7 @@ from baton.engine.executor.rank_runner import RankRunner
 from baton.engine.inputs import StepLimits
 from baton.engine.kv_cache.capacity import (
     Capacity,
+    fit_to_model,
     longest_request,
     plan_capacity,
     plan_gpu_capacity,
@@ -51,8 +55,11 @@ from baton.kernels.device import Device, Gpu, open_device
 from baton.kernels.interface import Ops
 from baton.kernels.self_check import Share
 from baton.layers.expert_parallel import ExpertParallel
+from baton.layers.lora import LoraSlots
 from baton.layers.parallel import ALONE
+from baton.models.causal_lm import CausalLM
 from baton.models.loader import load_model
+from baton.models.vision import load_tower
 from baton.stores.interface import NO_STORE, Store
 
 log = logging.getLogger(__name__)
@@ -62,12 +69,15 @@ _HEAD_PARTS = {"kv": "eagle.0"}  # as stored blocks name it
 
 @dataclass(frozen=True)
 class LoadedRank:
+    model: CausalLM
     runner: Runner
     pools: list[list[GroupTensors]]
     """For each cache group, the tensors of a block's parts. A draft head's KV travels with the first group's."""
     capacity: Capacity
     proposer: Proposer | None
     failed_kernels: list[str]
+    lora_shapes: dict[str, tuple[int, int]]
+    """On rank 0, those of every stage."""
 
 
 def start_engine(
@@ -88,9 +98,12 @@ def start_engine(
     """
     if config.node_rank:
         raise BatonError("only the host with --node-rank 0 takes requests; give the others --headless.")
-    model, device = checkpoint.config, device or open_device(config.device)
+    model, given, device = checkpoint.config, config, device or open_device(config.device)
+    if not model.generates:  # no later request or worker can use its KV
+        store, peers = NO_STORE, None
     moves_kv = store is not NO_STORE or peers is not None
     config = settle_defaults(config, model.dtype, device.info if isinstance(device, Gpu) else None)
+    config = fit_to_model(config, model, is_budget_given=bool(given.max_num_batched_tokens))
     if config.device == "cuda" and config.dtype == "float16" and not model.family.fits_float16:
         raise BatonError(f"{model.architecture} overflows in float16; pass --dtype bfloat16 or float32.")
     model.check_split(config.split)
@@ -112,6 +125,9 @@ def start_engine(
                 f"({config.max_num_batched_tokens}), --max-num-seqs ({config.max_num_seqs}) or "
                 f"--gpu-memory-utilization ({config.gpu_memory_utilization:g})."
             ) from error
+        adapters = None
+        if config.enable_lora:
+            adapters = AdapterLibrary(checkpoint.given, config, own.lora_shapes, own.model.renames)
         head = speculation.checkpoint if speculation and own.proposer and own.proposer.cache else None
         namespace, transfers = "", None
         if moves_kv:
@@ -147,11 +163,16 @@ def start_engine(
         by_priority=config.scheduling_policy == "priority",
         # Drafts follow from the last step's tokens, so with them a pipeline has one step at a time.
         stages=1 if speculation else config.pipeline_parallel_size,
+        max_adapters=config.max_loras,
+        both_ways="prompts" if model.family.is_encoder else "images" if model.longest_image_span else "nothing",
     )
+    # A pipeline's first stage, or a runner with a draft head, never sees the last hidden states.
+    can_pool = bool(model.pooling) and config.pipeline_parallel_size == 1 and not speculation
     return Engine(
         executor,
         scheduling,
-        vocab_size=checkpoint.vocab_size,
+        limits=Limits(scheduling.max_len, checkpoint.vocab_size, own.model.generates, can_pool),
+        adapters=adapters,
         grammars=GrammarCompiler(checkpoint),
         store=store,
         transfers=transfers,
@@ -200,6 +221,10 @@ def load_rank(
         experts = None
         if config.enable_expert_parallel and shape.experts and parallel and parallel.split.tensor > 1:
             experts = ExpertParallel(shape.experts.count, config.eplb, ops, parallel)
+        lora, tower, compute_type = None, None, getattr(torch, config.dtype)
+        if config.enable_lora:
+            tokens = config.max_num_batched_tokens or 0
+            lora = LoraSlots(config.max_loras, config.max_lora_rank, tokens, compute_type, device.torch_device)
         model = load_model(
             _within(checkpoint, longest),
             ops,
@@ -207,7 +232,10 @@ def load_rank(
             dummy=dummy,
             expert_parallel=experts,
             fp8_kv=dtype == FP8_KV,
+            lora=lora,
         )
+        if shape.vision and not model.split.rank:
+            tower = load_tower(checkpoint, device.torch_device, compute_type, dummy=dummy)
         if speculation:
             own = speculation.checkpoint and _within(speculation.checkpoint, longest)
             drafter = load_drafter(replace(speculation, checkpoint=own), model, ops, dummy=dummy)
@@ -216,7 +244,8 @@ def load_rank(
         cache = KVCache(ops, device, shape.rank_groups(model.split), pool_sizes, dtype)
         limits = StepLimits(config.max_num_batched_tokens or 0, config.max_num_seqs, max_len, config.split.pipeline)
         make = partial(RankRunner, parallel) if parallel else Runner
-        return make(model, ops, device, cache, limits, checkpoint.vocab_size, drafter.aux_layers if drafter else None)
+        aux_layers = drafter.aux_layers if drafter else None
+        return make(model, ops, device, cache, limits, checkpoint.vocab_size, aux_layers, lora, tower)
 
     if gpu:  # the pools take what the largest step leaves
         # The plan does not know of the rotary table, a drafter, or layers that an FP8 checkpoint leaves in 16 bits.
@@ -251,7 +280,17 @@ def load_rank(
     pools = [[group] for group in runner.cache.groups]
     if proposer and proposer.cache:
         pools[0].append(proposer.cache.groups[0])
-    return LoadedRank(runner, pools, capacity, proposer, failed)
+    return LoadedRank(model, runner, pools, capacity, proposer, failed, _lora_shapes(lora, parallel) if lora else {})
+
+
+def _lora_shapes(lora: LoraSlots, parallel: ParallelGroups | None) -> dict[str, tuple[int, int]]:
+    shapes = dict(lora.shapes)
+    for rank in range(0, parallel.split.ranks, parallel.split.tensor)[1:] if parallel else ():
+        if parallel and parallel.split.rank == rank:
+            parallel.send_bytes(0, json.dumps(shapes).encode())
+        elif parallel and not parallel.split.rank:
+            shapes |= json.loads(parallel.receive_bytes(rank))
+    return shapes
 
 
 def _within(checkpoint: Checkpoint, longest: int) -> Checkpoint:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from baton.core.errors import BatonError
 from baton.kernels.interface import Activations, AttentionOptions, Batch, LayerCache, Linear
 from baton.kernels.weight import Weight, concatenate
 from baton.layers.builder import LayerBuilder
+from baton.layers.lora import Projection
 from baton.layers.weights.sources import StoredWeights
 
 # Its inverse must fit in float16.
@@ -60,27 +62,33 @@ class Attention:
             len(heads), (scale or dim**-0.5) * k_scale, config.window, sinks=own_sinks, first=build.first_position
         )
 
-        def read(part: str, count: int, own: range, width: int = dim) -> tuple[Weight, Tensor | None]:
-            rows = count * width, range(own.start * width, own.stop * width)
-            return build.column_parallel({f"{name}.{part}": rows}, bias=qkv_bias, inputs=inputs)
+        def projection(part: str, count: int, own: range, width: int = dim) -> Projection:
+            return Projection(f"{name}.{part}", count * width, range(own.start * width, own.stop * width))
 
-        parts, self.gate = [read("q_proj", build.config.num_heads, heads, (1 + gated) * dim)], None
+        projections = [projection("q_proj", build.config.num_heads, heads, (1 + gated) * dim)]
+        projections += [projection(part, config.num_kv_heads, kv_heads) for part in ("k_proj", v_from) if kv_heads]
+        parts: list[tuple[Weight, Tensor | None]] = [
+            build.column_parallel({module: (count, cast(range, rows))}, bias=qkv_bias, inputs=inputs)
+            for module, count, rows in projections
+        ]
+        self.gate = None
         if gated:
-            weight, bias = parts.pop()
+            (weight, bias), both = parts[0], projections[0]
             halves = torch.arange(len(weight)).view(-1, 2, dim).transpose(0, 1).flatten(1)
-            query, gate = ((weight[rows], None if bias is None else bias[rows]) for rows in halves)
-            parts, self.gate = [query], ops.linear(*gate)
-        parts += [read(part, config.num_kv_heads, kv_heads) for part in ("k_proj", v_from) if kv_heads]
+            parts[0], gate = ((weight[rows], None if bias is None else bias[rows]) for rows in halves)
+            projections[0], gate_rows = (both._replace(rows=rows + both.rows[0]) for rows in halves)
+            self.gate = build.adapted(*gate, [gate_rows], inputs)
         biases = [bias for _, bias in parts if bias is not None]
-        self.qkv = ops.linear(concatenate([weight for weight, _ in parts]), torch.cat(biases) if biases else None)
+        fused = concatenate([weight for weight, _ in parts]), torch.cat(biases) if biases else None
+        self.qkv = build.adapted(*fused, projections, inputs)
 
         norms = [build.norm_weight(f"{name}.q_norm", dim)] * len(heads) if qk_norm else []
         if qk_norm and kv_heads:
             norms += [build.norm_weight(f"{name}.k_norm", dim)] * len(kv_heads)
             norms += [torch.ones(dim)] * len(kv_heads) * v_norm
         self.head_norm: Linear | None = ops.head_norm(torch.stack(norms), build.config.norm_eps) if norms else None
-        out = build.row_parallel(f"{name}.o_proj", build.share(build.config.num_heads, dim), bias=out_bias)
-        self.out = build.all_reduced(ops.linear(*out))
+        out = build.row_linear(f"{name}.o_proj", build.share(build.config.num_heads, dim), bias=out_bias)
+        self.out = build.all_reduced(out)
         self._ends = len(heads) * dim, (len(heads) + len(kv_heads)) * dim
 
     def __call__(self, x: Activations, batch: Batch, caches: Caches) -> Activations:

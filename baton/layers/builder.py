@@ -1,6 +1,6 @@
 """Builds a rank's share of linear layers, norms and tables from the tensors under a name."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from threading import Lock
@@ -12,9 +12,10 @@ from torch import Tensor
 from baton.checkpoint.model_config import AttentionConfig, ModelConfig
 from baton.core.host.heap import trim_heap
 from baton.core.parallel import Split
-from baton.kernels.interface import Activations, AddNorm, Embedding, Linear, Ops
+from baton.kernels.interface import Activation, Activations, AddNorm, Embedding, Linear, Ops
 from baton.kernels.weight import Weight, concatenate, dequantize
 from baton.layers.expert_parallel import ExpertParallel
+from baton.layers.lora import LoraSlots, Projection
 from baton.layers.parallel import ALONE, Collectives, VocabParallelEmbedding, VocabParallelHead
 from baton.layers.rope import rotary_table
 from baton.layers.weights.linear_method import LinearMethod
@@ -48,6 +49,7 @@ class LayerBuilder:
     """As `AttentionOptions.first`."""
     expert_parallel: ExpertParallel | None = None
     fp8_kv: bool = False
+    lora: LoraSlots | None = None
     _rotaries: dict[object, Activations] = field(default_factory=dict)
     _rotary_lock: Lock = field(default_factory=Lock)
 
@@ -99,7 +101,32 @@ class LayerBuilder:
         runs = needed.tensor_split((needed.diff() > 1).nonzero().flatten() + 1)
         spans = [{name: (outputs, range(int(run[0]), int(run[-1]) + 1))} for run in runs]
         weights, biases = zip(*(self.column_parallel(span, bias=bias, inputs=inputs) for span in spans), strict=True)
-        return self.ops.linear(concatenate([*weights])[places], torch.cat(biases)[places] if bias else None)
+        weight, own_bias = concatenate([*weights])[places], torch.cat(biases)[places] if bias else None
+        return self.adapted(weight, own_bias, [Projection(name, outputs, rows)], inputs)
+
+    def adapted(
+        self,
+        weight: Weight,
+        bias: Tensor | None,
+        parts: Sequence[Projection],
+        inputs: int | Rows | None = None,
+        gate: Activation | None = None,
+    ) -> Linear:
+        """A linear layer, or with a `gate` a gated one, which LoRA adapters may change. Its rows are those parts'."""
+        if not self.lora:
+            return self.ops.gated_linear(weight, bias, gate) if gate else self.ops.linear(weight, bias)
+        width = inputs or self.config.hidden_size
+        lora = self.lora.add_layer(parts, *((width, range(width)) if isinstance(width, int) else width))
+        return self.ops.lora_linear(weight, bias, lora, gate)
+
+    def column_linear(self, parts: Mapping[str, Rows], *, bias: bool = False, gate: Activation | None = None) -> Linear:
+        projections = [Projection(name, *rows) for name, rows in parts.items()]
+        return self.adapted(*self.column_parallel(parts, bias=bias), projections, gate=gate)
+
+    def row_linear(self, name: str, inputs: Rows, *, bias: bool = False) -> Linear:
+        """This rank's share of the sum."""
+        whole = Projection(name, self.config.hidden_size, range(self.config.hidden_size))
+        return self.adapted(*self.row_parallel(name, inputs, bias=bias), [whole], inputs)
 
     def row_parallel(
         self, name: str, inputs: Rows, *, bias: bool = False, outputs: int | None = None

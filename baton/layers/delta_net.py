@@ -4,9 +4,8 @@ import torch
 from torch import Tensor
 
 from baton.core.cache_spec import RecurrentSpec
-from baton.kernels.interface import Activations, Batch
+from baton.kernels.interface import Activations, Batch, Linear
 from baton.kernels.recurrent import DeltaNetWeights
-from baton.kernels.weight import Weight
 from baton.layers.attention import Caches
 from baton.layers.builder import LayerBuilder
 
@@ -15,7 +14,7 @@ class GatedDeltaNet:
     """A rank holds some of the key heads, each with the value heads that share it."""
 
     def __init__(
-        self, build: LayerBuilder, name: str, index: int, spec: RecurrentSpec, qkvz: Weight, ba: Weight
+        self, build: LayerBuilder, name: str, index: int, spec: RecurrentSpec, qkvz: Linear, ba: Linear
     ) -> None:
         """`qkvz` and `ba` are this rank's input projections, with their rows as `DeltaNet` wants them."""
         ops, own, heads = build.ops, spec.for_rank(build.split), build.split.share(spec.value_heads)
@@ -31,10 +30,10 @@ class GatedDeltaNet:
             build.config.norm_eps,
         )
         # Apart, since FP8 checkpoints leave the small one in 16 bits.
-        self._qkvz, self._ba = ops.linear(qkvz), ops.linear(ba)
+        self._qkvz, self._ba = qkvz, ba
         self._index, self._net = index, ops.delta_net(weights)
-        out = build.row_parallel(f"{name}.out_proj", build.share(spec.value_heads, spec.value_dim))
-        self._out = build.all_reduced(ops.linear(*out))
+        out = build.row_linear(f"{name}.out_proj", build.share(spec.value_heads, spec.value_dim))
+        self._out = build.all_reduced(out)
 
     def __call__(self, x: Activations, batch: Batch, caches: Caches) -> Activations:
         return self._out(self._net(self._qkvz(x), self._ba(x), caches[self._index], batch))

@@ -44,8 +44,8 @@ class Mamba2:
             eps=build.config.norm_eps,
         )
         self._scan = build.ops.mamba2(weights)
-        out = build.row_parallel(f"{name}.out_proj", build.share(spec.value_heads, spec.value_dim), bias=bias)
-        self._out = build.all_reduced(build.ops.linear(*out))
+        out = build.row_linear(f"{name}.out_proj", build.share(spec.value_heads, spec.value_dim), bias=bias)
+        self._out = build.all_reduced(out)
 
     def __call__(self, x: Activations, batch: Batch, caches: Caches) -> Activations:
         return self._out(self._scan(self._in(x), caches[self._index], batch))

@@ -9,8 +9,8 @@ class GatedMlp:
         self, build: LayerBuilder, name: str, size: int, activation: Activation = "silu", *, bias: bool = False
     ) -> None:
         parts = dict.fromkeys([f"{name}.gate_proj", f"{name}.up_proj"], build.share(size))
-        self.up = build.ops.gated_linear(*build.column_parallel(parts, bias=bias), activation)
-        self.down = build.ops.linear(*build.row_parallel(f"{name}.down_proj", build.share(size), bias=bias))
+        self.up = build.column_linear(parts, bias=bias, gate=activation)
+        self.down = build.row_linear(f"{name}.down_proj", build.share(size), bias=bias)
 
     def __call__(self, x: Activations) -> Activations:
         return self.down(self.up(x))
@@ -19,5 +19,5 @@ class GatedMlp:
 def relu2_mlp(build: LayerBuilder, name: str, size: int, *, bias: bool = False) -> Linear:
     """With no gate."""
     up = build.ops.relu2_linear(*build.column_parallel({f"{name}.up_proj": build.share(size)}, bias=bias))
-    down = build.ops.linear(*build.row_parallel(f"{name}.down_proj", build.share(size), bias=bias))
+    down = build.row_linear(f"{name}.down_proj", build.share(size), bias=bias)
     return lambda x: down(up(x))

@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
+from torch import Tensor
+
 from baton.kernels.interface import Activations, AddNorm, Batch, Embedding, Linear
 from baton.layers.attention import Caches
 from baton.layers.builder import LayerBuilder
@@ -36,10 +38,13 @@ class CausalLM(ABC):
         """Of what one stage of a pipeline gives the next."""
         self.expert_parallel = build.expert_parallel
         self._whole = build.unsplit()
+        self.generates = self.config.generates
         if self.split.is_first_stage:  # the largest matrices, so they pass through memory while it is still empty
             self._names = self._table_names(embedding_name)
             self.embedding = build.embedding(self._names[0], self.config.vocab_size)
-            self.head = self.embedding if self.is_tied else build.head(self._names[1])
+            # An embedding model's config may name a head that it was saved without.
+            self.generates &= not self.config.pooling or f"{self._names[1]}.weight" in self._whole.method.weights
+            self.head = self.embedding if self.is_tied or not self.generates else build.head(self._names[1])
 
     @abstractmethod
     def forward(self, batch: Batch, caches: Caches, stream: Activations | None, aux: AuxStates) -> Activations:
@@ -50,6 +55,10 @@ class CausalLM(ABC):
 
     def logits(self, hidden: Activations) -> Activations:
         return self.head(hidden)
+
+    def classify(self, pooled: Tensor) -> Tensor:
+        """A reranker's logits for these vectors. Any other model leaves them as they are."""
+        return pooled
 
     def finish(self, residual: Activations, update: Activations, aux: AuxStates) -> Activations:
         aux.record(self.config.num_layers, residual, update)

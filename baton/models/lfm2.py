@@ -21,7 +21,7 @@ class ShortConv:
         taps = build.tensor(f"{name}.conv.weight", size, 1, spec.conv_width)[channels, 0].mT.contiguous()
         shift = build.tensor(f"{name}.conv.bias", size) if bias else torch.zeros(size)
         self._conv = build.ops.short_conv(ShortConvWeights(spec.for_rank(build.split), taps, shift[channels]))
-        self._out = build.all_reduced(build.ops.linear(*build.row_parallel(f"{name}.o_proj", (size, own), bias=bias)))
+        self._out = build.all_reduced(build.row_linear(f"{name}.o_proj", (size, own), bias=bias))
 
     def __call__(self, x: Activations, batch: Batch, caches: Caches) -> Activations:
         return self._out(self._conv(self._in(x), caches[self._index], batch))

@@ -7,6 +7,7 @@ from baton.checkpoint.files import Checkpoint
 from baton.kernels.interface import Ops
 from baton.layers.builder import LayerBuilder
 from baton.layers.expert_parallel import ExpertParallel
+from baton.layers.lora import LoraSlots
 from baton.layers.parallel import ALONE, Collectives
 from baton.layers.weights.linear_method import linear_method
 from baton.layers.weights.sources import DummyWeights, StoredWeights
@@ -21,9 +22,10 @@ def load_model(
     dummy: bool = False,
     expert_parallel: ExpertParallel | None = None,
     fp8_kv: bool = False,
+    lora: LoraSlots | None = None,
 ) -> CausalLM:
     build = make_builder(checkpoint, ops, collectives, dummy=dummy)
-    return _model_class(checkpoint)(replace(build, expert_parallel=expert_parallel, fp8_kv=fp8_kv))
+    return _model_class(checkpoint)(replace(build, expert_parallel=expert_parallel, fp8_kv=fp8_kv, lora=lora))
 
 
 def make_builder(checkpoint: Checkpoint, ops: Ops, collectives: Collectives = ALONE, *, dummy: bool) -> LayerBuilder:

@@ -8,7 +8,7 @@ from typing import Any
 from baton.core.errors import InvalidRequest
 from baton.core.host.network import join_address
 from baton.core.parallel import Split
-from baton.core.request import EngineStats, Finish, Output, Request, Source, TokenLogprobs
+from baton.core.request import Adapter, EngineStats, Finish, Image, Output, Request, Source, TokenLogprobs
 from baton.core.sampling_params import PACKED_FIELDS, WORKER_FIELDS, SamplingParams
 from baton.rpc import worker_pb2 as pb
 
@@ -33,6 +33,10 @@ def request_to_wire(request: Request, *, may_refuse: bool = False) -> pb.Submit:
         lease=request.lease,
         source=source_to_wire(request.source),
         load_only=request.load_only,
+        adapter=pb.Adapter(**vars(request.adapter)) if request.adapter else None,
+        images=map(_image_to_wire, request.images),
+        pooling=request.pooling,
+        second_text=request.second_text,
     )
 
 
@@ -50,7 +54,15 @@ def request_from_wire(submit: pb.Submit) -> Request:
         lease=submit.lease,
         source=source_from_wire(submit.source),
         load_only=submit.load_only,
+        adapter=adapter_from_wire(submit.adapter) if submit.HasField("adapter") else None,
+        images=tuple(map(_image_from_wire, submit.images)),
+        pooling=submit.pooling,
+        second_text=submit.second_text,
     )
+
+
+def adapter_from_wire(adapter: pb.Adapter) -> Adapter:
+    return Adapter(adapter.name, adapter.digest, adapter.path)
 
 
 def source_to_wire(source: Source | None) -> pb.Source | None:
@@ -82,6 +94,8 @@ def output_to_wire(output: Output, request_id: int) -> pb.Output:
         computed_tokens=output.computed_tokens,
         prompt_logprobs=list(map(_logprobs_to_wire, output.prompt_logprobs)) if output.prompt_logprobs else None,
     )
+    if output.finish:
+        message.pooled, message.refusal = output.pooled, output.refusal
     if output.finish in _OLDER_FINISH:
         message.exact_finish, message.finish = message.finish, getattr(pb, _OLDER_FINISH[output.finish].name)
     return message
@@ -91,6 +105,7 @@ def output_from_wire(output: pb.Output) -> Output:
     result = Output(output.id, output.token_ids[:], (), None, output.cached_tokens, (), output.computed_tokens)
     if output.finish:
         result.finish = _FINISH_BY_NUMBER.get(output.exact_finish) or _FINISH_BY_NUMBER.get(output.finish)
+        result.pooled, result.refusal = output.pooled, output.refusal
     if output.logprobs:
         result.logprobs = list(map(_logprobs_from_wire, output.logprobs))
     if output.prompt_logprobs:
@@ -104,7 +119,7 @@ def stats_to_wire(stats: EngineStats) -> pb.Status:
 
 def stats_from_wire(status: pb.Status) -> EngineStats:
     values = {field.name: getattr(status, field.name) for field in fields(EngineStats)}
-    values["unreachable"] = tuple(status.unreachable)
+    values |= {"unreachable": tuple(status.unreachable), "adapters": tuple(status.adapters)}
     return EngineStats(**values)
 
 
@@ -114,6 +129,16 @@ def refusal_to_wire(error: InvalidRequest) -> pb.Refusal:
 
 def refusal_from_wire(refusal: pb.Refusal) -> InvalidRequest:
     return InvalidRequest(refusal.message, refusal.param or None, refusal.code or None)
+
+
+def _image_to_wire(image: Image) -> pb.Image:
+    borders, (rows, columns) = [border for span in image.spans for border in span], image.grid
+    return pb.Image(data=image.data, digest=image.digest, borders=borders, rows=rows, columns=columns)
+
+
+def _image_from_wire(image: pb.Image) -> Image:
+    spans = tuple(zip(image.borders[::2], image.borders[1::2], strict=False))
+    return Image(image.data, image.digest, spans, (image.rows, image.columns))
 
 
 def _sampling_to_wire(params: SamplingParams) -> pb.Sampling:

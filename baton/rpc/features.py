@@ -12,7 +12,7 @@ LARGE_GRAMMARS = "large_grammars"
 """The parser has the router's limits. Only running a grammar shows whether it needs them; without them it fails."""
 
 FEATURES = frozenset(field.name for field in (*_REQUEST_FIELDS, *WORKER_FIELDS)) | {LARGE_GRAMMARS}
-"""Those of this version's workers."""
+"""Those of this version's workers, less `Engine.lacks`."""
 
 # Those of a worker that lists none. Nothing may ever be added here.
 _FIRST_FEATURES = frozenset(

@@ -23,6 +23,7 @@ class Finish(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     HANDED_BACK: _ClassVar[Finish]
     GRAMMAR_FAILED: _ClassVar[Finish]
     LOADED: _ClassVar[Finish]
+    REFUSED: _ClassVar[Finish]
     RULED_OUT: _ClassVar[Finish]
     GRAMMAR_TOO_COSTLY: _ClassVar[Finish]
 SERVING: State
@@ -36,6 +37,7 @@ NOT_FINITE: Finish
 HANDED_BACK: Finish
 GRAMMAR_FAILED: Finish
 LOADED: Finish
+REFUSED: Finish
 RULED_OUT: Finish
 GRAMMAR_TOO_COSTLY: Finish
 
@@ -72,7 +74,7 @@ class ToRouter(_message.Message):
     def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., status: _Optional[_Union[Status, _Mapping]] = ..., verdict: _Optional[_Union[Verdict, _Mapping]] = ..., cache: _Optional[_Union[CacheUpdate, _Mapping]] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ...) -> None: ...
 
 class Submit(_message.Message):
-    __slots__ = ("id", "token_ids", "prompt_len", "params", "priority", "cache_salt", "hand_off", "may_refuse", "log_id", "grammar", "lease", "source", "load_only")
+    __slots__ = ("id", "token_ids", "prompt_len", "params", "priority", "cache_salt", "hand_off", "may_refuse", "log_id", "grammar", "lease", "source", "load_only", "adapter", "images", "pooling", "second_text")
     ID_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LEN_FIELD_NUMBER: _ClassVar[int]
@@ -86,6 +88,10 @@ class Submit(_message.Message):
     LEASE_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     LOAD_ONLY_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
+    POOLING_FIELD_NUMBER: _ClassVar[int]
+    SECOND_TEXT_FIELD_NUMBER: _ClassVar[int]
     id: int
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     prompt_len: int
@@ -99,7 +105,35 @@ class Submit(_message.Message):
     lease: bool
     source: Source
     load_only: bool
-    def __init__(self, id: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_len: _Optional[int] = ..., params: _Optional[_Union[Sampling, _Mapping]] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., hand_off: bool = ..., may_refuse: bool = ..., log_id: _Optional[str] = ..., grammar: _Optional[str] = ..., lease: bool = ..., source: _Optional[_Union[Source, _Mapping]] = ..., load_only: bool = ...) -> None: ...
+    adapter: Adapter
+    images: _containers.RepeatedCompositeFieldContainer[Image]
+    pooling: bool
+    second_text: int
+    def __init__(self, id: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_len: _Optional[int] = ..., params: _Optional[_Union[Sampling, _Mapping]] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., hand_off: bool = ..., may_refuse: bool = ..., log_id: _Optional[str] = ..., grammar: _Optional[str] = ..., lease: bool = ..., source: _Optional[_Union[Source, _Mapping]] = ..., load_only: bool = ..., adapter: _Optional[_Union[Adapter, _Mapping]] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ..., pooling: bool = ..., second_text: _Optional[int] = ...) -> None: ...
+
+class Adapter(_message.Message):
+    __slots__ = ("name", "digest", "path")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    digest: str
+    path: str
+    def __init__(self, name: _Optional[str] = ..., digest: _Optional[str] = ..., path: _Optional[str] = ...) -> None: ...
+
+class Image(_message.Message):
+    __slots__ = ("data", "digest", "borders", "rows", "columns")
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    BORDERS_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    digest: bytes
+    borders: _containers.RepeatedScalarFieldContainer[int]
+    rows: int
+    columns: int
+    def __init__(self, data: _Optional[bytes] = ..., digest: _Optional[bytes] = ..., borders: _Optional[_Iterable[int]] = ..., rows: _Optional[int] = ..., columns: _Optional[int] = ...) -> None: ...
 
 class Source(_message.Message):
     __slots__ = ("addresses", "tensor_parallel_size", "certificate")
@@ -201,7 +235,7 @@ class Hello(_message.Message):
     def __init__(self, protocol: _Optional[int] = ..., id: _Optional[str] = ..., role: _Optional[str] = ..., pid: _Optional[int] = ..., model: _Optional[str] = ..., tokenizer_digest: _Optional[str] = ..., namespace: _Optional[str] = ..., max_len: _Optional[int] = ..., problem: _Optional[str] = ..., max_num_seqs: _Optional[int] = ..., http_port: _Optional[int] = ..., shares_cores: bool = ..., features: _Optional[_Iterable[str]] = ..., can_profile: bool = ..., weights: _Optional[str] = ..., kv_namespace: _Optional[str] = ..., source: _Optional[_Union[Source, _Mapping]] = ..., first_role: _Optional[str] = ..., tensor_parallel_size: _Optional[int] = ..., pipeline_parallel_size: _Optional[int] = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("running", "waiting", "kv_blocks_used", "kv_blocks_total", "prompt_tokens_computed", "prompt_tokens_loaded", "generated_tokens", "preemptions", "kv_load_failures", "kv_save_failures", "kernel_fallbacks", "prefix_cache_queries", "prefix_cache_hits", "recomputed_after_preemption", "recomputed_after_failed_load", "recomputed_as_missing", "kv_bytes_loaded", "kv_bytes_saved", "kv_bytes_pulled", "prompts", "prompt_seconds", "drafts", "draft_tokens", "accepted_draft_tokens", "queued_tokens", "seconds_per_token", "seconds_per_loaded_token", "store_failing", "step_seconds", "state", "streams", "loading_tokens", "seconds_per_pulled_token", "stream_seconds", "unreachable")
+    __slots__ = ("running", "waiting", "kv_blocks_used", "kv_blocks_total", "prompt_tokens_computed", "prompt_tokens_loaded", "generated_tokens", "preemptions", "kv_load_failures", "kv_save_failures", "kernel_fallbacks", "prefix_cache_queries", "prefix_cache_hits", "recomputed_after_preemption", "recomputed_after_failed_load", "recomputed_as_missing", "kv_bytes_loaded", "kv_bytes_saved", "kv_bytes_pulled", "prompts", "prompt_seconds", "drafts", "draft_tokens", "accepted_draft_tokens", "queued_tokens", "seconds_per_token", "seconds_per_loaded_token", "store_failing", "step_seconds", "state", "streams", "loading_tokens", "seconds_per_pulled_token", "stream_seconds", "unreachable", "adapters")
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
     KV_BLOCKS_USED_FIELD_NUMBER: _ClassVar[int]
@@ -237,6 +271,7 @@ class Status(_message.Message):
     SECONDS_PER_PULLED_TOKEN_FIELD_NUMBER: _ClassVar[int]
     STREAM_SECONDS_FIELD_NUMBER: _ClassVar[int]
     UNREACHABLE_FIELD_NUMBER: _ClassVar[int]
+    ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     running: int
     waiting: int
     kv_blocks_used: int
@@ -272,7 +307,8 @@ class Status(_message.Message):
     seconds_per_pulled_token: float
     stream_seconds: float
     unreachable: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_blocks_used: _Optional[int] = ..., kv_blocks_total: _Optional[int] = ..., prompt_tokens_computed: _Optional[int] = ..., prompt_tokens_loaded: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., kv_load_failures: _Optional[int] = ..., kv_save_failures: _Optional[int] = ..., kernel_fallbacks: _Optional[int] = ..., prefix_cache_queries: _Optional[int] = ..., prefix_cache_hits: _Optional[int] = ..., recomputed_after_preemption: _Optional[int] = ..., recomputed_after_failed_load: _Optional[int] = ..., recomputed_as_missing: _Optional[int] = ..., kv_bytes_loaded: _Optional[int] = ..., kv_bytes_saved: _Optional[int] = ..., kv_bytes_pulled: _Optional[int] = ..., prompts: _Optional[int] = ..., prompt_seconds: _Optional[float] = ..., drafts: _Optional[int] = ..., draft_tokens: _Optional[int] = ..., accepted_draft_tokens: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., seconds_per_token: _Optional[float] = ..., seconds_per_loaded_token: _Optional[float] = ..., store_failing: bool = ..., step_seconds: _Optional[float] = ..., state: _Optional[_Union[State, str]] = ..., streams: _Optional[int] = ..., loading_tokens: _Optional[int] = ..., seconds_per_pulled_token: _Optional[float] = ..., stream_seconds: _Optional[float] = ..., unreachable: _Optional[_Iterable[str]] = ...) -> None: ...
+    adapters: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_blocks_used: _Optional[int] = ..., kv_blocks_total: _Optional[int] = ..., prompt_tokens_computed: _Optional[int] = ..., prompt_tokens_loaded: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., kv_load_failures: _Optional[int] = ..., kv_save_failures: _Optional[int] = ..., kernel_fallbacks: _Optional[int] = ..., prefix_cache_queries: _Optional[int] = ..., prefix_cache_hits: _Optional[int] = ..., recomputed_after_preemption: _Optional[int] = ..., recomputed_after_failed_load: _Optional[int] = ..., recomputed_as_missing: _Optional[int] = ..., kv_bytes_loaded: _Optional[int] = ..., kv_bytes_saved: _Optional[int] = ..., kv_bytes_pulled: _Optional[int] = ..., prompts: _Optional[int] = ..., prompt_seconds: _Optional[float] = ..., drafts: _Optional[int] = ..., draft_tokens: _Optional[int] = ..., accepted_draft_tokens: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., seconds_per_token: _Optional[float] = ..., seconds_per_loaded_token: _Optional[float] = ..., store_failing: bool = ..., step_seconds: _Optional[float] = ..., state: _Optional[_Union[State, str]] = ..., streams: _Optional[int] = ..., loading_tokens: _Optional[int] = ..., seconds_per_pulled_token: _Optional[float] = ..., stream_seconds: _Optional[float] = ..., unreachable: _Optional[_Iterable[str]] = ..., adapters: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class CacheUpdate(_message.Message):
     __slots__ = ("number", "stored", "evicted")
@@ -305,7 +341,7 @@ class Refusal(_message.Message):
     def __init__(self, message: _Optional[str] = ..., param: _Optional[str] = ..., code: _Optional[str] = ...) -> None: ...
 
 class Output(_message.Message):
-    __slots__ = ("id", "token_ids", "logprobs", "finish", "cached_tokens", "prompt_logprobs", "exact_finish", "computed_tokens")
+    __slots__ = ("id", "token_ids", "logprobs", "finish", "cached_tokens", "prompt_logprobs", "exact_finish", "computed_tokens", "pooled", "refusal")
     ID_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
@@ -314,6 +350,8 @@ class Output(_message.Message):
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     EXACT_FINISH_FIELD_NUMBER: _ClassVar[int]
     COMPUTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    POOLED_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
     id: int
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     logprobs: _containers.RepeatedCompositeFieldContainer[Logprobs]
@@ -322,7 +360,9 @@ class Output(_message.Message):
     prompt_logprobs: _containers.RepeatedCompositeFieldContainer[Logprobs]
     exact_finish: Finish
     computed_tokens: int
-    def __init__(self, id: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., finish: _Optional[_Union[Finish, str]] = ..., cached_tokens: _Optional[int] = ..., prompt_logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., exact_finish: _Optional[_Union[Finish, str]] = ..., computed_tokens: _Optional[int] = ...) -> None: ...
+    pooled: bytes
+    refusal: str
+    def __init__(self, id: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., finish: _Optional[_Union[Finish, str]] = ..., cached_tokens: _Optional[int] = ..., prompt_logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., exact_finish: _Optional[_Union[Finish, str]] = ..., computed_tokens: _Optional[int] = ..., pooled: _Optional[bytes] = ..., refusal: _Optional[str] = ...) -> None: ...
 
 class Logprobs(_message.Message):
     __slots__ = ("logprob", "rank", "top_token_ids", "top_logprobs")

@@ -42,6 +42,7 @@ class Answer:
         """The stop string or token that ended it, unless that was the tokenizer's EOS."""
         self.cached_tokens = 0
         self.prompt_logprobs: Sequence[TokenLogprobs] = ()
+        self.pooled = b""
         self._stops = None
         if stops := params.stop_strings:
             self._stops = StopStrings(stops, keep=params.include_stop_str_in_output)
@@ -78,6 +79,7 @@ class Answer:
         first, text, reader, stops = len(self.token_ids), "", self.reader, self._stops
         if not first:  # later legs hit what the first one computed
             self.cached_tokens, self.prompt_logprobs = output.cached_tokens, output.prompt_logprobs
+            self.pooled = output.pooled
         for index, token_id in enumerate(output.token_ids):
             self.token_ids.append(token_id)
             self.logprobs += output.logprobs[index : index + 1]

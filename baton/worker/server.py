@@ -127,7 +127,8 @@ def _load(role: str, model: ModelChoice, config: EngineConfig, worker: WorkerCon
         peers=None if worker.kv_transfer == "store" else peers,
         store_url=worker.kv,
     )
-    engine.grammars.warm_up()
+    if engine.limits.generates:
+        engine.grammars.warm_up()
     degraded = engine.failed_kernels and not config.allow_kernel_fallback
     return engine, pb.Hello(
         protocol=PROTOCOL_VERSION,

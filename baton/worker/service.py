@@ -58,7 +58,7 @@ class WorkerService:
         return pb.DRAINING if self._draining else pb.SERVING
 
     def open(self, loop: StepLoop, hello: pb.Hello) -> None:
-        hello.features.extend(sorted(FEATURES))
+        hello.features.extend(sorted(FEATURES - loop.lacks))
         self._loop, self._hello = loop, hello
         if self._config.target_tpot:
             loop.set_target_tpot(self._config.target_tpot)

@@ -16,7 +16,7 @@ class StepLoop:
     """All but `run` is for other threads."""
 
     def __init__(self, engine: Engine, turns: Turns | None = None) -> None:
-        self.limits = engine.limits
+        self.limits, self.lacks, self.adapters = engine.limits, engine.lacks, engine.adapters
         # Totals of requests and prompt tokens: those sent to the engine, and those that its latest report covers.
         self._sent = self._taken = (0, 0)
         self._report = engine.stats(), self._taken

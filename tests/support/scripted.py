@@ -35,6 +35,7 @@ class ScriptedWorker:
         self.paused = self.failing = False
         self.script, self.tokens_a_step = None, 1  # the tokens of every answer, whose last stops it
         self.step_seconds, self.step_pause, self.max_num_seqs = 0.0, step_pause, max_num_seqs
+        self.lacks, self.adapters = frozenset(), None
         self.limits, self.service = Limits(MAX_LEN, checkpoint.vocab_size), WorkerService(WorkerConfig(**config))
         self.hello = worker_pb2.Hello(
             protocol=PROTOCOL_VERSION,

@@ -21,6 +21,8 @@ _UNCONFIRMED_SENDS = 64
 class Command(IntEnum):
     FORWARD = 0
     FINISH = 1
+    FILL_SLOT = 2
+    IMAGE_ROWS = 3
 
 
 class ParallelGroups(Collectives):

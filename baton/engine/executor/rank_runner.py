@@ -5,13 +5,14 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import safetensors.torch
 import torch
 from torch import Tensor
 
 from baton.engine.executor.parallel_groups import Command, ParallelGroups
 from baton.engine.runner import Runner, Shape, Step
 from baton.engine.sequence import Chunk, Samples
-from baton.kernels.interface import Batch, LayerCache, Sampling
+from baton.kernels.interface import Batch, ImageRows, LayerCache, Sampling
 
 
 class _CountedCaches(dict[int, LayerCache]):
@@ -54,10 +55,29 @@ class RankRunner(Runner):
             return lambda: Samples([], [])
         return super().sample(step)
 
-    def follow(self, inputs: Tensor, shape: Shape) -> None:
+    def fill_slot(self, slot: int, matrices: dict[str, Tensor]) -> None:
+        self._announce(Command.FILL_SLOT, slot, matrices)
+        super().fill_slot(slot, matrices)
+
+    def set_image_rows(self, rows: ImageRows | None) -> None:
+        if rows or self._image_rows:
+            self._announce(Command.IMAGE_ROWS, 0, rows._asdict() if rows else {})
+        super().set_image_rows(rows)
+
+    def follow(self, command: Command, numbers: list[int], payload: Tensor) -> None:
+        """Do what rank 0 has announced."""
         self._has_started = True
-        self._inputs.upload_copy(inputs)
-        self._launch(shape)
+        if command is Command.FORWARD:
+            self._inputs.upload_copy(payload)
+            self._launch(Shape(*numbers))
+        elif command is Command.FINISH:
+            self.finish(numbers[0])
+        elif command is Command.FILL_SLOT:
+            self.fill_slot(numbers[0], safetensors.torch.load(payload.numpy().tobytes()))
+        else:
+            tensors = safetensors.torch.load(payload.numpy().tobytes())
+            placed = {name: each.to(self._device.torch_device) for name, each in tensors.items()}
+            self.set_image_rows(ImageRows(**placed) if placed else None)
 
     def finish(self, logit_rows: int) -> Tensor:
         """The logits of the oldest step in the pipeline."""
@@ -67,6 +87,11 @@ class RankRunner(Runner):
             self._parallel.order(range(1, self._split.tensor), Command.FINISH, (logit_rows,))
         hidden = self._parallel.recv(self._blank(max(1, logit_rows), self._model.config.hidden_size))
         return self._logits(hidden)[:logit_rows].float().contiguous()
+
+    def _announce(self, command: Command, number: int, tensors: dict[str, Tensor]) -> None:
+        if self._announces:
+            payload = torch.frombuffer(bytearray(safetensors.torch.save(tensors)), dtype=torch.uint8)
+            self._parallel.order(range(1, self._split.ranks), command, (number,), payload)
 
     def _launch(self, shape: Shape) -> tuple[Callable[[], Tensor], Tensor]:
         if self._announces:

@@ -134,7 +134,8 @@ class KVCacheManager:
 
     def commit(self, sequence: Sequence) -> None:
         """Hash each whole block whose tokens are known, and cache what is computed."""
-        extend_block_hashes(sequence.block_hashes, sequence.token_ids, sequence.request.cache_salt, self.block_size)
+        salt, extras = sequence.request.cache_salt, sequence.request.hash_extras
+        extend_block_hashes(sequence.block_hashes, sequence.token_ids, salt, self.block_size, extras)
         for group, table in zip(self.groups, sequence.tables, strict=False):
             group.commit(sequence, table)
 

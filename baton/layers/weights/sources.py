@@ -33,7 +33,7 @@ class StoredWeights:
     def __init__(self, files: list[Path], renames: Mapping[str, str] | None = None) -> None:
         """`renames` has the usual word for each that a family's tensor names have in its place."""
         self.stored = stored = list_tensors(files)
-        usual = {_usual_name(name, renames or {}): tensor for name, tensor in stored.items()} | stored
+        usual = {usual_name(name, renames or {}): tensor for name, tensor in stored.items()} | stored
         packed = {_PACKED.sub(".weight", name): tensor for name, tensor in usual.items()}
         self._tensors = dict(_experts_apart(usual)) | packed | usual
 
@@ -100,7 +100,7 @@ class DummyWeights:
 Weights = StoredWeights | DummyWeights
 
 
-def _usual_name(name: str, renames: Mapping[str, str]) -> str:
+def usual_name(name: str, renames: Mapping[str, str]) -> str:
     """As a plain text model's checkpoint has it."""
     bare = _TEXT_MODEL.sub("", ".".join(renames.get(word, word) for word in name.split(".")), count=1)
     return bare if bare.startswith("lm_head.") else f"model.{bare}"

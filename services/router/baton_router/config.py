@@ -56,6 +56,8 @@ class RouterConfig(SamplingConfig):
     reasoning_parser: ReasoningParser | None = None
     """How the model marks its reasoning, by vLLM's name for the parser, such as qwen3, deepseek_r1, glm45 or
     openai_gptoss. With one, a guided answer may think first. By default, the chat template tells."""
+    allowed_media_domains: tuple[str, ...] = ()
+    """The hosts from which the router may fetch an image. By default none, and images come as data URLs."""
     routing_policy: Literal["prefix-aware", "least-loaded", "round-robin"] = "prefix-aware"
     """How a worker is chosen within a pool."""
     min_handoff_tokens: int = 256

@@ -9,6 +9,7 @@ from baton.checkpoint.grammar import GrammarCompiler
 from baton.core.errors import InvalidRequest
 from baton.text.chat import Chat, ChatTemplate
 from baton.text.grammar import GrammarWriter
+from baton.text.pooling import PoolingInputs
 from baton.text.tokenizer import MAX_TOKENIZED, Tokenizer
 from baton.text.turn import Turn
 from baton_router.config import RouterConfig
@@ -33,10 +34,14 @@ class ServedModel:
         overrides = config.override_generation_config or {}
         self.sampling_defaults = sampling_defaults(checkpoint, config.generation_config, overrides)
         self.max_new_tokens = max_new_tokens(config.generation_config, overrides)
+        self.generates, pooling = checkpoint.config.generates, checkpoint.config.pooling
+        self.pooling = PoolingInputs(self.tokenizer, pooling, self.vocab_size) if pooling else None
         self._grammars = GrammarCompiler(checkpoint, sandboxed=True)
 
     def warm_up(self) -> None:
         """Do once what every preprocessing process would otherwise do for its first request."""
+        if not self.generates:
+            return
         self._grammars.warm_up()
         with suppress(InvalidRequest):
             self.template.encode(Chat(messages=[{"role": "user", "content": "Hello"}]), MAX_TOKENIZED)

@@ -7,8 +7,8 @@ from typing import Any, Protocol
 
 from pydantic_core import to_json
 
-from baton.core.errors import answer_too_long, context_length_exceeded
-from baton.core.request import Limits, Request
+from baton.core.errors import InvalidRequest, answer_too_long, context_length_exceeded
+from baton.core.request import NOT_GENERATING_MESSAGE, Limits, Request
 from baton.core.sampling_params import SamplingParams
 from baton.text.answer import Answer, Delta
 from baton.text.prompts import with_bad_words
@@ -42,7 +42,7 @@ class Plan:
     writer: Writer
     turn: Turn | None = None
     repeats_prompt: bool = False
-    """The reply holds the prompt's text, ids or logprobs, so it may be large."""
+    """The reply holds the prompts' text, ids, logprobs or embeddings, so it may be large."""
     beam_search: BeamSettings | None = None
 
 
@@ -57,6 +57,8 @@ class PlannedBody(GenerationBody, ABC):
 
     def sampling_params(self, model: ServedModel, defaults: Json, **own: Any) -> SamplingParams:
         """`own` are those that the route spells in a way of its own."""
+        if not model.generates:
+            raise InvalidRequest(NOT_GENERATING_MESSAGE, "model")
         params = SamplingParams(**defaults | self.sampling_fields() | own)
         if (most := model.capped(params.max_tokens)) != params.max_tokens:
             params = replace(params, max_tokens=most)

@@ -64,8 +64,9 @@ class Reply(Response):
     def _finish(self) -> None:
         generation = self._generation
         prompt, cached, completion = generation.prompt_tokens, generation.cached_tokens, generation.completion_tokens
+        is_answered = completion or any(answer.finish for answer in generation.answers)
         generation.close()
-        if completion:
+        if is_answered:
             metrics.PROMPT_TOKENS.inc(prompt)
             metrics.CACHED_TOKENS.inc(cached)
             metrics.GENERATION_TOKENS.inc(completion)

@@ -11,7 +11,15 @@ from baton_router.api.bodies import Body, Items, Json
 MAX_CHOICES_IN_ALL = 1024
 
 
-class GenerationBody(Body):
+class QueuedBody(Body):
+    """Of any request that workers compute."""
+
+    stream: bool = False
+    priority: int = 0
+    cache_salt: Annotated[str, Field(max_length=1024)] = ""
+
+
+class GenerationBody(QueuedBody):
     """A sampling field that is left out takes the model's default, or else that of `SamplingParams`."""
 
     unsupported = {  # noqa: RUF012 - a ClassVar
@@ -24,10 +32,6 @@ class GenerationBody(Body):
         "modalities": ([], ["text"]),
         "suffix": ("",),
     }
-
-    stream: bool = False
-    priority: int = 0
-    cache_salt: Annotated[str, Field(max_length=1024)] = ""
 
     n: int | None = None
     temperature: float | None = None

@@ -43,7 +43,7 @@ class Prompt:
         request, self.is_open_ended = self.request, self.request.params.max_tokens is None
         if self.is_open_ended:
             self.request = replace(request, params=replace(request.params, max_tokens=max_len - request.prompt_len))
-        extend_block_hashes(self.hashes, self.request.token_ids, self.request.cache_salt)
+        extend_block_hashes(self.hashes, request.token_ids, request.cache_salt, extras=request.hash_extras)
         self.keys = list(map(short_key, self.hashes))
 
 
@@ -92,9 +92,10 @@ class Choice:
         length, keys = request.prompt_len + len(generated), prompt.keys
         if length // BLOCK_SIZE > len(keys):
             hashes = prompt.hashes[:]
-            extend_block_hashes(hashes, [*request.token_ids, *generated], prompt.request.cache_salt)
+            token_ids = [*request.token_ids, *generated]
+            extend_block_hashes(hashes, token_ids, prompt.request.cache_salt, extras=request.hash_extras)
             keys = keys + list(map(short_key, hashes[len(keys) :]))
-        room = request.prompt_len + (request.params.max_tokens or 1) - length
+        room = 0 if request.pooling else request.prompt_len + (request.params.max_tokens or 1) - length
         return Demand(
             keys=keys[: (length - 1) // BLOCK_SIZE],
             length=length,
@@ -164,7 +165,7 @@ class Choice:
             self._listener.on_accepted()
 
     def on_output(self, output: Output) -> None:
-        if output.token_ids:
+        if output.token_ids or output.pooled:
             self._time_token(output)
             self._listener.on_delta(self._index, self.answer.push(output))
             if self.answer.finish:
@@ -184,6 +185,8 @@ class Choice:
             self.on_lost(Cause.REBALANCE if is_moved else Cause.DRAIN)
         elif output.finish in GRAMMAR_MESSAGES:
             self._on_grammar_failure(GRAMMAR_MESSAGES[output.finish])
+        elif output.finish is Finish.REFUSED:
+            self._on_failure(InvalidRequest(output.refusal))
         elif output.finish is Finish.RULED_OUT:
             self.fail(InvalidRequest(RULED_OUT_MESSAGE))
         elif output.finish is Finish.NOT_FINITE:

@@ -1,5 +1,7 @@
 """Has a decode worker pull a prompt's first chunks while a prefill worker computes the rest."""
 
+from dataclasses import replace
+
 from baton.core.errors import InvalidRequest
 from baton.core.request import Output, Request, Source
 from baton.core.sampling_params import SamplingParams
@@ -32,6 +34,8 @@ class Prefetch:
             log_id=request.log_id,
             source=source,
             load_only=True,
+            adapter=request.adapter,
+            images=tuple(replace(image, data=b"") for image in request.images),
         )
         self._leg = link, link.submit(prefix, self, self._asked + 1, computed - self._asked)
         self.link, self._asked = link, computed

@@ -1,6 +1,7 @@
 """Finds out whether a failed leg was the worker's fault, with a request that is known to be sound."""
 
 import asyncio
+from dataclasses import replace
 
 from baton.core.errors import InvalidRequest
 from baton.core.request import Finish, Output, Request
@@ -32,7 +33,7 @@ class _Probe:
 
     def __init__(self, link: WorkerLink) -> None:
         self.passed: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
-        link.submit(_REQUEST, self)
+        link.submit(replace(_REQUEST, pooling="pooling" in link.view.features), self)
 
     def on_verdict(self, refusal: InvalidRequest | None, *, busy: bool) -> None:
         if refusal:

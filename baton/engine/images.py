@@ -1,0 +1,62 @@
+"""A step's image tokens: their vectors from the vision tower, and their positions under M-RoPE."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from baton.core.request import Image
+from baton.engine.sequence import Chunk
+from baton.kernels.device import Device
+from baton.kernels.interface import ImageRows
+from baton.models.vision.interface import VisionTower
+
+# Enough for the images that lie across two steps, and for a prompt's choices.
+_KEPT_IMAGES = 8
+
+
+class ImageEncoder:
+    def __init__(self, tower: VisionTower, device: Device) -> None:
+        self.tower, self._device, self.runs = tower, device, 0
+        self._recent: OrderedDict[bytes, Tensor] = OrderedDict()
+
+    def rows(self, chunks: list[Chunk]) -> ImageRows | None:
+        """It runs the tower only for images of which the step computes a token."""
+        rows, vectors, positions, first_row = [], [], [], 0
+        for chunk in chunks:
+            for image in (images := chunk.sequence.request.images):
+                if image.spans[0][0] >= chunk.end or image.spans[-1][1] <= chunk.start:
+                    continue
+                places = np.concatenate([np.arange(*span) for span in image.spans])
+                first, end = places.searchsorted([chunk.start, chunk.end])
+                if first < end:
+                    rows.append(places[first:end] - chunk.start + first_row)
+                    vectors.append(self._encode(image)[first:end])
+                    positions.append(_grid_positions(images, image, len(places))[first:end])
+            first_row += chunk.size
+        if not rows:
+            return None
+        upload = self._device.upload
+        return ImageRows(upload(np.concatenate(rows)), torch.cat(vectors), upload(np.concatenate(positions)))
+
+    def _encode(self, image: Image) -> Tensor:
+        if image.digest not in self._recent:
+            self._recent[image.digest], self.runs = self.tower.encode(image), self.runs + 1
+            if len(self._recent) > _KEPT_IMAGES:
+                self._recent.popitem(last=False)
+        self._recent.move_to_end(image.digest)
+        return self._recent[image.digest]
+
+
+def rope_rows(images: Sequence[Image], positions: Any) -> Any:
+    """Under M-RoPE an image takes only as many positions as its longer side, so the text after it moves up."""
+    saved = ((image.spans[0][1], image.grid[0] * image.grid[1] - max(image.grid)) for image in images)
+    return positions - sum((positions >= end) * count for end, count in saved)
+
+
+def _grid_positions(images: Sequence[Image], image: Image, count: int) -> Any:
+    rows, columns = np.divmod(np.arange(count), image.grid[1] or 1)
+    return rope_rows(images, image.spans[0][0]) + np.stack([np.zeros_like(rows), rows, columns], axis=1)
