@@ -210,7 +210,8 @@ def load_rank(
     if gpu and not ops:
         log.info("Checking the kernels on %s (slow the first time)", gpu.info.name)
         with phase("Checked the kernels"):
-            shares = [Share(shape, (parallel or ALONE).split, checkpoint.vocab_size, dtype == FP8_KV)]
+            split, lora_rank = (parallel or ALONE).split, config.max_lora_rank * config.enable_lora
+            shares = [Share(shape, split, checkpoint.vocab_size, dtype == FP8_KV, lora_rank=lora_rank)]
             shares += [Share(draft, ALONE.split, checkpoint.vocab_size, dtype == FP8_KV)] if draft else []
             ops, failed = create_gpu_ops(gpu, getattr(torch, config.dtype), shares)
     threads = max(1, (config.threads or usable_cores()) // config.ranks_per_host)

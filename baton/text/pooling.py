@@ -72,7 +72,8 @@ class PoolingInputs:
             return _within((self._one(text, cut, field) for texts, field in named for text in texts), cut, fields[1])
         encode = functools.cache(lambda text, field: self._encode(text, cut, field))
         pairs = zip([*firsts] * len(seconds) if len(firsts) == 1 else firsts, seconds, strict=True)
-        return _within((self._pair(*map(encode, pair, fields), cut, fields[1]) for pair in pairs), cut, fields[1])
+        encoded = ((encode(first, fields[0]), encode(second, fields[1])) for first, second in pairs)
+        return _within((self._pair(*pair, cut, fields[1]) for pair in encoded), cut, fields[1])
 
     def _one(self, given: str | Sequence[int], cut: Cut, field: str) -> Request:
         if not isinstance(given, str):

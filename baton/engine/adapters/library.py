@@ -136,7 +136,7 @@ class AdapterLibrary:
             pairs.setdefault(found[1], {})[found[2]] = tensor
         if not pairs:
             raise BatonError(f"{ADAPTER_WEIGHTS} holds no tensor.")
-        matrices, other_base = {}, f"it may be for another base model (it names {config.base!r:.200})."
+        matrices, other_base = dict[str, Tensor](), f"it may be for another base model (it names {config.base!r:.200})."
         for module, pair in pairs.items():
             rank, shapes = config.rank(module), [pair[half].shape if half in pair else () for half in "AB"]
             if [len(shape) for shape in shapes] != [2, 2] or not shapes[0][0] == shapes[1][1] == rank:

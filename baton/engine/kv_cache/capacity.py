@@ -158,7 +158,7 @@ def transfer_bytes(model: ModelConfig, kv_dtype: str) -> int:
 
 
 def fit_to_model(config: EngineConfig, model: ModelConfig, *, is_budget_given: bool) -> EngineConfig:
-    """A step must hold all the tokens that attend to each other both ways. An encoder needs KV for no more than that."""
+    """A step must hold all the tokens that attend to each other both ways. An encoder needs no more KV than that."""
     if config.enable_lora and not model.has_own_family:
         raise BatonError(f"{model.architecture} runs through Transformers' code, which takes no --enable-lora.")
     if not model.generates and config.speculative_config:

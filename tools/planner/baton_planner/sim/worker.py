@@ -81,7 +81,7 @@ class SimWorker:
         self._scheduler.pace.target = world.target_tpot
         # A GPU's next step is scheduled while this one runs, so news must wait for the one after.
         self._overlaps = setup.device == "cuda"
-        self._inbox: deque[tuple[float, Callable[[], None]]] = deque()
+        self._inbox: deque[tuple[float, Callable[[], object]]] = deque()
         self._run: Run | None = None
         self._pending: dict[int, tuple[int, int]] = {}
         """The tokens to compute and to load of each leg that has no output yet."""
@@ -133,7 +133,7 @@ class SimWorker:
         self._handoffs.forget(request_id)
         self._scheduler.abort(request_id)
 
-    def _post(self, command: Callable[[], None]) -> None:
+    def _post(self, command: Callable[[], object]) -> None:
         self._inbox.append((self._clock.now, command))
         # End a jump at the first step that could hear of it.
         if (run := self._run) and (steps := run.steps_until(self._clock.now) + self._overlaps) < run.steps:
