@@ -1,16 +1,15 @@
-"""`file://`: one file for each block, in a folder that only its user can read."""
+"""`file://`: one file for each block, in a folder of its user's own."""
 
 import fcntl
 import os
 import secrets
-import stat
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from baton.core.host.machine import private_folder
 from baton.stores.interface import Chain
+from baton.stores.owner import OwnFolder
 
 # Eviction lists the whole folder, so it frees this share of the limit at once.
 _EVICTED_SHARE = 0.1
@@ -26,13 +25,17 @@ class FileStore:
     def __init__(self, folder: Path, max_bytes: int) -> None:
         # A folder of its own, so that eviction can never take a file of the user's.
         self._folder = folder / "baton-blocks"
+        # Claimed at each use, since the volume may come late, and a cleaner of temporary files may remove the folder.
+        self._claim_folder = OwnFolder(self._folder).claim
         self._ledger = self._folder / ".bytes"
         self._max_bytes = max_bytes
 
     def lookup(self, chain: Chain) -> list[bool]:
         self._claim_folder()
         now = time.time_ns()
-        return [_stamp(self._path(chain, index), now - index * _STAMP_STEP_NS) for index in range(len(chain.hashes))]
+        # The head goes last, so that it is the newest even where the volume chooses the times.
+        tail_first = reversed(range(len(chain.hashes)))
+        return [_stamp(self._path(chain, index), now - index * _STAMP_STEP_NS) for index in tail_first][::-1]
 
     def load(self, chain: Chain, indices: Sequence[int]) -> Iterator[bytearray]:
         with suppress(FileNotFoundError):
@@ -52,14 +55,6 @@ class FileStore:
     def delete(self, chain: Chain, indices: Sequence[int]) -> None:
         for index in indices:
             self._path(chain, index).unlink(missing_ok=True)
-
-    def _claim_folder(self) -> None:
-        """At each use, since the volume may come late, and a cleaner of temporary files may remove the folder."""
-        with suppress(FileNotFoundError):
-            status = self._folder.lstat()
-            if status.st_uid == os.getuid() and not status.st_mode & stat.S_IRWXO:
-                return
-        private_folder(self._folder)
 
     def _path(self, chain: Chain, index: int) -> Path:
         return self._folder / chain.key(index)
@@ -109,7 +104,7 @@ class FileStore:
         for path in self._folder.iterdir():
             with suppress(FileNotFoundError):
                 status = path.stat()
-                if path != self._ledger:
+                if not path.name.startswith("."):  # the ledger, or NFS's name for a deleted file that is still open
                     files.append((status.st_mtime_ns, status.st_size, path))
         used = sum(size for _, size, _ in files)
         for _, size, path in sorted(files):
@@ -126,6 +121,9 @@ def _stamp(path: Path, time_ns: int) -> bool:
         os.utime(path, ns=(time_ns, time_ns))
     except FileNotFoundError:
         return False
-    except OSError:  # a read-only volume still serves what it has
+    except OSError:
+        # Only a file's owner may choose its time, but any writer may set it to now. A read-only volume allows neither.
+        with suppress(OSError):
+            os.utime(path)
         return path.exists()
     return True

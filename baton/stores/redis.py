@@ -1,7 +1,11 @@
 """`redis://` and `rediss://`: one key for each block, on Redis, Valkey or a cluster of either."""
 
+import socket
+import ssl
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache
+from ipaddress import ip_address
 from typing import Any
 
 import redis
@@ -9,6 +13,7 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from baton.core.errors import first_line
+from baton.core.host.network import join_address
 from baton.stores.interface import TIMEOUT_SECONDS, Chain
 from baton.stores.pool import ConnectionPool
 from baton.stores.url import RedisUrl
@@ -61,26 +66,61 @@ class RedisStore:
             raise OSError(problem.replace(self._url.password, "***") if self._url.password else problem) from None
 
     def _connect(self) -> Any:
-        url = self._url
+        url, (host, port), has_tls = self._url, self._url.address, self._url.tls_files is not None
         settings: dict[str, Any] = {
-            "host": url.address[0],
-            "port": url.address[1],
             "username": url.user or None,
             "password": url.password or None,
             "protocol": 2,  # every proxy and hosted service speaks it
             "socket_timeout": TIMEOUT_SECONDS,
             "socket_connect_timeout": TIMEOUT_SECONDS,
             "retry": Retry(NoBackoff(), 0),  # recomputing is the retry
+            **(url.tls_files or {}),
         }
-        if url.tls_files is not None:
-            settings |= {"ssl": True, **url.tls_files}
-        client = redis.Redis(db=url.db, **settings)
+        client = redis.Redis(host, port, url.db, ssl=has_tls, **settings)
         try:
             client.execute_command("CLUSTER", "SLOTS")
         except redis.ResponseError:  # only a cluster's node answers that
             return client
         client.close()
-        return redis.RedisCluster(**settings)
+        # Older versions of redis-py take a class of connection only with a URL, and rediss:// would override it.
+        connection_class = _tls_connection(host) if has_tls else redis.Connection
+        return redis.RedisCluster(
+            url=f"redis://{join_address(host, port)}", connection_class=connection_class, **settings
+        )
+
+
+@cache
+def _tls_connection(cluster_name: str) -> type[redis.SSLConnection]:
+    """Hosted clusters announce their nodes by address, and give each a certificate for the cluster's name."""
+
+    class NodeConnection(redis.SSLConnection):
+        host: str
+
+        def _connect(self) -> Any:
+            self._expected_name = cluster_name if _is_address(self.host) else self.host
+            try:
+                return super()._connect()
+            except ssl.SSLCertVerificationError:
+                self._expected_name = self.host  # a certificate for the node's own address is as good
+                with suppress(ssl.SSLCertVerificationError):
+                    return super()._connect()
+                raise
+
+        def _wrap_socket_with_ssl(self, sock: socket.socket) -> Any:
+            """redis-py has no setting for the name to check: it takes `host`."""
+            announced, self.host = self.host, self._expected_name
+            try:
+                return super()._wrap_socket_with_ssl(sock)
+            finally:
+                self.host = announced
+
+    return NodeConnection
+
+
+def _is_address(host: str) -> bool:
+    with suppress(ValueError):
+        return bool(ip_address(host))
+    return False
 
 
 def _key(chain: Chain, index: int) -> str:

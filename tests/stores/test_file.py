@@ -7,6 +7,7 @@ import sys
 import time
 from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -25,10 +26,89 @@ def test_only_its_user_can_read_it(tmp_path):
     assert not any(path.stat().st_mode & 0o077 for path in paths)
 
 
-def test_a_folder_of_another_users_is_refused(tmp_path, monkeypatch):
+def test_a_folder_that_was_left_open_is_closed(tmp_path):
+    save_all(store := open_store(tmp_path.as_uri()), make_chain("a", 1))
+    (tmp_path / "baton-blocks").chmod(0o777)
+    store.lookup(make_chain("a", 1))
+    assert (tmp_path / "baton-blocks").stat().st_mode & 0o777 == 0o700
+
+
+@pytest.fixture
+def give_away(monkeypatch):
+    """Makes a path seem to be another user's, which only root could really do."""
+    lstat, given = Path.lstat, set()
+
+    def seeming(path):
+        status = lstat(path)
+        return os.stat_result((*status[:4], status.st_uid + 7 * (path in given), *status[5:]))
+
+    monkeypatch.setattr(Path, "lstat", seeming)
+    return given.add
+
+
+@pytest.fixture
+def imposed_owner(monkeypatch):
+    """The files that this process makes get an owner that is not its user."""
     monkeypatch.setattr(os, "getuid", lambda: os.geteuid() + 1)
+
+
+def not_permitted(*_, **__):
+    raise PermissionError(errno.EPERM, "Operation not permitted")
+
+
+def test_another_users_folder_is_refused_even_if_it_is_open_to_all_and_comes_later(tmp_path, give_away):
+    store, blocks = open_store(tmp_path.as_uri()), make_chain("a", 1)
+    store.lookup(blocks)
+    (folder := tmp_path / "baton-blocks").chmod(0o777)
+    give_away(folder)
+    for call in (store.lookup, lambda chain: save_all(store, chain), open_store(tmp_path.as_uri()).lookup):
+        with pytest.raises(PermissionError, match="another user"):
+            call(blocks)
+    assert not any(folder.iterdir())
+
+
+def test_another_users_link_to_a_volume_that_imposes_its_owner_is_refused(tmp_path, imposed_owner, give_away):
+    (tmp_path / "volume").mkdir()
+    (link := tmp_path / "kv").symlink_to("volume")
+    give_away(link)
     with pytest.raises(PermissionError, match="another user"):
-        open_store(tmp_path.as_uri()).lookup(make_chain("a", 1))
+        open_store(link.as_uri()).lookup(make_chain("a", 1))
+
+
+@pytest.mark.parametrize("chmod", [not_permitted, lambda *_, **__: None], ids=["refused", "ignored"])
+def test_a_volume_may_impose_its_owner_and_modes(tmp_path, imposed_owner, monkeypatch, caplog, chmod):
+    (folder := tmp_path / "baton-blocks").mkdir()
+    folder.chmod(0o777)
+    monkeypatch.setattr(os, "chmod", chmod)
+    save_all(store := open_store(tmp_path.as_uri()), blocks := make_chain("a", 3))
+    assert (store.lookup(blocks), load_all(store, blocks)) == ([True] * 3, values_of(blocks))
+    assert caplog.text.count("keeps its mode at 777") == 1
+    assert len(list(folder.iterdir())) == 4
+
+
+def test_a_lookup_counts_as_a_use_where_only_the_owner_may_choose_a_time(tmp_path, monkeypatch):
+    store, old, used = open_store(f"{tmp_path.as_uri()}?max_size=10000"), make_chain("old", 5), make_chain("used", 5)
+    for seconds, blocks in enumerate((used, old)):
+        save_all(store, blocks)
+        for index in range(5):
+            os.utime(tmp_path / "baton-blocks" / blocks.key(index), (seconds, seconds))
+    utime = os.utime
+    monkeypatch.setattr(os, "utime", lambda path, *_, ns=None: not_permitted() if ns else utime(path))
+    store.lookup(used)
+    save_all(store, make_chain("new", 1))
+    assert (sum(store.lookup(used)), sum(store.lookup(old))) == (5, 3)
+
+
+def test_a_read_only_volumes_folder_may_be_the_volumes_owners(tmp_path, imposed_owner, give_away, monkeypatch):
+    save_all(open_store(tmp_path.as_uri()), blocks := make_chain("a", 1))
+    monkeypatch.setattr(os, "statvfs", lambda _: SimpleNamespace(f_flag=os.ST_RDONLY))
+    monkeypatch.setattr(Path, "is_mount", lambda path: path == tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "open", not_permitted)
+        assert open_store(tmp_path.as_uri()).lookup(blocks) == [True]
+    give_away(tmp_path / "baton-blocks")
+    with pytest.raises(PermissionError, match="another user"):
+        open_store(tmp_path.as_uri()).lookup(blocks)
 
 
 def test_eviction_takes_the_least_recently_used_tail_and_no_file_of_the_users(tmp_path):

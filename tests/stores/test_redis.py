@@ -77,27 +77,52 @@ def test_a_cluster_spreads_blocks_over_its_nodes_and_needs_two_more_rights():
         assert all(node.admin.dbsize() for node in cluster.nodes)
 
 
+def certify(folder, name, authority=None):
+    """A file with a key and its certificate, for a name like DNS:host or IP:address."""
+    path = folder / f"{name.replace(':', '-')}.pem"
+    request = f"req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN={path.stem}"
+    words = [*request.split(), "-addext", f"subjectAltName={name}", "-keyout", path, "-out", path]
+    signer = ["-CA", authority, "-CAkey", authority] if authority else []
+    subprocess.run([server_program("redis", "openssl"), *words, *signer], check=True, capture_output=True)
+    return path
+
+
+def tls_flags(port, certificate, authority):
+    files = ["--tls-cert-file", certificate, "--tls-key-file", certificate, "--tls-ca-cert-file", authority]
+    return ["--tls-port", port, *files]
+
+
 def test_tls_checks_the_servers_certificate_and_name(tmp_path):
-    key, certificate, port = tmp_path / "key.pem", tmp_path / "certificate.pem", reserve_port()
-    request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
-    openssl = server_program("redis", "openssl")
-    subprocess.run([openssl, *request.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
-    flags = [
-        "--tls-port",
-        port,
-        "--tls-cert-file",
-        certificate,
-        "--tls-key-file",
-        key,
-        "--tls-ca-cert-file",
-        certificate,
-    ]
-    with RedisServer(*flags) as server:
+    certificate, port = certify(tmp_path, "IP:127.0.0.1"), reserve_port()
+    with RedisServer(*tls_flags(port, certificate, certificate)) as server:
         server.process.wait_for_log("Ready to accept connections tls")
-        url = f"rediss://:{SECRET}@127.0.0.1:{port}?ssl_certfile={certificate}&ssl_keyfile={key}"
+        url = f"rediss://:{SECRET}@127.0.0.1:{port}?ssl_certfile={certificate}&ssl_keyfile={certificate}"
         trusting = f"{url}&ssl_ca_certs={certificate}"
         save_all(open_store(trusting), CHAIN)
         assert load_all(open_store(trusting), CHAIN) == values_of(CHAIN)
-        for refused in (url, trusting.replace("127.0.0.1", "localhost")):
+        for refused in (url, trusting.replace("@127.0.0.1", "@localhost")):
             with pytest.raises(OSError, match="certificate verify failed"):
                 open_store(refused).lookup(CHAIN)
+
+
+def test_a_tls_clusters_nodes_are_checked_against_the_urls_name_or_their_own_address(tmp_path):
+    authority, ports = certify(tmp_path, "DNS:authority.invalid"), [reserve_port() for _ in range(3)]
+    named, chain = certify(tmp_path, "DNS:localhost", authority), make_chain("a", 60)
+    url = f"rediss://:{SECRET}@localhost:{ports[0]}?ssl_ca_certs={authority}&ssl_certfile={named}&ssl_keyfile={named}"
+    announcing = ["--tls-cluster", "yes", "--cluster-announce-ip", "127.0.0.1"]
+    with RedisCluster(lambda index: [*tls_flags(ports[index], named, authority), *announcing]) as cluster:
+        save_all(store := open_store(url), chain)
+        assert (store.lookup(chain), load_all(store, chain)) == ([True] * 60, values_of(chain))
+        assert all(node.admin.dbsize() for node in cluster.nodes)
+
+        def look_up_with(certificate):
+            """Not on the node that the URL names."""
+            cluster.nodes[2].admin.config_set("tls-cert-file", str(certificate), "tls-key-file", str(certificate))
+            return open_store(url).lookup(chain)
+
+        assert all(look_up_with(certify(tmp_path, "IP:127.0.0.1", authority)))
+        with pytest.raises(OSError, match="not valid for 'localhost'"):
+            look_up_with(certify(tmp_path, "DNS:other.invalid", authority))
+        (tmp_path / "stranger").mkdir()
+        with pytest.raises(OSError, match="self-signed certificate"):
+            look_up_with(certify(tmp_path / "stranger", "DNS:localhost"))

@@ -190,13 +190,16 @@ class ValkeyServer(RedisServer):
 
 
 class RedisCluster(_Backend):
+    def __init__(self, node_flags=lambda index: []):
+        self._node_flags = node_flags
+
     def __enter__(self):
         with ExitStack() as stack:
             folder, bus_ports = stack.enter_context(tempfile.TemporaryDirectory()), [reserve_port() for _ in range(3)]
             self.nodes = []
-            for bus in bus_ports:
+            for index, bus in enumerate(bus_ports):
                 flags = ["--cluster-enabled", "yes", "--cluster-port", bus, "--cluster-config-file", f"{folder}/{bus}"]
-                self.nodes.append(stack.enter_context(RedisServer(*flags)))
+                self.nodes.append(stack.enter_context(RedisServer(*flags, *self._node_flags(index))))
             for index, node in enumerate(self.nodes):
                 slots = index * 2**14 // 3, (index + 1) * 2**14 // 3 - 1
                 node.admin.execute_command("CLUSTER", "ADDSLOTSRANGE", *slots)
