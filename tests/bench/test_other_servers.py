@@ -113,6 +113,50 @@ def test_the_loop_is_open(server, bench):
     ]
 
 
+@pytest.mark.parametrize("arrivals", [[], ["--request-rate", 100_000]], ids=["at once", "paced"])
+def test_max_concurrency_holds_requests_back_and_times_them_from_their_turn(server, bench, arrivals):
+    three_arrived = threading.Barrier(3, timeout=60)
+    server.answer = lambda _: (200, WHOLE) if three_arrived.wait() else (500, "")
+    result = bench("--max-concurrency", 3, *arrivals, requests=9)
+    assert (result["max_concurrency"], result["summary"]["completed"], result["summary"]["failed"]) == (3, 6, 3)
+    spans = [(request["sent"], request["sent"] + request["e2el"]) for request in result["requests"]]
+    assert max(sum(start <= sent < end - 1e-9 for start, end in spans) for sent, _ in spans) == 3
+    assert ("held back 6 requests" in " ".join(result["notes"])) == bool(arrivals)
+
+
+def test_a_sweep_that_is_stopped_keeps_its_trials(server, bench, tmp_path):
+    def answer(_):
+        if len(server.bodies) == 5:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return 200, WHOLE
+
+    server.answer = answer
+    with pytest.raises(KeyboardInterrupt):
+        bench(
+            "--sweep",
+            "--request-rate",
+            10,
+            "--plot",
+            tmp_path / "plot.svg",
+            "--goodput",
+            "ttft:1000000",
+            "tpot:1000000",
+        )
+    result = json.loads((tmp_path / "result.json").read_text())
+    assert (result["kind"], result["interrupted"], result["trials"]) == ("sweep", True, [result["best"]])
+    assert "no usage" in " ".join(result["notes"])
+    assert "$odd_$ [/red]" in (tmp_path / "plot.svg").read_text()
+
+
+def test_a_sweep_of_a_server_that_fails_every_request_ends_at_once(server, bench, tmp_path, capsys):
+    server.answer = lambda _: (500, "broken")
+    with pytest.raises(BatonError, match="every request failed"):
+        bench("--sweep", "--plot", tmp_path / "plot.svg")
+    assert len(server.bodies) == 4
+    assert "4 failed: HTTP 500: broken" in capsys.readouterr().out
+    assert json.loads((tmp_path / "result.json").read_text())["best"] is None
+
+
 def test_each_failure_is_counted_and_shown_as_plain_text(server, bench, tmp_path, capsys):
     answers = [
         (200, WHOLE),
@@ -163,6 +207,11 @@ def test_ctrl_c_keeps_what_was_measured(server, bench, tmp_path):
         ({"probe": lambda _: (503, '{"detail": "loading"}')}, [], "HTTP 503: loading"),
         ({}, ["--plot", "/no/such/folder/a.png"], "--plot: cannot write"),
         ({}, ["--plot", "a.bmp"], "must name a .png"),
+        ({}, ["--max-concurrency", 0], "--max-concurrency must be"),
+        ({}, ["--sweep", "--max-concurrency", 2], "does not go with --max-concurrency"),
+        ({}, ["--sweep", "--burst-size", 4], "more requests than one burst"),
+        ({}, ["--sweep", "--trial-seconds", "nan"], "--trial-seconds must be"),
+        ({}, ["--max-trials", 3], "--max-trials needs --sweep"),
         ({}, ["--extra-body", "[]"], "must be a JSON object"),
         ({}, ["--tokenizer", "/no/such/folder"], "cannot load the tokenizer"),
     ],

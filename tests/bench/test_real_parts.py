@@ -31,7 +31,7 @@ def bench(tmp_path):
         run_command("bench", *args, "--output-json", saved, "--plot", plot)
         assert plot.read_bytes().startswith(b"\x89PNG")
         result = json.loads(saved.read_text())
-        assert (result["format_version"], result["kind"]) == (1, args[0])
+        assert (result["format_version"], result["kind"]) == (1, "sweep" if "--sweep" in args else args[0])
         return result
 
     return bench
@@ -57,6 +57,9 @@ def test_serve_replays_a_trace_with_its_prefixes_and_never_meets_an_earlier_runs
             summary = (result := bench("serve", "--url", fleet.url, *chat, *PATIENT))["summary"]
             assert "1 of the file's 2 conversations" in result["notes"][0]
             assert (summary["output_tokens"], summary["cached_tokens"], summary["targets_met"]) == (7, 0, True)
+        result = bench("serve", "--url", fleet.url, "--sweep", "--max-trials", 2, *SMALL[2:])
+        assert [trial["summary"]["completed"] for trial in result["trials"]] == [6, 6]
+        assert (result["trials"][0]["rate"], result["trials"][1]) == ("inf", result["best"])
 
 
 def test_throughput_runs_a_trace_through_an_engine(tiny_model, bench, trace):

@@ -3,8 +3,9 @@
 import pytest
 
 from baton_bench.summary import Outcome, Targets, summarize
+from baton_bench.sweep.search import SearchOver
 from baton_bench.tune.run import conclusion
-from baton_bench.tune.search import Limits, SearchOver, best_trial, search
+from baton_bench.tune.search import Limits, best_trial, search
 from baton_bench.workload import WorkloadConfig, load_workload
 
 START = Limits(None, 256)

@@ -6,7 +6,7 @@ import cyclopts
 from cyclopts import Parameter
 
 from baton.config.engine import EngineConfig, ModelChoice
-from baton_bench.config import OutputConfig, ServerConfig, SweepConfig, TuneConfig
+from baton_bench.config import OutputConfig, RateSweepConfig, ServerConfig, SweepConfig, TuneConfig
 from baton_bench.summary import Targets
 from baton_bench.workload import RequestsConfig, WorkloadConfig
 from baton_cli.config import FleetConfig
@@ -16,6 +16,7 @@ Engine = Annotated[EngineConfig, Parameter(name="*", group="Engine")]
 Fleet = Annotated[FleetConfig, Parameter(name="*")]
 Server = Annotated[ServerConfig, Parameter(name="*")]
 Budget = Annotated[TuneConfig, Parameter(name="*")]
+RateSweep = Annotated[RateSweepConfig, Parameter(name="*", group="Sweep")]
 Sweep = Annotated[SweepConfig, Parameter(name="*")]
 Requests = Annotated[RequestsConfig, Parameter(name="*", group="Workload")]
 Load = Annotated[WorkloadConfig, Parameter(name="*", group="Workload")]
@@ -41,12 +42,18 @@ def serve(
     load: Load = WorkloadConfig(),
     targets: Goals = Targets(),
     goodput: Goodput = None,
+    rates: RateSweep = RateSweepConfig(),
     output: Output = OutputConfig(),
 ) -> None:
-    """Send a workload to any OpenAI-compatible server, and report latencies, throughput and goodput."""
+    """Measure any OpenAI-compatible server under a workload, or find the highest request rate that it bears."""
     from baton_bench.serve import bench_serve
+    from baton_bench.sweep.run import bench_sweep
 
-    bench_serve(server, load, targets.with_goodput(goodput or ()), output)
+    targets = targets.with_goodput(goodput or ())
+    if rates.sweep:
+        bench_sweep(server, load, targets, rates, output)
+    else:
+        bench_serve(server, load, targets, output)
 
 
 @bench.command(sort_key=2)

@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -38,11 +38,14 @@ class ServerConfig:
     """A JSON object of more fields for each request, such as `{"temperature": 0.8}`."""
     num_warmups: int = 0
     """How many requests to send first, all at once and unmeasured."""
+    max_concurrency: int | None = None
+    """The most requests in flight. Others wait their turn, and are timed from when it comes. By default, no limit."""
     request_timeout: float = 600
     """A request fails when the server has been silent for this many seconds."""
 
     def __post_init__(self) -> None:
         require_range(self, "num_warmups", 0)
+        require_range(self, "max_concurrency", 1)
         require_positive(self, "request_timeout")
         if self.api_key and not self.api_key.strip().isprintable():
             raise BatonError("--api-key must be printable.")
@@ -52,12 +55,12 @@ class ServerConfig:
     @property
     def extra_fields(self) -> dict[str, Any]:
         try:
-            fields = json.loads(self.extra_body or "{}")
+            extra = json.loads(self.extra_body or "{}")
         except (ValueError, RecursionError):
-            fields = None
-        if not isinstance(fields, dict):
+            extra = None
+        if not isinstance(extra, dict):
             raise BatonError(f"--extra-body must be a JSON object, not {self.extra_body!r:.60}.")
-        return fields
+        return extra
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,6 +81,21 @@ class TuneConfig:
     def __post_init__(self) -> None:
         require_range(self, "max_trials", 2)
         require_positive(self, "max_minutes")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RateSweepConfig(TuneConfig):
+    sweep: bool = False
+    """Find the highest request rate that meets the targets, starting at --request-rate if that is given."""
+    trial_seconds: float = 30
+    """Without --num-prompts, each trial sends this many seconds' worth of requests, from 100 to 10,000."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_positive(self, "trial_seconds")
+        for setting in fields(self):
+            if not self.sweep and getattr(self, setting.name) != setting.default:
+                raise BatonError(f"{flag(setting.name)} needs --sweep.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -47,7 +47,13 @@ def judge(run: Run, server: Server, workload: Workload, targets: Targets) -> Mea
     outcomes = [reply.outcome(count) for reply in run.replies]
     summary = summarize(outcomes, targets)
     client = client_lag([reply.late for reply in run.replies], run.stalls, summary.ttft.p50 if summary.ttft else 0)
-    notes = [*workload.notes, *server.notes, *_notes(run, summary)]
+    notes = [*workload.notes, *server.notes, *notes_on_answers(run, summary)]
+    waits = [outcome.sent - item.arrival for outcome, item in zip(outcomes, workload.items, strict=False)]
+    if workload.duration and any(waits):
+        notes.append(
+            f"--max-concurrency held back {sum(map(bool, waits)):,} requests, by up to {max(waits):,.3f} s. "
+            "The latencies leave that out."
+        )
     if run.interrupted:
         notes.append(f"The run was stopped after {len(outcomes)} of {len(workload.items)} requests had been sent.")
     if not client.kept_up:
@@ -63,7 +69,7 @@ def client_lag(late: Sequence[float], stalls: Sequence[float], median_ttft: floa
     return ClientLag(p99 <= max(_HARMLESS_SECONDS, _HARMLESS_SHARE * median_ttft), p99, max([0.0, *late, *stalls]))
 
 
-def _notes(run: Run, summary: Summary) -> list[str]:
+def notes_on_answers(run: Run, summary: Summary) -> list[str]:
     done, notes = [reply for reply in run.replies if reply.error is None], []
     if not done:
         return []

@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, replace
 from functools import cache
+from typing import Any
 
 import uvloop
 
@@ -15,30 +16,39 @@ from baton_bench.results.output import check_output, save
 from baton_bench.results.plots import draw_measurement
 from baton_bench.results.report import describe, pace, print_measurement, say
 from baton_bench.summary import Targets
-from baton_bench.workload import Workload, WorkloadConfig, load_workload
+from baton_bench.workload import NUM_PROMPTS, Workload, WorkloadConfig, load_workload
 
 
 def bench_serve(config: ServerConfig, load: WorkloadConfig, targets: Targets, output: OutputConfig) -> None:
     check_output(output, load.dataset_path)
-
-    @cache
-    def connect(has_text: bool) -> Server:
-        return uvloop.run(discover(config, has_text=has_text))
-
-    # The server names the tokenizer, but is not touched before the file is known to be sound.
-    workload = load_workload(load, lambda text: connect(True).lexicon.count(text))
-    server = connect(any(item.text for item in workload.items))
-    say(f"{server.model} at {server.url}", f"{describe(workload)}, {pace(workload)}")
+    server, workload = prepare(config, load)
+    arrivals = pace(workload) + f", but at most {config.max_concurrency} at a time" * bool(config.max_concurrency)
+    say(f"{server.model} at {server.url}", f"{describe(workload)}, {arrivals}")
     warm_up(server, workload, config.num_warmups)
     measurement = judge(drive(server, workload), server, workload, targets)
-    result = {"model": server.model, "url": server.url, "fields": server.fields | config.extra_fields}
-    result |= {"workload": asdict(load), "targets": asdict(targets)} | measurement.as_json()
-    title = f"{server.model}, {pace(workload)}"
+    result = settings(server, load, targets) | {"max_concurrency": config.max_concurrency} | measurement.as_json()
+    title = f"{server.model}, {arrivals}"
     try:
         print_measurement(measurement, targets)
     finally:  # whoever read the output may have gone
         save(output, "serve", result, lambda canvas: draw_measurement(canvas, title, measurement, targets))
     raise_unless_measured(measurement)
+
+
+def prepare(config: ServerConfig, load: WorkloadConfig, usual_count: int = NUM_PROMPTS) -> tuple[Server, Workload]:
+    @cache
+    def connect(has_text: bool) -> Server:
+        return uvloop.run(discover(config, has_text=has_text))
+
+    # The server names the tokenizer, but is not touched before the file is known to be sound.
+    workload = load_workload(load, lambda text: connect(True).lexicon.count(text), usual_count)
+    return connect(any(item.text for item in workload.items)), workload
+
+
+def settings(server: Server, load: WorkloadConfig, targets: Targets) -> dict[str, Any]:
+    """As they are saved."""
+    asked = {"model": server.model, "url": server.url, "fields": server.fields | server.config.extra_fields}
+    return asked | {"workload": asdict(load), "targets": asdict(targets)}
 
 
 def warm_up(server: Server, workload: Workload, count: int) -> None:

@@ -1,4 +1,4 @@
-"""The open loop: each request leaves when it is due, however many are still unanswered."""
+"""Sends a workload. Each request leaves when it is due, or under --max-concurrency when its turn comes after that."""
 
 import asyncio
 import resource
@@ -86,18 +86,27 @@ class _Driver:
         return time.perf_counter() - self._start
 
     async def _send_all(self) -> None:
+        items = self._workload.items
+        # When each free place became free. A request is timed from then, so the client's own delay still counts.
+        places: asyncio.Queue[float] = asyncio.Queue()
+        for _ in items[: self._server.config.max_concurrency]:
+            places.put_nowait(0.0)
+
         async def send(body: bytes, reply: Reply) -> None:
             reply.late = self._now() - reply.item.arrival
             await self._server.send(session, body, reply, self._now)
+            places.put_nowait(self._now())
             bar.update()
 
-        with tqdm(total=len(self._workload.items), unit="request", disable=None, leave=False) as bar:
+        with tqdm(total=len(items), unit="request", disable=None, leave=False) as bar:
             async with self._server.session() as session, asyncio.TaskGroup() as group:
                 self._start = time.perf_counter()
-                for item in self._workload.items:
+                for item in items:
                     await self._prepare_until(item.arrival)
-                    self._replies.append(reply := Reply(item))
-                    group.create_task(send(self._ahead.popleft() if self._ahead else next(self._unmade), reply))
+                    body = self._ahead.popleft() if self._ahead else next(self._unmade)
+                    turn = max(item.arrival, await places.get())
+                    self._replies.append(reply := Reply(replace(item, arrival=turn)))
+                    group.create_task(send(body, reply))
 
     async def _prepare_until(self, due: float) -> None:
         await asyncio.sleep(0)

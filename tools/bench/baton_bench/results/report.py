@@ -19,6 +19,7 @@ LATENCIES = {
     "tpot": "time per output token",
     "e2el": "end to end",
 }
+LONGEST_GAP = {"max_itl": "a request's longest gap"}
 _MOST_CAUSES = 10
 
 
@@ -72,7 +73,7 @@ def print_measurement(measurement: Measurement, targets: Targets | None) -> None
         columns = (Column(title, justify="right") for title in ("mean", "median", "p90", "p99", "max"))
         unit = "milliseconds" + f", of the {summary.completed:,} completed" * bool(summary.failed)
         table = Table(unit, *columns, box=None, pad_edge=False)
-        longest = {"max_itl": "a request's longest gap"} if targets and targets.target_max_itl else {}
+        longest = LONGEST_GAP if targets and targets.target_max_itl else {}
         for name, title in (LATENCIES | longest).items():
             if spread := getattr(summary, name):
                 table.add_row(title, *(f"{1000 * seconds:,.1f}" for seconds in astuple(spread)))

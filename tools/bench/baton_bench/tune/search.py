@@ -4,14 +4,14 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 
 from baton.config.engine import flag
 from baton_bench.summary import Summary, Targets
+from baton_bench.sweep import search as rates
+from baton_bench.sweep.search import NOISE, SearchOver, is_easier
 
-_FIRST_LOAD = 0.7
-_SHORTEST_STRIDE, _LONGEST_STRIDE = 1.2, 2
 _CLOSE_ENOUGH = 1.12
-_NOISE = 1.05
 _FEWEST_TOKENS = 16
 
 
@@ -27,14 +27,8 @@ class Limits:
 
 
 @dataclass(frozen=True)
-class Trial:
+class Trial(rates.Trial):
     limits: Limits
-    rate: float
-    summary: Summary
-
-
-class SearchOver(Exception):
-    """Raised by `measure` when there is to be no further trial."""
 
 
 Measure = Callable[[Limits, float], Summary]
@@ -46,11 +40,7 @@ def search(
     """Find about the highest rate that `start` bears, compare other limits at that rate, and find the winner's own."""
     state = _Search(measure, targets, default_tokens, max_trials)
     with suppress(SearchOver):
-        first = state.run(start, rate or math.inf)
-        if not first.summary.completed:
-            return state.trials
-        if first.rate == math.inf:
-            state.run(start, _FIRST_LOAD * first.summary.request_throughput)
+        rates.begin(partial(state.run, start), rate)
         state.settle_rate(start, trials=max_trials // 6)
         leader, kept_for_the_rate = state.at_the_edge(start), max_trials // 4
         for step in (_fewer_tokens, _more_tokens, _fewer_seqs, _more_seqs):
@@ -70,8 +60,8 @@ def best_trial(trials: Sequence[Trial], targets: Targets) -> Trial:
         if trial.summary.targets_met != best.summary.targets_met:
             best = trial if trial.summary.targets_met else best
         elif trial.summary.targets_met:
-            best = trial if trial.summary.goodput > _NOISE * best.summary.goodput else best
-        elif _is_easier(trial, best, targets):
+            best = trial if trial.summary.goodput > NOISE * best.summary.goodput else best
+        elif is_easier(trial, best, targets):
             best = trial
     return best
 
@@ -85,28 +75,15 @@ class _Search:
     def run(self, limits: Limits, rate: float) -> Trial:
         if len(self.trials) == self._max_trials:
             raise SearchOver
-        rate = float(f"{rate:.3g}")
-        self.trials.append(Trial(limits, rate, self._measure(limits, rate)))
+        self.trials.append(Trial(rate, self._measure(limits, rate), limits))
         return self.trials[-1]
 
     def settle_rate(self, limits: Limits, trials: int) -> None:
-        for _ in range(trials):
-            met, missed = self._bracket(limits)
-            if met and missed:
-                if missed.rate / met.rate > _CLOSE_ENOUGH:
-                    self.run(limits, math.sqrt(met.rate * missed.rate))
-            elif met:
-                trial = self.run(limits, met.rate * _stride(_strain(met, self._targets) ** -0.5))
-                if trial.summary.targets_met and trial.summary.goodput < _NOISE * met.summary.goodput:
-                    return  # the fleet is at its capacity
-            elif missed:
-                trial = self.run(limits, missed.rate / _stride(_strain(missed, self._targets)))
-                if not (trial.summary.targets_met or _is_easier(trial, missed, self._targets)):
-                    return  # the load is not why the targets are missed
+        rates.narrow(partial(self.run, limits), self._with(limits), self._targets, trials, _CLOSE_ENOUGH)
 
     def at_the_edge(self, limits: Limits) -> Trial:
         """The trial in which other limits have the most to gain."""
-        met, missed = self._bracket(limits)
+        met, missed = rates.bracket(self._with(limits))
         return missed or met or self.trials[0]
 
     def challenge(self, leader: Trial, limits: Limits | None) -> Trial:
@@ -114,31 +91,13 @@ class _Search:
         if limits is None or self._spelled_out(limits) in [self._spelled_out(trial.limits) for trial in self.trials]:
             return leader
         trial = self.run(limits, leader.rate)
-        return trial if _is_easier(trial, leader, self._targets) else leader
+        return trial if is_easier(trial, leader, self._targets) else leader
 
     def _spelled_out(self, limits: Limits) -> Limits:
         return replace(limits, max_num_batched_tokens=limits.max_num_batched_tokens or self._default_tokens)
 
-    def _bracket(self, limits: Limits) -> tuple[Trial | None, Trial | None]:
-        """The trial with the highest rate that met the targets, and the next one above it."""
-        own = [trial for trial in self.trials if trial.limits == limits and trial.rate < math.inf]
-        own.sort(key=lambda trial: trial.rate)
-        met = next((trial for trial in reversed(own) if trial.summary.targets_met), None)
-        return met, next((trial for trial in own if met is None or trial.rate > met.rate), None)
-
-
-def _strain(trial: Trial, targets: Targets) -> float:
-    """The latency that is worst for its target, as a multiple of it. It is over 1 where the targets are missed."""
-    summary = trial.summary
-    return min(1, max(1e-9, summary.p90_share_of(targets))) if summary.targets_met else summary.excess_over(targets)
-
-
-def _is_easier(trial: Trial, other: Trial, targets: Targets) -> bool:
-    return _NOISE * _strain(trial, targets) < _strain(other, targets)
-
-
-def _stride(factor: float) -> float:
-    return min(max(factor, _SHORTEST_STRIDE), _LONGEST_STRIDE)
+    def _with(self, limits: Limits) -> list[Trial]:
+        return [trial for trial in self.trials if trial.limits == limits]
 
 
 def _fewer_tokens(leader: Trial, default: int) -> Limits | None:

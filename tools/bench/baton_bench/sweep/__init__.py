@@ -1,0 +1,1 @@
+"""`baton bench serve --sweep`, whose search for a rate `baton bench tune` shares."""
