@@ -99,18 +99,18 @@ def _tls_connection(cluster_name: str) -> type[redis.SSLConnection]:
         def _connect(self) -> Any:
             self._expected_name = cluster_name if _is_address(self.host) else self.host
             try:
-                return super()._connect()
+                return super()._connect()  # type: ignore[no-untyped-call]
             except ssl.SSLCertVerificationError:
                 self._expected_name = self.host  # a certificate for the node's own address is as good
                 with suppress(ssl.SSLCertVerificationError):
-                    return super()._connect()
+                    return super()._connect()  # type: ignore[no-untyped-call]
                 raise
 
         def _wrap_socket_with_ssl(self, sock: socket.socket) -> Any:
             """redis-py has no setting for the name to check: it takes `host`."""
             announced, self.host = self.host, self._expected_name
             try:
-                return super()._wrap_socket_with_ssl(sock)
+                return super()._wrap_socket_with_ssl(sock)  # type: ignore[no-untyped-call]
             finally:
                 self.host = announced
 
