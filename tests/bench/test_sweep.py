@@ -47,6 +47,14 @@ def test_a_server_that_refuses_what_it_cannot_take_is_followed_down():
     assert "failed: HTTP 429" in "\n".join(conclusion(trials, TARGETS))
 
 
+def test_it_goes_on_down_while_more_requests_meet_the_targets_though_the_slowest_are_no_faster():
+    def measure(rate):
+        ends = [(index / rate, index / rate + (0.8 if index < 10 * rate else 0.1)) for index in range(100)]
+        return summarize([Outcome(sent=sent, first_token=end, last_token=end) for sent, end in ends], TARGETS)
+
+    assert 0.95 <= bracket(sweep(measure, TARGETS, 14, 8))[0].rate <= 1
+
+
 def test_it_gives_up_soon_on_targets_that_no_rate_meets():
     trials = sweep(queue(targets := Targets(target_ttft=0.05)), targets, 14)
     assert len(trials) == 3

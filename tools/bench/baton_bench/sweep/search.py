@@ -96,9 +96,9 @@ def kept_up(trial: Trial) -> bool:
 
 
 def _is_load_to_blame(slower: Trial, faster: Trial, targets: Targets) -> bool:
-    """Far past its capacity a server is as slow at one rate as at another, and one that sheds load is not slow."""
-    sheds_less = slower.summary.share_met > NOISE * faster.summary.share_met and slower.summary.failed > 0
-    return is_easier(slower, faster, targets) or sheds_less or not kept_up(slower)
+    """Latency alone may not show it: a server may shed load, or be so far past its capacity that rates feel alike."""
+    more_are_met = slower.summary.share_met > NOISE * faster.summary.share_met
+    return more_are_met or is_easier(slower, faster, targets) or not kept_up(slower)
 
 
 def _strain(trial: Trial, targets: Targets) -> float:
