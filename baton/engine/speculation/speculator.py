@@ -34,8 +34,10 @@ class Speculator:
         """A free proposer's first guesses that were left out of the step. The sample judges them all the same."""
         self._seconds_until_probe = 0.0
         self._probed: Sequence | None = None
+        self.needs_tokens = True
+        """The step that was launched last must be read before another is scheduled."""
 
-    def add_drafts(self, chunks: list[Chunk], scheduler: Scheduler) -> None:
+    def add_drafts(self, chunks: list[Chunk], scheduler: Scheduler, *, is_overlapped: bool = False) -> None:
         # A sequence's last token is always sampled, never drafted.
         ready = [c for c in chunks if c.samples and c.size == 1 and c.end + 1 < c.sequence.final_length]
         limits = [min(self.proposer.most_drafts, chunk.sequence.final_length - chunk.end - 1) for chunk in ready]
@@ -53,6 +55,10 @@ class Speculator:
             self._propose(ready, list(map(scheduler.reserve, ready, lengths)))
         elif self._costs:
             self._probe(ready, tokens, scheduler, self._costs)
+
+    def observe(self, step: Step) -> None:
+        """Call it as soon as the step is launched."""
+        self.proposer.observe(step)
 
     def learn(self, step: Step, samples: Samples) -> None:
         accepted = {sequence: count - 1 for sequence, count in Counter(samples.sequences).items()}
