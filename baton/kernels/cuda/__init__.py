@@ -82,7 +82,9 @@ class TritonOps(ReferenceOps):
             return super().top_k(logits, count, normalize)
         return top_k(logits, count, normalize, self._gpu.info)
 
-    def experts(self, weights: Iterable[Expert], count: int, activation: ExpertActivation = "silu") -> Experts:
+    def experts(
+        self, weights: Iterable[Expert], count: int, activation: ExpertActivation = "silu", ranks: int = 1
+    ) -> Experts:
         if "experts" in self._without:
             return super().experts(weights, count, activation)
         return TritonExperts(weights, count, activation, self._gpu, self.dtype, w8a8=self._w8a8, grouped=self._grouped)
