@@ -77,8 +77,12 @@ Weight = Tensor | Fp8Weight | QuantizedWeight
 
 
 def mxfp4_weight(values: Tensor, exponents: Tensor) -> QuantizedWeight:
-    """A group's scale is 2 ** (exponent - 127), so its bits are those of a bfloat16's exponent."""
-    return QuantizedWeight("fp4", values, (exponents.short() << 7).view(torch.bfloat16), MXFP4_GROUP)
+    return QuantizedWeight("fp4", values, e8m0_scales(exponents), MXFP4_GROUP)
+
+
+def e8m0_scales(exponents: Tensor) -> Tensor:
+    """A scale is 2 ** (exponent - 127), so its bits are those of a bfloat16's exponent. The lowest becomes 0."""
+    return (exponents.short() << 7).view(torch.bfloat16)
 
 
 class Expert(NamedTuple):

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from baton.checkpoint.quantization import Scheme
+from baton.kernels.weight import e8m0_scales
 from baton.layers.weights.formats.codes import bytes_of, count_groups, unpack, words
 from baton.layers.weights.formats.packed import SCALE_DTYPES, PackedLinearMethod, Shape, StoredMatrix
 
@@ -24,7 +25,7 @@ class CompressedTensorsLinearMethod(PackedLinearMethod):
     def scales(self, matrix: StoredMatrix, scheme: Scheme) -> Tensor:
         groups = count_groups(scheme, matrix.shape[1])
         if scheme.kind == "mxfp4":
-            return (matrix.by_row("weight_scale", groups, ["U8"]).float() - 127).exp2().bfloat16()
+            return e8m0_scales(matrix.by_row("weight_scale", groups, ["U8"]))
         if scheme.kind == "nvfp4":
             return matrix.by_row("weight_scale", groups, ["F8_E4M3"]).bfloat16()
         return matrix.by_row("weight_scale", groups, SCALE_DTYPES)
