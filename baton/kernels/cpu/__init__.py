@@ -111,7 +111,9 @@ class CpuOps:
     def top_k(self, logits: Array, count: int, normalize: bool) -> tuple[Array, Array]:
         return top_k(logits, count, normalize)
 
-    def experts(self, weights: Iterable[Expert], count: int, activation: ExpertActivation = "silu") -> Experts:
+    def experts(
+        self, weights: Iterable[Expert], count: int, activation: ExpertActivation = "silu", ranks: int = 1
+    ) -> Experts:
         return PackedExperts(weights, count, activation, self._threads, self._pack, self._share)
 
     def embedding(self, weight: Tensor) -> Embedding:
