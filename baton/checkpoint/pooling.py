@@ -28,6 +28,8 @@ class PoolingConfig:
     lower_case: bool = False
     prompt: str = ""
     """What goes before each text."""
+    message_format: str | None = None
+    """If a text goes through the chat template, as a user's message: whether its content is flat or structured."""
 
 
 def parse_pooling(read: Read, raw: Fields, plain: PoolingConfig, overrides: Fields) -> PoolingConfig:
@@ -37,6 +39,12 @@ def parse_pooling(read: Read, raw: Fields, plain: PoolingConfig, overrides: Fiel
     if not (limit is None or (type(limit) in (int, float) and limit >= 1)):
         raise BatonError(f"{FILES[1]}: max_seq_length must be a positive number, not {limit!r:.40}.")
     config = replace(plain, max_len=limit and int(min(limit, 2**31)), lower_case=text.get("do_lower_case") is True)
+    if text.get("processing_kwargs"):
+        raise BatonError(f"{FILES[1]}: processing_kwargs are not supported.")
+    if isinstance(modalities := text.get("modality_config"), dict) and "message" in modalities:
+        form = modalities["message"].get("format") if isinstance(modalities["message"], dict) else None
+        require_supported("message format", form, ("flat", "structured") if plain.task == "embed" else ["none"])
+        config = replace(config, message_format=form)
     modules = _modules(read(FILES[0], list))
     if plain.task == "score":
         config = replace(config, use_activation=_has_sigmoid(raw, whole))

@@ -1,6 +1,7 @@
 """From texts to pooling requests, and from their vectors to embeddings and scores."""
 
 import functools
+import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from numbers import Integral
@@ -40,6 +41,12 @@ class PoolingInputs:
                 self._around[passed].append(token_id)
             else:
                 passed = text + 1
+        self._has_types = "token_type_ids" in tokenizer.pretrained.model_input_names and any(sample.type_ids)
+        self._template_end = 0
+        if config.message_format:
+            first, second = (tokenizer.encode(self._prompt(each), 2**20, add_special_tokens=False) for each in "01")
+            self._template_end = [*map(operator.eq, first[::-1], second[::-1]), False].index(False)
+            self._around = [[], [], []]
 
     def config_with(self, use_activation: bool | None) -> PoolingConfig:
         return self.config if use_activation is None else replace(self.config, use_activation=use_activation)
@@ -47,7 +54,7 @@ class PoolingInputs:
     def cut(self, max_len: int, truncate_prompt_tokens: int | None, side: Side, most_in_all: float = np.inf) -> Cut:
         longest = min(max_len, self.config.max_len or max_len)
         if truncate_prompt_tokens not in (None, -1):
-            fewest = sum(map(len, self._around)) + 1
+            fewest = sum(map(len, self._around)) + self._template_end + 1
             check_number("truncate_prompt_tokens", truncate_prompt_tokens or 0, Integral, fewest, longest)
             longest = truncate_prompt_tokens or longest
         return Cut(longest, side if truncate_prompt_tokens else None, most_in_all)
@@ -80,14 +87,26 @@ class PoolingInputs:
             Limits(cut.longest, self._vocab_size).check_ids(field, given)
             return _request(_trim([*given], cut.longest, cut.side), cut, field)
         before, after, _ = self._around
-        token_ids = self._encode(self.config.prompt + given, cut, field)
+        token_ids = self._encode(self._prompt(given), cut, field)
+        if end := self._template_end:
+            token_ids, after = token_ids[:-end], token_ids[-end:]
         return _request(before + _trim(token_ids, cut.longest - len(before + after), cut.side) + after, cut, field)
+
+    def _prompt(self, text: str) -> str:
+        if not (form := self.config.message_format):
+            return self.config.prompt + text
+        turns = [("system", self.config.prompt)] * bool(self.config.prompt) + [("user", text)]
+        messages = [
+            {"role": role, "content": each if form == "flat" else [{"type": "text", "text": each}]}
+            for role, each in turns
+        ]
+        return str(self._tokenizer.pretrained.apply_chat_template(messages, tokenize=False))
 
     def _pair(self, first: list[int], second: list[int], cut: Cut, field: str) -> Request:
         before, between, after = self._around
         kept = fit_pair(len(first), len(second), cut.longest - len(before + between + after))
         start = before + _trim(first, kept[0], cut.side) + between
-        return _request(start + _trim(second, kept[1], cut.side) + after, cut, field, len(start))
+        return _request(start + _trim(second, kept[1], cut.side) + after, cut, field, len(start) * self._has_types)
 
     def _encode(self, text: str, cut: Cut, field: str) -> list[int]:
         try:
