@@ -156,6 +156,9 @@ class EngineConfig:
     """Launch each step before the last one's tokens are read. By default, on a GPU only."""
     enforce_eager: bool = False
     """Use no CUDA graphs."""
+    attention_backend: str = "auto"
+    """What attends for long prompts on a GPU: FLASHINFER, FLASH_ATTN (torch's) or TRITON_ATTN (Baton's own). Any other
+    name is taken as auto, the first that is installed, suits the GPU and passes its check."""
     allow_kernel_fallback: bool = False
     """Let a worker become ready although a GPU kernel failed its check and a slow one stands in."""
     profiler_config: dict[str, Any] | None = None

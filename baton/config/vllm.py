@@ -50,7 +50,7 @@ NO_EFFECT = {
         tokenizer-mode= config-format= safetensors-load-strategy= model-loader-extra-config= ignore-patterns=...
         max-parallel-loading-workers= use-tqdm-on-load""",
     "Baton chooses its own kernels": """
-        attention-backend= attention-config= moe-backend= linear-backend= kernel-config= enable-flashinfer-autotune
+        attention-config= moe-backend= linear-backend= kernel-config= enable-flashinfer-autotune
         disable-cascade-attn mamba-backend= mamba-ssu-algorithm= gdn-prefill-backend= kda-prefill-backend=
         additional-config= performance-mode=""",
     "Baton chooses its own CUDA graphs, and --enforce-eager turns them off": """

@@ -172,7 +172,8 @@ class Engine:
         if self._launched and (len(self._launched) == self._scheduler.config.stages or not chunks):
             step = self._launched.popleft()
             self._in_flight = _InFlight(step, self._masks.build(step.chunks), self._executor.sample(step))
-        outputs += [] if self._overlaps else self._land()
+        if not self._overlaps or (self._speculator and self._speculator.needs_tokens):
+            outputs += self._land()
         self._move_kv(self._connector.build_connector_meta([]), launches=False)
         self._handoffs.hold(self._transfers.saves_begun)
         ended = self._handoffs.take_ended(self._transfers.saves_ended, time.monotonic())
@@ -219,10 +220,10 @@ class Engine:
 
     def _launch(self, chunks: list[Chunk]) -> None:
         if self._speculator:
-            self._speculator.add_drafts(chunks, self._scheduler)
+            self._speculator.add_drafts(chunks, self._scheduler, is_overlapped=bool(self._in_flight))
         self._launched.append(step := self._executor.forward(chunks))
         if self._speculator:
-            self._speculator.proposer.observe(step)
+            self._speculator.observe(step)
 
     def _schedule(self, request: Request, guide: Guide | Finish | None = None) -> None:
         try:

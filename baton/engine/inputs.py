@@ -21,7 +21,7 @@ from baton.engine.images import rope_rows
 from baton.engine.kv_cache.tensors import KVCache
 from baton.engine.sequence import MAX_EXTRA_ROWS, SAMPLING_RECORD, BlockTable, Chunk, Sequence
 from baton.kernels.device import Device
-from baton.kernels.interface import Batch, BlockTables, Sampling
+from baton.kernels.interface import MOST_GRAPHED_TOKENS, Batch, BlockTables, Sampling
 
 Arrays = Mapping[str, np.ndarray[Any, Any]]
 TokenField = Callable[[Chunk, Any], Any]
@@ -49,9 +49,9 @@ class Padding(NamedTuple):
 
 
 class Inputs:
-    """The buffer begins with the last step's samples, which never leave the device before they are used.
+    """The buffer begins with the last step's samples and a proposer's drafts, which the host has not read.
 
-    The uploaded token ids follow them, and `sources` picks each of the step's tokens from the two.
+    The uploaded token ids follow them, and `sources` picks each of the step's tokens from the three.
     """
 
     def __init__(
@@ -63,7 +63,7 @@ class Inputs:
         self._paged = [table for table, spec in enumerate(specs) if not isinstance(spec, RecurrentSpec)]
         logit_rows = rows + min(tokens, MAX_EXTRA_ROWS)
         paged, states = rows * math.ceil(limits.max_len / BLOCK_SIZE), rows + logit_rows
-        self._first_uploaded = 2 * math.ceil(rows / 2)
+        self._first_draft, self._first_uploaded = rows, 2 * math.ceil((rows + MAX_EXTRA_ROWS) / 2)
         fields = {
             "tokens": (torch.int64, self._first_uploaded + tokens),
             **dict.fromkeys(["sources", "positions", *self._more], (torch.int64, tokens)),
@@ -113,14 +113,17 @@ class Inputs:
         return self._stages[0][0][self._used].clone()
 
     def upload_copy(self, content: Tensor) -> None:
-        self._buffer[self._first_uploaded * torch.int64.itemsize :][: len(content)] = self._device.upload(
-            content.numpy()
-        )
+        used = slice(start := self._first_uploaded * torch.int64.itemsize, start + len(content))
+        self._stages[0][0][used], self._buffer[used] = content, self._device.upload(content.numpy())
 
     def batch(self, tokens: int, sequences: int, logit_rows: int) -> Batch:
         sources, positions, starts, tables = self._views(tokens, sequences)
         token_ids = self._fields["tokens"].index_select(0, sources)
-        return Batch(token_ids, positions, starts, [BlockTables(*each) for each in tables], self.logit_rows(logit_rows))
+        own, spans = (
+            [BlockTables(*each) for each in tables],
+            self._spans(sequences) if tokens > MOST_GRAPHED_TOKENS else None,
+        )
+        return Batch(token_ids, positions, starts, own, self.logit_rows(logit_rows), spans=spans)
 
     def more(self, tokens: int) -> dict[str, Tensor]:
         return {name: self._fields[name][:tokens] for name in self._more}
@@ -139,6 +142,16 @@ class Inputs:
         """So that the next step can start from them before the host has read them."""
         self._fields["tokens"][: len(sequences)] = tokens
         self._unread = dict(zip(sequences, range(len(sequences)), strict=True))
+
+    def keep_drafts(self, tokens: Tensor) -> None:
+        """A chunk's negative draft `d` stands for `tokens[~d]`."""
+        self._fields["tokens"][self._first_draft :][: len(tokens)] = tokens
+
+    def _spans(self, sequences: int) -> list[range]:
+        arrays = self._stages[0][1]
+        starts = arrays["starts"][: sequences + 1]
+        firsts = arrays["positions"][starts[:-1]]
+        return list(map(range, firsts.tolist(), (firsts + np.diff(starts)).tolist()))
 
     def _make_views(self, tokens: int, sequences: int) -> tuple[Tensor, Tensor, Tensor, list[tuple[Tensor, ...]]]:
         fields = self._fields
@@ -161,12 +174,15 @@ class Inputs:
         base = free = self._first_uploaded
         for chunk in chunks:
             known = chunk.sequence.token_ids
-            if chunk.start >= len(known):
-                sources.append(self._unread[chunk.sequence])
-            else:
+            if chunk.start < len(known):
                 uploaded += known[chunk.start : chunk.end]
-                uploaded += chunk.drafts
                 sources += range(free, free := base + len(uploaded))
+            if chunk.end > len(known):
+                sources.append(self._unread[chunk.sequence])
+            if chunk.drafts:
+                uploaded += chunk.drafts
+                sources += [free + i if d >= 0 else self._first_draft + ~d for i, d in enumerate(chunk.drafts)]
+                free = base + len(uploaded)
         arrays["tokens"][base:free] = uploaded
         arrays["sources"][: len(sources)] = sources
 

@@ -15,7 +15,7 @@ from baton.engine.inputs import Inputs, StepLimits, filler, token_fields
 from baton.engine.kv_cache.tensors import KVCache
 from baton.engine.pooling import AddPooled, pool
 from baton.engine.sampling.sampler import Sampler
-from baton.engine.sequence import MAX_EXTRA_ROWS, Chunk, Samples
+from baton.engine.sequence import MAX_EXTRA_ROWS, Chunk, Samples, Sequence
 from baton.kernels.device import Device, Gpu
 from baton.kernels.interface import Batch, ImageRows, Ops, Sampling
 from baton.layers.attention import Caches
@@ -73,6 +73,8 @@ class Runner:
             self._fields["token_slots"] = lambda chunk, _: self.adapters.slot_of(chunk)
         self._inputs = Inputs(device, limits, cache.table_specs, self._fields)
         self._sampler, self._graphs = Sampler(ops, device, limits.sequences), Graphs(self._inputs, cache)
+        self.last_samples: tuple[Tensor, list[Sequence]] = torch.empty(0), []
+        """Of the last step that had no drafts: its tokens on the device, and whose they are."""
 
     def forward(self, chunks: list[Chunk]) -> Step:
         tokens, is_typical = sum([chunk.size for chunk in chunks]), True
@@ -108,8 +110,12 @@ class Runner:
             tokens, read = self._sampler.sample(logits, step.chunks, step.sampling)
         if len(tokens) == len(sequences):  # no step overlaps one with drafts
             self._inputs.keep_samples(tokens, sequences)
+            self.last_samples = tokens, sequences
         add_pooled = step.add_pooled
         return (lambda: add_pooled(read())) if add_pooled else read
+
+    def keep_drafts(self, tokens: Tensor) -> None:
+        self._inputs.keep_drafts(tokens)
 
     def warm_up(self) -> None:
         """Compile every kernel now, not during a request."""

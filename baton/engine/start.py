@@ -213,7 +213,7 @@ def load_rank(
             split, lora_rank = (parallel or ALONE).split, config.max_lora_rank * config.enable_lora
             shares = [Share(shape, split, checkpoint.vocab_size, dtype == FP8_KV, lora_rank=lora_rank)]
             shares += [Share(draft, ALONE.split, checkpoint.vocab_size, dtype == FP8_KV)] if draft else []
-            ops, failed = create_gpu_ops(gpu, getattr(torch, config.dtype), shares)
+            ops, failed = create_gpu_ops(gpu, getattr(torch, config.dtype), shares, config.attention_backend)
     threads = max(1, (config.threads or usable_cores()) // config.ranks_per_host)
     ops = ops or create_cpu_ops(threads, config.dtype, shared_weights)
 

@@ -19,6 +19,9 @@ from baton.kernels.latent import IndexerWeights, LatentWeights, Selection
 from baton.kernels.recurrent import DeltaNetWeights, Mamba2Weights, ShortConvWeights
 from baton.kernels.weight import Expert, Weight
 
+MOST_GRAPHED_TOKENS = 1024
+"""A larger step is never in a CUDA graph."""
+
 Activations = Any
 """A backend's own array type, with + and *. On a CPU it is numpy's: tensors would take a tenth of a decode step."""
 
@@ -90,6 +93,8 @@ class Batch:
     token_types: Tensor | None = None
     """For an encoder: 1 in the second text of a pair."""
     images: ImageRows | None = None
+    spans: Sequence[range] | None = None
+    """Each sequence's positions, on the host. Only a step of over MOST_GRAPHED_TOKENS has them."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -282,8 +287,10 @@ class Ops(Protocol):
     def top_k(self, logits: Activations, count: int, normalize: bool) -> tuple[Activations, Activations]:
         """Each row's largest, the lowest index first in a tie, and their shares of a softmax over all or them."""
 
-    def experts(self, weights: Iterable[Expert], count: int, activation: ExpertActivation = "silu") -> Experts:
-        """MLPs, given one at a time, and all stored alike."""
+    def experts(
+        self, weights: Iterable[Expert], count: int, activation: ExpertActivation = "silu", ranks: int = 1
+    ) -> Experts:
+        """MLPs, given one at a time, and all stored alike. With more `ranks`, each has as many others."""
 
     def embedding(self, weight: Tensor) -> Embedding: ...
 

@@ -42,7 +42,8 @@ def load_experts(
     if not (parallel := build.expert_parallel):
         return build.ops.experts(each(build, range(config.count)), config.count, config.activation)
     own = parallel.first_experts()
-    return parallel.add(name, build.ops.experts(each(build.unsplit(), own), len(own), config.activation))
+    experts = build.ops.experts(each(build.unsplit(), own), len(own), config.activation, build.split.tensor)
+    return parallel.add(name, experts)
 
 
 def router(build: LayerBuilder, name: str, config: ExpertsConfig, bias_name: str | None = None) -> Router:

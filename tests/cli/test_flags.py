@@ -27,12 +27,12 @@ ROUTERS = """
 WORKERS = """
     --gpu-memory-utilization 0.95 --max-num-batched-tokens 8K --max-model-len 32k --max-num-seqs 8 --dtype half
     --tensor-parallel-size 8 -pp 2 --async-scheduling --enable-prefix-caching --no-enable-prefix-caching --enforce-eager
-    --long-prefill-token-threshold 512 --speculative-config '{"prompt_lookup_max": 3}'
+    --attention-backend FLASHINFER --long-prefill-token-threshold 512 --speculative-config '{"prompt_lookup_max": 3}'
     --speculative-config.method ngram --speculative-config.num_speculative_tokens 1"""
 MODELS = """--served-model-name a b --hf-overrides '{"head_dim": 1}' --tokenizer org/other --download-dir /models"""
 NO_EFFECT = """
     --enable-auto-tool-choice --trust-remote-code --language-model-only --mm-encoder-tp-mode data --block-size 128
-    --attention-backend FLASHINFER --moe-backend triton --compilation-config '{"custom_ops": ["all"]}' --swap-space 4
+    --moe-backend triton --compilation-config '{"custom_ops": ["all"]}' --swap-space 4
     --enable-chunked-prefill --tokenizer-mode mistral --linear-backend cutlass --config-format mistral
     --mm-processor-cache-type shm --all2all-backend naive --kernel-config.enable_flashinfer_autotune False
     --mamba-ssm-cache-dtype float32 --no-disable-hybrid-kv-cache-manager --no-enable-flashinfer-autotune

@@ -52,6 +52,7 @@ class RankRunner(Runner):
     def sample(self, step: Step) -> Callable[[], Samples]:
         if self._split.rank:  # in a rehearsal
             step.logits()
+            self._device.record().synchronize()  # or later uploads would overwrite this one's pinned memory
             return lambda: Samples([], [])
         return super().sample(step)
 

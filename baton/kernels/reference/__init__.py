@@ -101,7 +101,9 @@ class ReferenceOps:
     def top_k(self, logits: Tensor, count: int, normalize: bool) -> tuple[Tensor, Tensor]:
         return top_k(logits, count, normalize)
 
-    def experts(self, weights: Iterable[Expert], count: int, activation: ExpertActivation = "silu") -> Experts:
+    def experts(
+        self, weights: Iterable[Expert], count: int, activation: ExpertActivation = "silu", ranks: int = 1
+    ) -> Experts:
         return ReferenceExperts(weights, count, activation, self.device, self.dtype)
 
     def embedding(self, weight: Tensor) -> Embedding:
