@@ -21,8 +21,7 @@ def settle_defaults(config: EngineConfig, weight_dtype: str, gpu_info: GpuInfo |
         dtype=_gpu_dtype(config.dtype, weight_dtype, gpu_info) if gpu_info else _cpu_dtype(config.dtype, weight_dtype),  # type: ignore[arg-type]
         max_num_batched_tokens=tokens,
         max_num_seqs=min(config.max_num_seqs, tokens),
-        # Drafts follow from the last step's tokens, and a pipeline has its own way of keeping busy.
-        async_scheduling=overlaps and not config.speculative_config and config.pipeline_parallel_size == 1,
+        async_scheduling=overlaps and config.pipeline_parallel_size == 1,  # a pipeline has its own way of keeping busy
     )
 
 

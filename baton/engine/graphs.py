@@ -8,10 +8,11 @@ from torch import Tensor
 from baton.engine.inputs import Inputs, Padding, StepLimits, filler
 from baton.engine.kv_cache.tensors import KVCache
 from baton.kernels.device import Gpu
+from baton.kernels.interface import MOST_GRAPHED_TOKENS
 
 # Close together, so that there is little padding. A larger step's work on the GPU should outlast its launches.
 _DECODE_SIZES = (1, 2, 4, *range(8, 64, 8), *range(64, 513, 16))
-_MIXED_SIZES = (4, 8, 16, 32, 48, 64, 96, *range(128, 512, 64), *range(512, 1025, 128))
+_MIXED_SIZES = (4, 8, 16, 32, 48, 64, 96, *range(128, 512, 64), *range(512, MOST_GRAPHED_TOKENS + 1, 128))
 
 Forward = Callable[[int, int], tuple[Tensor, ...]]
 """Runs what has been uploaded, given its tokens and its sequences. Each result has a row for each token."""

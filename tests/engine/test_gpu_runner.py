@@ -106,15 +106,18 @@ def test_a_decode_step_is_one_upload_and_is_launched_before_the_last_one_is_read
         ({}, None, (1, 6, 1)),
         ({"presence_penalty": 1, "temperature": 1, "top_p": 0.9}, None, (1, 9, 1)),
         ({}, "ngram", (1, 5, 1)),
-        ({}, "draft_model", (4, 23, 4)),
-        ({}, "eagle3", (4, 40, 2)),
+        ({}, "draft_model", (4, 25, 2)),
+        ({}, "eagle3", (5, 17, 2)),
     ],
     ids=["greedy", "penalties", "ngram", "draft_model", "eagle3"],
 )
 def test_a_steady_step_is_graphs_and_a_fixed_handful_of_kernels(
     start, tiny_checkpoint, tmp_path, params, method, expected
 ):
-    """Graphs, other launches and waits. With three drafts a proposer has three rounds, launched before any wait."""
+    """Graphs, other launches and waits. Nothing is waited for until the step's own graph is launched.
+
+    With three drafts a proposer has three rounds, and a head has one more graph that stores its KV.
+    """
     model = save_random_head(tmp_path, method, tiny_checkpoint.config) if method in HEADS else tiny_checkpoint.folder
     config = method and {"method": method, "model": str(model), "num_speculative_tokens": 3, "adaptive": False}
     engine = start(gpu := MetaGpu(), speculative_config=config)
@@ -128,7 +131,7 @@ def test_a_steady_step_is_graphs_and_a_fixed_handful_of_kernels(
                 engine.step()
             waits = [index for index, event in enumerate(gpu.timeline) if event[0] == "wait"]
             assert (gpu.timeline.count("graph"), len(gpu.operations), len(waits)) == expected
-            assert gpu.timeline[: waits[0]].count("graph") == max(1, expected[0] - 1)
+            assert gpu.timeline[: waits[0]].count("graph") == min(4, expected[0])
             engine.reset()
 
 

@@ -38,7 +38,8 @@ def test_draft_logits_are_the_papers(tmp_path, monkeypatch, architecture):
 
     def checked(chunks: list[Chunk], lengths):
         rounds.clear()
-        [drafts] = propose(chunks, lengths)
+        proposed = propose(chunks, lengths)
+        [drafts] = proposer.unread.read(proposed)
         expected = torch.stack([*paper.logits(chunks[0].sequence.token_ids, drafts)])
         torch.testing.assert_close(torch.cat(rounds), expected, atol=1e-4, rtol=0)
         return [drafts]

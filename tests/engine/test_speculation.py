@@ -1,6 +1,7 @@
 import json
 import shutil
 from collections import Counter
+from itertools import count
 
 import pytest
 import torch
@@ -13,9 +14,10 @@ from baton.engine.sampling import verifier
 from baton.engine.speculation.planner import StepCosts, plan_lengths
 from baton.stores import open_store
 from scripts import train_heads
+from tests.engine.test_overlap import play
 from tests.support.engines import hand_off, make_engine, make_request, read_blocks, run
 from tests.support.fleet import serve
-from tests.support.heads import HEADS, METHODS, PROMPTS, answers, speculating
+from tests.support.heads import HEADS, METHODS, PROMPTS, answers, save_random_head, speculating
 from tests.support.tiny import edit_json, random_tokens, save_tiny_model
 
 CASES = [
@@ -64,8 +66,14 @@ def assert_alike(found, expected):
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize(
     "options",
-    [{}, {"num_gpu_blocks_override": 9, "max_num_batched_tokens": 13}, {"config": {"adaptive": True}}],
-    ids=["roomy", "preempted and chunked", "adaptive"],
+    [
+        {},
+        {"num_gpu_blocks_override": 9, "max_num_batched_tokens": 13, "async_scheduling": True},
+        {"config": {"adaptive": True}},
+        pytest.param({"num_gpu_blocks_override": 9, "max_num_batched_tokens": 13}, marks=pytest.mark.full),
+        pytest.param({"config": {"adaptive": True}, "async_scheduling": True}, marks=pytest.mark.full),
+    ],
+    ids=["roomy", "preempted, chunked and overlapped", "adaptive", "preempted and chunked", "adaptive and overlapped"],
 )
 def test_answers_are_those_of_plain_decoding(heads, plain, method, options):
     llm = start(heads, method, **options)
@@ -77,8 +85,30 @@ def test_answers_are_those_of_plain_decoding(heads, plain, method, options):
     assert bool(stats.preemptions) == ("num_gpu_blocks_override" in options)
 
 
+@pytest.mark.parametrize("method", ["draft_model", "eagle3", "medusa", "mixer"])
+def test_steps_overlap_while_no_drafts_are_wanted_and_no_token_changes(tiny_model, tmp_path, monkeypatch, method):
+    """Through stops, aborts and preemptions. A `mixer` has recurrent state."""
+    folder = save_tiny_model(tmp_path / "model", "Lfm2ForCausalLM") if method == "mixer" else tiny_model
+    config = {"model": str(tiny_model), "adaptive": False}
+    if method in HEADS:
+        head = save_random_head(tmp_path, method, open_checkpoint(str(folder), weights=False).config)
+        config |= {"method": method, "model": str(head)}
+    checkpoint, settings = open_checkpoint(str(folder), weights=True), {"max_num_batched_tokens": 20}
+    engine = make_engine(
+        checkpoint, speculative_config=config, async_scheduling=True, num_gpu_blocks_override=9, **settings
+    )
+    plan, steps, seen = engine._speculator._plan, count(), Counter()
+    monkeypatch.setattr(engine._speculator, "_plan", lambda *asked: [n * (next(steps) % 40 < 20) for n in plan(*asked)])
+    plain = make_engine(checkpoint, **settings)
+    for seed in range(2):
+        for found, expected in zip(play(engine, seed, seen), play(plain, seed, Counter()), strict=True):
+            assert found[: len(expected)] == expected  # accepted drafts may pass the point of an abort
+    assert seen["stop"] + seen["abort"]
+    assert engine.stats().draft_tokens > 50
+
+
 def test_a_model_that_drafts_for_itself_is_always_right_since_it_has_the_same_noise(heads):
-    llm = start(heads, "draft_model", num_gpu_blocks_override=12, max_num_batched_tokens=20)
+    llm = start(heads, "draft_model", num_gpu_blocks_override=12, max_num_batched_tokens=20, async_scheduling=True)
     for seed in range(3):
         answers(llm, temperature=2, seed=seed, ignore_eos=True, max_tokens=50)
     assert llm._engine.stats().accepted_draft_tokens == llm._engine.stats().draft_tokens > 300
@@ -115,7 +145,7 @@ def test_through_the_fleet_the_other_proposers_change_no_answer(heads, plain, me
 
 
 def test_eagle_and_tensor_parallelism_together(heads, plain):
-    llm = start(heads, "eagle", tensor_parallel_size=2)
+    llm = start(heads, "eagle", tensor_parallel_size=2, async_scheduling=True)
     assert_alike(answers(llm, temperature=0), answers(plain, temperature=0))
     assert llm._engine.stats().accepted_draft_tokens > 100
 
@@ -137,17 +167,18 @@ def test_eagles_kv_travels_with_its_block_under_a_namespace_of_its_own(heads, tm
 
 
 @pytest.mark.parametrize("method", ["eagle", "eagle3"])
-@pytest.mark.parametrize("pause", [1, 5])
-def test_eagle_gives_the_logits_of_the_head_as_it_was_trained(heads, method, pause, monkeypatch):
+@pytest.mark.parametrize(("pause", "overlaps"), [(1, False), (5, False), (7, True)])
+def test_eagle_gives_the_logits_of_the_head_as_it_was_trained(heads, method, pause, overlaps, monkeypatch):
     """After chunked prefill, rejected drafts and steps with none. The first token takes its own state."""
     from transformers import AutoModelForCausalLM
 
     checkpoint, seen = open_checkpoint(str(heads / "target"), weights=True), []
     config = speculating(heads, method, num_speculative_tokens=1)
-    engine, prompt = make_engine(checkpoint, speculative_config=config, max_num_batched_tokens=7), list(range(60, 80))
+    engine = make_engine(checkpoint, speculative_config=config, max_num_batched_tokens=7, async_scheduling=overlaps)
+    prompt = list(range(60, 80))
     proposer, sample = engine._speculator.proposer, engine._speculator.proposer._sample
     monkeypatch.setattr(proposer, "_sample", lambda logits, how: seen.append(logits[0].clone()) or sample(logits, how))
-    monkeypatch.setattr(engine._speculator, "_plan", lambda chunks, *_: [int(not chunks[0].end % pause)])
+    monkeypatch.setattr(engine._speculator, "_plan", lambda chunks, *_: [int(chunks[0].end % pause <= overlaps)])
     [answer] = run(engine, make_request(prompt, max_tokens=40, logit_bias={66: 9}, repetition_penalty=9))
     assert engine.stats().accepted_draft_tokens < engine.stats().draft_tokens
 

@@ -4,10 +4,13 @@ from collections.abc import Mapping
 from copy import copy
 from itertools import takewhile
 
+import torch
+
 from baton.core.cache_spec import BLOCK_SIZE
 from baton.engine.runner import Runner, Step
 from baton.engine.sequence import Chunk, Sequence
-from baton.engine.speculation.proposer import Proposer
+from baton.engine.speculation.proposer import Proposer, UnreadDrafts
+from baton.kernels.device import Device
 
 
 class DraftModelProposer(Proposer):
@@ -18,8 +21,9 @@ class DraftModelProposer(Proposer):
 
     has_kv = True
 
-    def __init__(self, runner: Runner, most_drafts: int, token_budget: int, max_len: int) -> None:
+    def __init__(self, runner: Runner, device: Device, most_drafts: int, token_budget: int, max_len: int) -> None:
         self._runner, self.most_drafts, self._token_budget, self._max_len = runner, most_drafts, token_budget, max_len
+        self._device = device
         self._hash_by_block: dict[int, bytes] = {}
 
     def propose(self, chunks: list[Chunk], lengths: list[int]) -> list[list[int]]:
@@ -31,14 +35,17 @@ class DraftModelProposer(Proposer):
                 work.append(own := self._catch_up(chunk, 1 + spare, length))
                 spare -= own.end - own.start - 1
                 wanted[own.sequence] = found, length
-        reads = []
-        while work:  # each round takes the last one's tokens on the device, so the host waits only at the end
-            reads.append(self._runner.sample(self._runner.forward(work)))
-            going_on = [chunk for chunk in work if chunk.samples and len(reads) < wanted[chunk.sequence][1]]
+        rounds, owners = [], []
+        while work:  # each round takes the last one's tokens on the device
+            self._runner.sample(self._runner.forward(work))
+            tokens, sequences = self._runner.last_samples
+            rounds.append(tokens)
+            owners += sequences
+            going_on = [chunk for chunk in work if chunk.samples and len(rounds) < wanted[chunk.sequence][1]]
             work = [Chunk(chunk.sequence, chunk.end, chunk.end + 1, samples=True) for chunk in going_on]
-        for samples in (read() for read in reads):
-            for sequence, token_id in zip(samples.sequences, samples.token_ids, strict=True):
-                wanted[sequence][0].append(token_id)
+        for place, sequence in enumerate(owners):
+            wanted[sequence][0].append(~place)
+        self.unread = UnreadDrafts(torch.cat(rounds), self._device) if rounds else None
         return drafts
 
     def is_behind(self, chunk: Chunk) -> bool:

@@ -14,9 +14,9 @@ from baton.engine.inputs import Inputs, StepLimits, sampling_after
 from baton.engine.kv_cache.tensors import KVCache
 from baton.engine.runner import Step
 from baton.engine.sequence import Chunk, Sequence
-from baton.engine.speculation.proposer import Proposer
+from baton.engine.speculation.proposer import Proposer, UnreadDrafts
 from baton.kernels.device import Device, Gpu
-from baton.kernels.interface import Ops, Sampling
+from baton.kernels.interface import MOST_GRAPHED_TOKENS, Ops, Sampling
 from baton.models.heads.interface import DraftHead
 from baton.models.heads.medusa import Medusa
 
@@ -38,11 +38,6 @@ class _HeadProposer(Proposer):
 
     def _sample(self, logits: Tensor, sampling: Sampling) -> Tensor:
         return self._ops.sample(logits[:, : self._vocab_size].float().contiguous(), sampling)
-
-    def _read(self, tokens: Tensor) -> list[int]:
-        on_host = self._device.download(tokens)
-        self._device.record().synchronize()
-        return on_host.tolist()
 
 
 class MedusaProposer(_HeadProposer):
@@ -66,8 +61,8 @@ class MedusaProposer(_HeadProposer):
                 self._sample(self._heads.logits(head, states), sampling_after(asked, head, self._device))
                 for head in range(max(lengths[row] for row in rows))
             ]
-        tokens = self._read(torch.cat(columns))
-        by_row = {row: tokens[index :: len(rows)][: lengths[row]] for index, row in enumerate(rows)}
+        self.unread = UnreadDrafts(torch.cat(columns), self._device)
+        by_row = {row: [~(index + head * len(rows)) for head in range(lengths[row])] for index, row in enumerate(rows)}
         return [by_row.get(row, []) for row in range(len(chunks))]
 
 
@@ -102,16 +97,18 @@ class EagleProposer(_HeadProposer):
     ) -> None:
         super().__init__(ops, device, vocab_size)
         self._head, self.cache, self.most_drafts = head, cache, drafts
-        self._limits = replace(limits, tokens=limits.tokens + BLOCK_SIZE * limits.sequences)
+        # Beside its rounds, a step has a pass that catches up and one that stores.
+        self._limits = replace(limits, tokens=limits.tokens + BLOCK_SIZE * limits.sequences, in_flight=drafts + 2)
         self._inputs = Inputs(device, self._limits, cache.table_specs)
-        self._graphs = Graphs(self._inputs, cache)
-        states = torch.zeros(limits.sequences, head.config.hidden_size, device=device.torch_device)
-        self._states = ops.to_torch(ops.from_torch(states))
+        self._rounds, self._stores = Graphs(self._inputs, cache), Graphs(self._inputs, cache)
+        self._states, self._features = self._zeros(limits.sequences, head.config.hidden_size), self._zeros(0, 0)
 
     def capture_graphs(self, gpu: Gpu) -> None:
-        self._graphs.capture(gpu, graph_sizes(self._limits, mixed=False), self._run_head)
+        self._features = self._zeros(min(self._limits.tokens, MOST_GRAPHED_TOKENS), self._head.feature_size)
+        self._stores.capture(gpu, graph_sizes(self._limits), self._run_store)
+        self._rounds.capture(gpu, graph_sizes(self._limits, mixed=False), self._run_round)
 
-    def observe(self, step: Step) -> None:
+    def observe(self, step: Step, earlier: tuple[Tensor, list[Sequence]]) -> None:
         work, before, first = [], [], 0
         for chunk in step.chunks:
             if _is_stored_at_once(chunk):
@@ -120,6 +117,8 @@ class EagleProposer(_HeadProposer):
                 work.append(Chunk(chunk.sequence, trail.start, chunk.end, samples=False, drafts=chunk.drafts))
                 before += [*trail.features, own[:-1]]
             first += chunk.size
+        if any(chunk.end > len(chunk.sequence.token_ids) for chunk in work):
+            self._inputs.keep_samples(*earlier)
         self._store(work, before)
 
     def learn(self, step: Step, accepted: Mapping[Sequence, int]) -> None:
@@ -136,27 +135,32 @@ class EagleProposer(_HeadProposer):
         # Longest first, so that those still wanted are always the first rows.
         if not (rows := sorted(self._wanted(chunks, lengths), key=lambda row: -lengths[row])):
             return drafts
-        states, owners, rounds = self._catch_up([chunks[row] for row in rows]), [], []
+        self._catch_up([chunks[row] for row in rows])
+        tokens, done = self._states.new_empty(sum(lengths[row] for row in rows), dtype=torch.int64), 0
         for depth in range(lengths[rows[0]]):
-            owners += (rows := [row for row in rows if lengths[row] > depth])
+            rows = [row for row in rows if lengths[row] > depth]
             work = [
                 Chunk(chunks[row].sequence, chunks[row].start + depth, chunks[row].end + depth, True) for row in rows
             ]
-            self._inputs.upload(work, padding := self._graphs.padding(count := len(rows), count))
-            self._states[:count] = states[:count]
+            self._inputs.upload(work, padding := self._rounds.padding(count := len(rows), count))
             with self._ops.running():
-                states, logits = self._graphs.run(self._run_head, *padding[:2] if padding else (count, count))
-                rounds.append(self._sample(logits[:count], self._inputs.sampling(count)))
-            self._inputs.keep_samples(rounds[-1], [chunk.sequence for chunk in work])
-        for row, token_id in zip(owners, self._read(torch.cat(rounds)), strict=True):
-            drafts[row].append(token_id)
+                [drawn] = self._rounds.run(self._run_round, *padding[:2] if padding else (count, count))
+            tokens[done : done + count] = drawn[:count]
+            self._inputs.keep_samples(drawn[:count], [chunk.sequence for chunk in work])
+            for place, row in enumerate(rows, done):
+                drafts[row].append(~place)
+            done += count
+        self.unread = UnreadDrafts(tokens, self._device)
         return drafts
 
-    def _run_head(self, tokens: int, sequences: int) -> tuple[Tensor, Tensor]:
-        return self._head.forward(self._states[:tokens], self._inputs.batch(tokens, sequences, 0), self.cache.layers)
+    def _run_round(self, tokens: int, sequences: int) -> tuple[Tensor]:
+        """A draft for each row. Its state is left for the next round."""
+        batch = self._inputs.batch(tokens, sequences, 0)
+        self._states[:tokens], logits = self._head.forward(self._states[:tokens], batch, self.cache.layers)
+        return (self._sample(logits, self._inputs.sampling(tokens)),)
 
-    def _catch_up(self, chunks: list[Chunk]) -> Tensor:
-        """Store all that comes before each chunk, and return the state before it."""
+    def _catch_up(self, chunks: list[Chunk]) -> None:
+        """Store all that comes before each chunk, and set the state before it."""
         work, before = [], []
         for chunk in chunks:
             if (trail := chunk.sequence.proposer_state).start < chunk.start:
@@ -165,14 +169,28 @@ class EagleProposer(_HeadProposer):
                 chunk.sequence.proposer_state = _Trail(chunk.start, trail.features[-1:])
         self._store(work, before)
         with self._ops.running():
-            return self._head.state_from(torch.cat([chunk.sequence.proposer_state.features[0] for chunk in chunks]))
+            features = torch.cat([chunk.sequence.proposer_state.features[0] for chunk in chunks])
+            self._states[: len(chunks)] = self._head.state_from(features)
 
     def _store(self, work: list[Chunk], features_before: list[Tensor]) -> None:
-        if work:
-            self._inputs.upload(work)
-            with self._ops.running():
-                states = self._head.state_from(torch.cat(features_before))
-                self._head.store(states, self._inputs.batch(len(states), len(work), 0), self.cache.layers)
+        if not work:
+            return
+        padding = self._stores.padding(tokens := sum([chunk.size for chunk in work]), len(work))
+        self._inputs.upload(work, padding)
+        with self._ops.running():
+            if padding:
+                torch.cat(features_before, out=self._features[:tokens])
+                self._stores.run(self._run_store, *padding[:2])
+            else:
+                self._run_store(tokens, len(work), torch.cat(features_before))
+
+    def _run_store(self, tokens: int, sequences: int, features: Tensor | None = None) -> tuple[()]:
+        states = self._head.state_from(self._features[:tokens] if features is None else features)
+        self._head.store(states, self._inputs.batch(tokens, sequences, 0), self.cache.layers)
+        return ()
+
+    def _zeros(self, *shape: int) -> Tensor:
+        return self._ops.to_torch(self._ops.from_torch(torch.zeros(shape, device=self._device.torch_device)))
 
 
 def _is_stored_at_once(chunk: Chunk) -> bool:

@@ -69,7 +69,7 @@ class Drafter:
         runner.warm_up()
         if graphs and model.config.family.graphs and isinstance(device, Gpu):
             runner.capture_graphs(device)
-        return DraftModelProposer(runner, drafts, limits.tokens, model.config.max_len)
+        return DraftModelProposer(runner, device, drafts, limits.tokens, model.config.max_len)
 
 
 def load_drafter(speculation: Speculation, target: CausalLM, ops: Ops, *, dummy: bool) -> Drafter:
@@ -88,18 +88,21 @@ def load_drafter(speculation: Speculation, target: CausalLM, ops: Ops, *, dummy:
     )
 
 
-def make_speculator(proposer: Proposer, executor: Executor, *, adaptive: bool) -> Speculator:
+def make_speculator(proposer: Proposer, executor: Executor, *, adaptive: bool, overlaps: bool = False) -> Speculator:
     def time_a_round() -> float:
         chunk = filler(1, executor.runner.cache, SamplingParams())
         executor.sample(step := executor.forward([chunk]))()
         proposer.learn(step, {})
         chunk.sequence.token_ids.append(0)
         started = time.perf_counter()
-        proposer.propose([Chunk(chunk.sequence, 1, 2, samples=True)], [1])
+        drafts = proposer.propose([Chunk(chunk.sequence, 1, 2, samples=True)], [1])
+        if proposer.unread:
+            proposer.unread.read(drafts)
         return time.perf_counter() - started
 
     rounds = [time_a_round() for _ in range(_TIMINGS)]  # the first compiles the proposer's kernels
-    return Speculator(proposer, _time_steps(executor) if adaptive else None, min(rounds))
+    costs = _time_steps(executor) if adaptive else None
+    return Speculator(proposer, executor.runner, costs, min(rounds), overlaps=overlaps)
 
 
 def _time_steps(executor: Executor) -> StepCosts:

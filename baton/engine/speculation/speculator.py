@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence as Items
 from itertools import takewhile
 
-from baton.engine.runner import Step
+from baton.engine.runner import Runner, Step
 from baton.engine.scheduler import Scheduler
 from baton.engine.sequence import Acceptance, Chunk, Samples, Sequence
 from baton.engine.speculation.planner import StepCosts, plan_lengths
@@ -24,9 +24,16 @@ _COST_RISE = 1.1
 
 
 class Speculator:
-    def __init__(self, proposer: Proposer, costs: StepCosts | None, seconds_per_round: float) -> None:
-        """With no costs, every sequence gets as many drafts as there is room for."""
-        self.proposer, self._costs = proposer, costs
+    """A step's drafts follow from the tokens of the last, so only steps that need none can overlap the one before."""
+
+    def __init__(
+        self, proposer: Proposer, runner: Runner, costs: StepCosts | None, seconds_per_round: float, *, overlaps: bool
+    ) -> None:
+        """With no costs, every sequence gets as many drafts as there is room for.
+
+        If it `overlaps`, a step is launched before its drafts are read.
+        """
+        self.proposer, self._runner, self._costs, self._overlaps = proposer, runner, costs, overlaps
         self.totals: Counter[str] = Counter()
         self._acceptance = Acceptance()
         self._seconds_per_round = 0.0 if proposer.is_free else seconds_per_round
@@ -37,32 +44,42 @@ class Speculator:
         self.needs_tokens = True
         """The step that was launched last must be read before another is scheduled."""
 
-    def add_drafts(self, chunks: list[Chunk], scheduler: Scheduler, *, is_overlapped: bool = False) -> None:
+    def add_drafts(self, chunks: list[Chunk], scheduler: Scheduler, *, is_overlapped: bool) -> None:
+        """A step that `is_overlapped` gets none. If it should have, the next one will."""
         # A sequence's last token is always sampled, never drafted.
         ready = [c for c in chunks if c.samples and c.size == 1 and c.end + 1 < c.sequence.final_length]
         limits = [min(self.proposer.most_drafts, chunk.sequence.final_length - chunk.end - 1) for chunk in ready]
         tokens = sum([chunk.size for chunk in chunks])
         if not (ready and (spare := scheduler.room_for_drafts(tokens))):
-            return
-        if self.proposer.is_free:
-            drafts = self.proposer.propose(ready, limits)
-            lengths = self._plan(ready, list(map(len, drafts)), tokens, spare)
-            for chunk, own, length in zip(ready, drafts, lengths, strict=True):
-                _attach(chunk, own[: scheduler.reserve(chunk, length)])
-                if own and not chunk.drafts:
-                    self._unchecked[chunk.sequence] = own[0]
+            self.needs_tokens = not ready and any(c.samples and c.end + 2 < c.sequence.final_length for c in chunks)
+        elif self.proposer.is_free:
+            self.needs_tokens = True
+            if not is_overlapped:
+                self._look_up(ready, limits, tokens, spare, scheduler)
         elif any(lengths := self._plan(ready, limits, tokens, spare)):
-            self._propose(ready, list(map(scheduler.reserve, ready, lengths)))
-        elif self._costs:
-            self._probe(ready, tokens, scheduler, self._costs)
+            self.needs_tokens = True
+            if not is_overlapped:
+                self._propose(ready, list(map(scheduler.reserve, ready, lengths)), waits=not self._overlaps)
+        else:
+            probed = self._due_for_probe(ready, tokens)
+            self.needs_tokens = bool(probed)
+            if probed and self._costs and not is_overlapped:
+                self._probe(probed, tokens, scheduler, self._costs)
 
     def observe(self, step: Step) -> None:
         """Call it as soon as the step is launched."""
-        self.proposer.observe(step)
+        drafted = [chunk for chunk in step.chunks if chunk.drafts]
+        if self.proposer.unread and any(chunk.drafts[0] < 0 for chunk in drafted):
+            for chunk, own in zip(drafted, self.proposer.unread.read([[*c.drafts] for c in drafted]), strict=True):
+                chunk.drafts = own
+        self.proposer.observe(step, self._runner.last_samples)
+        if not drafted:
+            self.proposer.learn(step, {})
 
     def learn(self, step: Step, samples: Samples) -> None:
         accepted = {sequence: count - 1 for sequence, count in Counter(samples.sequences).items()}
-        self.proposer.learn(step, accepted)
+        if any(chunk.drafts for chunk in step.chunks):
+            self.proposer.learn(step, accepted)
         for chunk in step.chunks:
             if chunk.drafts:
                 hits = accepted[chunk.sequence]
@@ -90,31 +107,49 @@ class Speculator:
                 chunk.sequence.acceptance.record(0, False, _SHARED_MEMORY)
         return lengths
 
-    def _propose(self, chunks: list[Chunk], lengths: list[int]) -> float:
-        """Returns the time that it took."""
+    def _look_up(self, chunks: list[Chunk], limits: list[int], tokens: int, spare: int, scheduler: Scheduler) -> None:
+        """With a free proposer, the plan is made once it has been asked."""
+        drafts = self.proposer.propose(chunks, limits)
+        lengths = self._plan(chunks, list(map(len, drafts)), tokens, spare)
+        for chunk, own, length in zip(chunks, drafts, lengths, strict=True):
+            _attach(chunk, own[: scheduler.reserve(chunk, length)])
+            if own and not chunk.drafts:
+                self._unchecked[chunk.sequence] = own[0]
+
+    def _propose(self, chunks: list[Chunk], lengths: list[int], *, waits: bool) -> float:
+        """Returns the time that it took. That says what a round costs only if it `waits` for the drafts."""
         chunks, lengths = [c for c, length in zip(chunks, lengths, strict=True) if length], [*filter(None, lengths)]
         started = time.perf_counter()
         drafts = self.proposer.propose(chunks, lengths)
+        if any(drafts) and (unread := self.proposer.unread):
+            if waits:
+                drafts = unread.read(drafts)
+            else:
+                self._runner.keep_drafts(unread.tokens)
         seconds = time.perf_counter() - started
         for chunk, own in zip(chunks, drafts, strict=True):
             _attach(chunk, own)
-        if rounds := max(map(len, drafts), default=0):
+        if waits and (rounds := max(map(len, drafts), default=0)):
             self._seconds_per_round = min(seconds / rounds, _COST_RISE * self._seconds_per_round)
         return seconds
 
-    def _probe(self, chunks: list[Chunk], tokens: int, scheduler: Scheduler, costs: StepCosts) -> None:
-        """One draft for one sequence. If the proposer is not ready, the probe goes on in the next steps."""
-        plain = costs.plain_seconds(tokens)
-        self._seconds_until_probe = max(0, self._seconds_until_probe - plain)
+    def _due_for_probe(self, chunks: list[Chunk], tokens: int) -> Chunk | None:
+        """If the proposer was not ready for the last probe, that one goes on."""
+        if not self._costs:
+            return None
+        self._seconds_until_probe = max(0, self._seconds_until_probe - self._costs.plain_seconds(tokens))
         unfinished = [chunk for chunk in chunks if chunk.sequence is self._probed]
-        if unfinished or not self._seconds_until_probe:
-            chunk = min(unfinished or chunks, key=lambda each: each.end)
-            seconds = self._propose([chunk], [scheduler.reserve(chunk, 1)])
-            self._probed = chunk.sequence if self.proposer.is_behind(chunk) else None
-            if chunk.drafts:
-                seconds += max(0, costs.seconds(tokens + 1, drafted=True) - plain)
-                self._acceptance.record(0, False, _STALE_MEMORY)
-            self._seconds_until_probe += seconds / _PROBING_SHARE
+        is_due = unfinished or not self._seconds_until_probe
+        return min(unfinished or chunks, key=lambda each: each.end) if is_due else None
+
+    def _probe(self, chunk: Chunk, tokens: int, scheduler: Scheduler, costs: StepCosts) -> None:
+        """One draft for one sequence."""
+        seconds = self._propose([chunk], [scheduler.reserve(chunk, 1)], waits=True)
+        self._probed = chunk.sequence if self.proposer.is_behind(chunk) else None
+        if chunk.drafts:
+            seconds += max(0, costs.seconds(tokens + 1, drafted=True) - costs.plain_seconds(tokens))
+            self._acceptance.record(0, False, _STALE_MEMORY)
+        self._seconds_until_probe += seconds / _PROBING_SHARE
 
 
 def _attach(chunk: Chunk, drafts: Items[int]) -> None:

@@ -74,7 +74,8 @@ class Eagle3(Eagle):
         if _is_stored(build, "input_norm.weight") or get(raw, "norm_before_fc", bool, False):
             raise BatonError("an EAGLE head with norm_before_fc is not supported.")
         self.aux_layers, width = _aux_layers(raw, layers), target.config.hidden_size
-        self._fuse = build.linear("fc", hidden, len(self.aux_layers) * width)
+        self.feature_size = len(self.aux_layers) * width
+        self._fuse = build.linear("fc", hidden, self.feature_size)
         has_own = "embed_tokens.weight" in weights or hidden != width
         self._embedding = build.embedding("embed_tokens", config.vocab_size) if has_own else target.whole_embedding()
         self._token_norm, self._state_norm = (

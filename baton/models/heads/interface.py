@@ -18,6 +18,7 @@ class DraftHead(ABC):
 
     def __init__(self, build: LayerBuilder) -> None:
         self.config, self._ops = build.config, build.ops
+        self.feature_size = build.config.hidden_size
 
     def state_from(self, features: Tensor) -> Tensor:
         return features
