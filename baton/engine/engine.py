@@ -214,9 +214,10 @@ class Engine:
         ticks, in_flight = self._scheduler.kv_cache.ticks, self._ticks_in_flight
         in_flight.extend([ticks.now] * launches)
         ticks.landed = in_flight[0] - 1 if in_flight else ticks.now
-        self._transfers.start_load_kv(meta, ticks.now)
-        self._transfers.wait_for_save(meta, ticks.now)
-        self._transfers.advance(ticks.landed)
+        if meta.loads or meta.saves or self._transfers.busy:
+            self._transfers.start_load_kv(meta, ticks.now)
+            self._transfers.wait_for_save(meta, ticks.now)
+            self._transfers.advance(ticks.landed)
 
     def _launch(self, chunks: list[Chunk]) -> None:
         if self._speculator:

@@ -20,7 +20,7 @@ from baton.core.sampling_params import SamplingParams
 from baton.engine.images import rope_rows
 from baton.engine.kv_cache.tensors import KVCache
 from baton.engine.sequence import MAX_EXTRA_ROWS, SAMPLING_RECORD, BlockTable, Chunk, Sequence
-from baton.kernels.device import Device
+from baton.kernels.device import Device, Gpu
 from baton.kernels.interface import MOST_GRAPHED_TOKENS, Batch, BlockTables, Sampling
 
 Arrays = Mapping[str, np.ndarray[Any, Any]]
@@ -86,10 +86,15 @@ class Inputs:
         self._buffer = torch.zeros(size, dtype=torch.uint8, device=device.torch_device)
         self._fields = split(self._buffer)
         # Used in turn: the copy for a step in flight may not have happened when the next step is built.
-        hosts = [device.pinned((size,), torch.uint8).zero_() for _ in range(limits.in_flight + 1)]
+        hosts = [self._buffer]  # a CPU needs no copy
+        if isinstance(device, Gpu):
+            hosts = [device.pinned((size,), torch.uint8).zero_() for _ in range(limits.in_flight + 1)]
         self._stages = [(host, {name: view.numpy() for name, view in split(host).items()}) for host in hosts]
         self._unread: dict[Sequence, int] = {}
-        self._sampling = functools.cache(self._make_sampling)
+        # A view takes as long to make as a small kernel takes to run.
+        self.sampling = functools.cache(self._make_sampling)
+        self.logit_rows = functools.cache(lambda count: self._fields["logit_rows"][:count])
+        self._samples = functools.cache(lambda count: self._fields["tokens"][:count])
         self._views = functools.lru_cache(maxsize=256)(self._make_views)
 
     def upload(self, chunks: list[Chunk], padding: Padding | None = None) -> tuple[int, int]:
@@ -97,7 +102,8 @@ class Inputs:
         self._stages.insert(0, self._stages.pop())
         host, arrays = self._stages[0]
         self._fill_tokens(arrays, chunks)
-        counts, samples, scored = _fill_positions(arrays, chunks)
+        is_decode = all(chunk.samples and chunk.size == 1 and not chunk.scored for chunk in chunks)
+        counts, samples, scored = (_fill_streams if is_decode else _fill_positions)(arrays, chunks)
         table_bytes = self._fill_tables(arrays, chunks, counts)
         for name, field in self._more.items():
             for chunk, start, end in zip(chunks, arrays["starts"], arrays["starts"][1:], strict=False):
@@ -105,7 +111,8 @@ class Inputs:
         if padding:
             self._pad(arrays, len(chunks), padding)
         self._used = slice(self._first_uploaded * torch.int64.itemsize, self._tables_offset + table_bytes)
-        self._buffer[self._used].copy_(host[self._used], non_blocking=True)
+        if host is not self._buffer:
+            self._buffer[self._used].copy_(host[self._used], non_blocking=True)
         return samples, scored
 
     def copy(self) -> Tensor:
@@ -119,11 +126,8 @@ class Inputs:
     def batch(self, tokens: int, sequences: int, logit_rows: int) -> Batch:
         sources, positions, starts, tables = self._views(tokens, sequences)
         token_ids = self._fields["tokens"].index_select(0, sources)
-        own, spans = (
-            [BlockTables(*each) for each in tables],
-            self._spans(sequences) if tokens > MOST_GRAPHED_TOKENS else None,
-        )
-        return Batch(token_ids, positions, starts, own, self.logit_rows(logit_rows), spans=spans)
+        spans = self._spans(sequences) if tokens > MOST_GRAPHED_TOKENS else None
+        return Batch(token_ids, positions, starts, tables, self.logit_rows(logit_rows), spans=spans)
 
     def more(self, tokens: int) -> dict[str, Tensor]:
         return {name: self._fields[name][:tokens] for name in self._more}
@@ -132,15 +136,9 @@ class Inputs:
         """Without padding."""
         return self._fields["starts"][sequences]
 
-    def logit_rows(self, count: int) -> Tensor:
-        return self._fields["logit_rows"][:count]
-
-    def sampling(self, rows: int) -> Sampling:
-        return self._sampling(rows)
-
     def keep_samples(self, tokens: Tensor, sequences: list[Sequence]) -> None:
         """So that the next step can start from them before the host has read them."""
-        self._fields["tokens"][: len(sequences)] = tokens
+        self._samples(len(sequences)).copy_(tokens)
         self._unread = dict(zip(sequences, range(len(sequences)), strict=True))
 
     def keep_drafts(self, tokens: Tensor) -> None:
@@ -153,10 +151,10 @@ class Inputs:
         firsts = arrays["positions"][starts[:-1]]
         return list(map(range, firsts.tolist(), (firsts + np.diff(starts)).tolist()))
 
-    def _make_views(self, tokens: int, sequences: int) -> tuple[Tensor, Tensor, Tensor, list[tuple[Tensor, ...]]]:
+    def _make_views(self, tokens: int, sequences: int) -> tuple[Tensor, Tensor, Tensor, list[BlockTables]]:
         fields = self._fields
-        tables: list[tuple[Tensor, ...]] = [
-            (
+        tables = [
+            BlockTables(
                 fields["block_tables"],
                 fields[f"table_starts {table}"][: sequences + 1],
                 fields[f"slots {table}"][:tokens],
@@ -228,6 +226,17 @@ def _last_seen(chunk: Chunk, positions: Any) -> Any:
     for start, end in chunk.sequence.both_ways:
         positions = np.where((start <= positions) & (positions < end), end - 1, positions)
     return positions
+
+
+def _fill_streams(arrays: Arrays, chunks: list[Chunk]) -> tuple[Any, int, int]:
+    """`_fill_positions` for the usual step, in which each chunk is one token that samples."""
+    rows = len(chunks)
+    arrays["starts"][: rows + 1] = arrays["logit_rows"][: rows + 1] = np.arange(rows + 1)
+    arrays["positions"][:rows] = [chunk.start for chunk in chunks]
+    records = np.frombuffer(b"".join([chunk.sequence.sampling_record for chunk in chunks]), SAMPLING_RECORD)
+    for name, values in _sampling_columns(records, arrays["positions"][:rows] + 1).items():
+        arrays[name][:rows] = values
+    return 1, rows, 0
 
 
 def _fill_positions(arrays: Arrays, chunks: list[Chunk]) -> tuple[Any, int, int]:

@@ -93,7 +93,8 @@ class Runner:
             logits, features = self._launch(shape)
         pooling = self._model.config.pooling
         add_pooled = pool(self._model, pooling.mode, self._device, features, chunks) if pooling else None
-        return Step(chunks, tokens, logits, self._inputs.sampling(samples), features[:tokens], add_pooled, is_typical)
+        features = features[:tokens] if padding else features
+        return Step(chunks, tokens, logits, self._inputs.sampling(samples), features, add_pooled, is_typical)
 
     def fill_slot(self, slot: int, matrices: dict[str, Tensor]) -> None:
         if self._lora:
@@ -173,7 +174,7 @@ class Runner:
 
     def _logits(self, hidden: Tensor) -> Tensor:
         with self._ops.running():
-            return self._ops.to_torch(self._model.logits(self._ops.from_torch(hidden)))[:, : self._vocab_size]
+            return self._ops.to_torch(self._model.logits(self._ops.from_torch(hidden))[:, : self._vocab_size])
 
     def _batch(self, shape: Shape) -> Batch:
         batch = self._inputs.batch(*shape)
