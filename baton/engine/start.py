@@ -149,7 +149,9 @@ def start_engine(
 
     pools, speculator = list(pool_configs(model, own.capacity, config.kv_dtype)), None
     if speculation and own.proposer:
-        speculator = make_speculator(own.proposer, executor, adaptive=speculation.config.adaptive)
+        speculator = make_speculator(
+            own.proposer, executor, adaptive=speculation.config.adaptive, overlaps=bool(config.async_scheduling)
+        )
         if own.proposer.has_kv and isinstance(spec := pools[0].spec, AttentionSpec):  # it may see past the window
             pools[0] = replace(pools[0], spec=AttentionSpec(spec.kv_heads, spec.head_dim))
     scheduling = SchedulerConfig(
@@ -207,6 +209,7 @@ def load_rank(
     else:
         capacity = plan_capacity(config, shape, free_memory(), draft=draft)
 
+    held = gpu.held_bytes() if gpu else 0
     if gpu and not ops:
         log.info("Checking the kernels on %s (slow the first time)", gpu.info.name)
         with phase("Checked the kernels"):
@@ -217,7 +220,7 @@ def load_rank(
     threads = max(1, (config.threads or usable_cores()) // config.ranks_per_host)
     ops = ops or create_cpu_ops(threads, config.dtype, shared_weights)
 
-    held, drafter, dummy = gpu.held_bytes() if gpu else 0, None, config.dummy_weights
+    drafter, dummy = None, config.dummy_weights
     with phase("Loaded the weights"):
         experts = None
         if config.enable_expert_parallel and shape.experts and parallel and parallel.split.tensor > 1:
@@ -249,7 +252,7 @@ def load_rank(
         return make(model, ops, device, cache, limits, checkpoint.vocab_size, aux_layers, lora, tower)
 
     if gpu:  # the pools take what the largest step leaves
-        # The plan does not know of the rotary table, a drafter, or layers that an FP8 checkpoint leaves in 16 bits.
+        # The plan does not know of rotary tables, kernels' buffers, a drafter, or an FP8 checkpoint's 16-bit layers.
         unplanned = max(0, gpu.held_bytes() - held - rank_weight_bytes(config, shape, config.dtype))
         with phase("Measured the largest step"):
             working = gpu.peak_bytes(lambda: make_runner((0,) * len(shape.cache_groups), longest).run_largest_step())
