@@ -45,12 +45,14 @@ def read_any_settings(model_type: str, raw: Fields) -> Fields:
     return _remembered(_ask_about_any, model_type, raw)
 
 
-def build_config(model_type: str, raw: Fields) -> Any:
+def build_config(model_type: str, raw: Fields, *, with_tower: bool = False) -> Any:
     """Transformers' own config, from which it builds the model."""
     from transformers import CONFIG_MAPPING, AutoConfig
 
     def own_fields(fields: Fields, config_class: Any) -> Fields:
-        accepted = _accepted(fields, config_class, _LEFT_OUT - _BUILT_WITH)
+        accepted = _accepted(
+            fields, config_class, _LEFT_OUT - _BUILT_WITH - ({"vision_config"} if with_tower else set())
+        )
         return {key: value for key, value in accepted.items() if key not in _NOT_BUILT_WITH and key[:1] != "_"}
 
     with _refusing():

@@ -18,6 +18,8 @@ from baton.checkpoint.fields import Fields, get
 from baton.checkpoint.model_config import ModelConfig
 from baton.checkpoint.overrides import apply_overrides
 from baton.checkpoint.parse.pooling import parse_with_pooling
+from baton.checkpoint.parse.vision import PROCESSOR_FILES as IMAGE_FILES
+from baton.checkpoint.parse.vision import with_vision
 from baton.checkpoint.pooling import FILES as POOLING_FILES
 from baton.checkpoint.quantization import parse_formats
 from baton.checkpoint.tiktoken import RANKS, converted
@@ -167,14 +169,16 @@ def open_checkpoint(
     choice = ModelChoice(choice, revision=revision) if isinstance(choice, str) else choice
     model, overrides, download = choice.model, choice.hf_overrides or {}, partial(_download, choice.download_dir)
     on_hub = (local := _local_folder("model", model)) is None
-    described_by = [*_TEXT_FILES, *POOLING_FILES, _WEIGHT_INDEX, _MODELOPT_CONFIG, ADAPTER_CONFIG]
+    described_by = [*_TEXT_FILES, *POOLING_FILES, *IMAGE_FILES, _WEIGHT_INDEX, _MODELOPT_CONFIG, ADAPTER_CONFIG]
     folder = local or download(model, described_by, choice.revision)
     if (folder / ADAPTER_CONFIG).exists() and (on_hub or any(folder.glob("adapter_model.*"))):
         raise _is_an_adapter(model, folder)
     raw = apply_overrides(read_config(folder / "config.json"), overrides)
-    config = (
-        parse(raw) if parse else parse_with_pooling(raw, lambda name, kind: _optional_json(folder / name, kind), choice)
-    )
+
+    def read(name: str, kind: type) -> Any:
+        return _optional_json(folder / name, kind)
+
+    config = parse(raw) if parse else with_vision(parse_with_pooling(raw, read, choice), raw, read, choice)
     checkpoint = Checkpoint(folder, with_quantization(config, choice.quantization), find_tokenizer(choice), choice)
     if checkpoint.raw_config.get("transformers_weights") not in (None, _WEIGHTS, _WEIGHT_INDEX):
         raise BatonError(f"config.json: transformers_weights is not supported; name the weights {_WEIGHTS}.")

@@ -12,7 +12,7 @@ from baton.checkpoint.pooling import PoolingConfig
 from baton.checkpoint.quantization import Fp8Config, WeightFormats
 from baton.checkpoint.registry import FAMILIES, Family
 from baton.checkpoint.rope_config import RopeConfig
-from baton.checkpoint.vision import VisionConfig
+from baton.checkpoint.vision.config import VisionConfig
 from baton.core.cache_spec import (
     DTYPE_BYTES,
     AttentionSpec,

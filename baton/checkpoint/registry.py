@@ -32,6 +32,8 @@ class Family:
     """It can be split over ranks."""
     is_encoder: bool = False
     """Its tokens attend both ways."""
+    falls_back: bool = False
+    """Transformers' code runs the configs that it refuses, such as those with another kind of text model."""
 
 
 _QWEN3_5 = Family("", "qwen3_5.Qwen3_5", partial_rotary=True, gated_attention=True, mixer="delta_net", mtp="QwenMtp")
@@ -40,10 +42,14 @@ _LFM2 = Family("", "lfm2.Lfm2", mixer="short_conv", sigmoid_routing=True)
 
 FAMILIES = {
     "LlamaForCausalLM": Family("llama", "llama.Llama"),
+    "Idefics3ForConditionalGeneration": Family("idefics3", "idefics3.Idefics3", falls_back=True),
+    "SmolVLMForConditionalGeneration": Family("smolvlm", "idefics3.Idefics3", falls_back=True),
     "MistralForCausalLM": Family("mistral", "llama.Llama"),
     "Qwen2ForCausalLM": Family("qwen2", "qwen2.Qwen2"),
     "Qwen3ForCausalLM": Family("qwen3", "qwen3.Qwen3"),
     "Qwen3MoeForCausalLM": Family("qwen3_moe", "qwen3.Qwen3"),
+    "Qwen3VLForConditionalGeneration": Family("qwen3_vl", "qwen3_vl.Qwen3VL", falls_back=True),
+    "Qwen3VLMoeForConditionalGeneration": Family("qwen3_vl_moe", "qwen3_vl.Qwen3VL", falls_back=True),
     "Qwen3NextForCausalLM": replace(_QWEN3_5, model_type="qwen3_next", model="qwen3_next.Qwen3Next"),
     "Qwen3_5ForCausalLM": replace(_QWEN3_5, model_type="qwen3_5_text"),
     "Qwen3_5ForConditionalGeneration": replace(_QWEN3_5, model_type="qwen3_5"),

@@ -15,7 +15,7 @@ from baton.kernels.interface import ImageRows
 from baton.models.vision.interface import VisionTower
 
 # Enough for the images that lie across two steps, and for a prompt's choices.
-_KEPT_IMAGES = 8
+_KEPT_IMAGES, _KEPT_BYTES = 8, 256 * 2**20
 
 
 class ImageEncoder:
@@ -45,10 +45,13 @@ class ImageEncoder:
     def _encode(self, image: Image) -> Tensor:
         if image.digest not in self._recent:
             self._recent[image.digest], self.runs = self.tower.encode(image), self.runs + 1
-            if len(self._recent) > _KEPT_IMAGES:
+            while len(self._recent) > (1 if self._kept_bytes() > _KEPT_BYTES else _KEPT_IMAGES):
                 self._recent.popitem(last=False)
         self._recent.move_to_end(image.digest)
         return self._recent[image.digest]
+
+    def _kept_bytes(self) -> int:
+        return sum(vectors.nbytes for vectors in self._recent.values())
 
 
 def rope_rows(images: Sequence[Image], positions: Any) -> Any:

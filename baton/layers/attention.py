@@ -12,6 +12,7 @@ from baton.kernels.interface import Activations, AttentionOptions, Batch, LayerC
 from baton.kernels.weight import Weight, concatenate
 from baton.layers.builder import LayerBuilder
 from baton.layers.lora import Projection
+from baton.layers.rope import RotaryBatch
 from baton.layers.weights.sources import StoredWeights
 
 # Its inverse must fit in float16.
@@ -101,7 +102,8 @@ class Attention:
         qkv = self.head_norm(qkv) if self.head_norm else qkv
         qkv = qkv if self.kv_factors is None else qkv * self.kv_factors
         if self.rotary is not None:
-            mixed = backend.forward_with_rope(qkv, self.rotary, cache, batch, self.options)
+            rotary = batch.rotary if isinstance(batch, RotaryBatch) else self.rotary
+            mixed = backend.forward_with_rope(qkv, rotary, cache, batch, self.options)
         else:
             q_end, k_end = self._ends
             mixed = backend.forward(qkv[:, :q_end], qkv[:, q_end:k_end], qkv[:, k_end:], cache, batch, self.options)

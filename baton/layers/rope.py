@@ -1,11 +1,21 @@
 """Rotary position embeddings."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from baton.checkpoint.rope_config import RopeConfig
+from baton.kernels.interface import Activations, Batch, ImageRows, Ops
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class RotaryBatch(Batch):
+    """One that brings its own rotary table, in place of the layers'."""
+
+    rotary: Activations
 
 
 def rotary_table(rope: RopeConfig, head_dim: int, max_len: int) -> Tensor:
@@ -17,6 +27,18 @@ def rotary_table(rope: RopeConfig, head_dim: int, max_len: int) -> Tensor:
     table[:, : width // 2].cos_()
     table[:, width // 2 :].sin_()
     return table.mul_(rope.attention_factor)
+
+
+def with_mrope(ops: Ops, batch: Batch, images: ImageRows, rotary: Activations, sections: Sequence[int]) -> Batch:
+    """In an image, the waves follow time, height and width in turn, until each has had its section of them."""
+    table = ops.to_torch(rotary)
+    axes = torch.zeros(table.shape[1] // 2, dtype=torch.int64, device=table.device)
+    for axis in (1, 2):
+        axes[axis : 3 * sections[axis] : 3] = axis
+    own = table[batch.positions if batch.rope_rows is None else batch.rope_rows]
+    own[images.rows] = table.gather(0, images.positions[:, axes.repeat(2)])
+    rows = torch.arange(len(own), device=table.device)
+    return RotaryBatch(**vars(batch) | {"rope_rows": rows}, rotary=ops.table(own))
 
 
 def _frequencies(rope: RopeConfig, head_dim: int) -> Tensor:

@@ -53,6 +53,13 @@ class CausalLM(ABC):
         In a pipeline, a stage takes the `stream` of the one before, and all but the last return their own.
         """
 
+    def with_images(self, embedded: Activations, batch: Batch) -> Activations:
+        """In place, the tower's vectors replace those of the images' tokens."""
+        if batch.images:
+            values = self.ops.to_torch(embedded)
+            values[batch.images.rows] = batch.images.vectors[:, : self.config.hidden_size].to(values.dtype)
+        return embedded
+
     def logits(self, hidden: Activations) -> Activations:
         return self.head(hidden)
 

@@ -37,7 +37,9 @@ class Gemma3(CausalLM):
         self._cap = None if settings["is_multimodal"] else get_optional(settings, "final_logit_softcapping", float)
 
     def forward(self, batch: Batch, caches: Caches, stream: Activations | None, aux: AuxStates) -> Activations:
-        update = self.embedding.lookup(batch.token_ids) * self.config.hidden_size**0.5 if stream is None else stream
+        update = stream
+        if update is None:
+            update = self.with_images(self.embedding.lookup(batch.token_ids) * self.config.hidden_size**0.5, batch)
         residual = self.ops.zeros_like(update)
         for index, layer in self.layers.items():
             aux.record(index, residual, update)

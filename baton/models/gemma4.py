@@ -4,6 +4,8 @@ The largest use a key's projection for the value too, and may have experts besid
 an embedding of its own, and let their last layers read earlier ones' KV.
 """
 
+from dataclasses import replace
+
 import torch
 
 from baton.checkpoint.experts_config import ExpertsConfig
@@ -122,15 +124,16 @@ class Gemma4(CausalLM):
 
     def forward(self, batch: Batch, caches: Caches, stream: Activations | None, aux: AuxStates) -> Activations:
         ops, hidden_size = self.ops, self.config.hidden_size
+        batch, by_layer = self._batches(batch)
         if stream is None:
-            update = embedded = self.embedding.lookup(batch.token_ids) * hidden_size**0.5
+            update = embedded = self.with_images(self.embedding.lookup(batch.token_ids) * hidden_size**0.5, batch)
         else:
             update, embedded = stream[:, :hidden_size] * 1, stream[:, -hidden_size:] * 1  # as contiguous copies
         inputs = self.layer_inputs(embedded, batch) if self.layer_inputs else {}
         residual = ops.zeros_like(update)
         for index, layer in self.layers.items():
             aux.record(index, residual, update)
-            update = layer(residual, update, inputs.get(index), batch, caches)
+            update = layer(residual, update, inputs.get(index), by_layer.get(index, batch), caches)
         hidden = self.finish(residual, update, aux)
         if inputs and not self.split.is_last_stage:
             return ops.from_torch(torch.cat([ops.to_torch(hidden), ops.to_torch(embedded)], dim=1))
@@ -138,3 +141,13 @@ class Gemma4(CausalLM):
 
     def logits(self, hidden: Activations) -> Activations:
         return soft_capped(self.ops, self.head(hidden), self._cap)
+
+    def _batches(self, batch: Batch) -> tuple[Batch, dict[int, Batch]]:
+        """To the layers' own embeddings an image is padding. With a tower, only windows see it both ways."""
+        if not (batch.images and (vision := self.config.vision)):
+            return batch, {}
+        padding = vision.config.text_config.pad_token_id or 0
+        batch = replace(batch, token_ids=batch.token_ids.index_fill(0, batch.images.rows, padding))
+        kinds = self.config.settings["layer_types"] if self.config.family.model_type == "gemma4" else []
+        full = (index for index, kind in enumerate(kinds) if kind == "full_attention")
+        return batch, dict.fromkeys(full, replace(batch, last_seen=None))

@@ -40,7 +40,7 @@ class Llama(CausalLM):
         self._fused: dict[Sequence[int], dict[int, Layer]] = {}
 
     def forward(self, batch: Batch, caches: Caches, stream: Activations | None, aux: AuxStates) -> Activations:
-        update = self.embedding.lookup(batch.token_ids) if stream is None else stream
+        update = self.with_images(self.embedding.lookup(batch.token_ids), batch) if stream is None else stream
         residual = self.ops.zeros_like(update)
         for index, layer in self._layers_to_run(aux.layers).items():
             aux.record(index, residual, update)

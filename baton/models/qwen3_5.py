@@ -14,7 +14,8 @@ from baton.layers.delta_net import GatedDeltaNet, by_key_head, qkv_rows
 from baton.layers.experts import routed
 from baton.layers.lora import Projection
 from baton.layers.mlp import GatedMlp
-from baton.models.llama import Llama, LlamaLayer
+from baton.models.llama import LlamaLayer
+from baton.models.qwen3_vl import Qwen3VL
 
 
 class Qwen3_5Layer(LlamaLayer):
@@ -47,8 +48,9 @@ class Qwen3_5Layer(LlamaLayer):
         return lambda x: experts(x) + sigmoid(gate(x)) * shared(x)
 
 
-class Qwen3_5(Llama):
+class Qwen3_5(Qwen3VL):
     layer_class = Qwen3_5Layer
+    usual_sections = (11, 11, 10)
 
     def __init__(self, build: LayerBuilder) -> None:
         super().__init__(replace(build, norm_offset=1))

@@ -14,6 +14,7 @@ import jinja2
 
 from baton.checkpoint.files import read_text
 from baton.core.errors import BatonError, InvalidRequest
+from baton.core.request import Image
 from baton.text.history import (
     Message,
     Turns,
@@ -23,6 +24,7 @@ from baton.text.history import (
     with_one_system_turn,
     without_system_turns,
 )
+from baton.text.images import Attachments
 from baton.text.reasoning import CHANNELS, THINK_TAGS, Thinking, choose_reasoning
 from baton.text.template import ContentFormat, Template
 from baton.text.tokenizer import Tokenizer
@@ -42,12 +44,15 @@ class Chat:
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     """The answer goes on from the last message's last character."""
+    attachments: Attachments | None = None
+    """For a model that takes images. It may hold some already, whose marks are in the messages."""
 
 
 @dataclass(frozen=True)
 class ChatPrompt:
     token_ids: list[int]
     thinking: Thinking
+    images: tuple[Image, ...] = ()
 
 
 class ChatTemplate:
@@ -100,7 +105,8 @@ class ChatTemplate:
         # A message that spells a special token must not get to end its turn and forge another. Such spellings go
         # through the template in disguise, and are then encoded as the plain text that they are.
         disguise, call_id = _Disguise(self._special), self.call_format.call_id
-        turns = [normalize(message, f"messages[{index}]", call_id) for index, message in enumerate(chat.messages)]
+        attach = chat.attachments.attach if chat.attachments else None
+        turns = [normalize(each, f"messages[{index}]", call_id, attach) for index, each in enumerate(chat.messages)]
         tools = self.call_format.shown_tools(disguise.apply(list(chat.tools)))
         render = partial(
             template.render,
@@ -109,10 +115,14 @@ class ChatTemplate:
             continue_final_message=bool(chat.continue_final_message),
             **disguise.apply(self.reasoning.variables(chat.variables)),
         )
+        if attachments := chat.attachments:
+            turns, render = attachments.read(turns), partial(attachments.render, render)
         text = self._render_any_form(self._fit(disguise.apply(turns), tools, template), render)
-        token_ids = self._tokenizer.encode_chat(text, max_len, disguise.remove if disguise.used else None)
+        restore = disguise.remove if disguise.used else None
+        tokenize = partial(self._tokenizer.encode_chat, max_len=max_len, restore=restore)
+        token_ids, images = attachments.encode(text, tokenize) if attachments else (tokenize(text), ())
         continued = turns[-1]["content"] if chat.continue_final_message else ""
-        return ChatPrompt(token_ids, self.reasoning.after(text, continued))
+        return ChatPrompt(token_ids, self.reasoning.after(text, continued), images)
 
     def _fit(self, turns: Turns, tools: list[Any], template: Template) -> Turns:
         """Whatever the template has no place for becomes text in a place that it has."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from itertools import pairwise
 from typing import Any
 
 from pydantic_core import from_json
@@ -11,16 +12,20 @@ from baton.core.errors import InvalidRequest
 Message = Mapping[str, Any]
 Turns = list[dict[str, Any]]
 """Messages that have been normalized."""
+Attach = Callable[[object, str, bool], str]
+"""From an image's source, its field and whether it is in a tool's result, to the text that stands for it."""
+
+_IMAGE_KINDS = ("image_url", "image_pil", "input_image", "image")
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 
 
-def normalize(message: Message, field: str, call_id: Callable[[str], str]) -> dict[str, Any]:
+def normalize(message: Message, field: str, call_id: Callable[[str], str], attach: Attach | None) -> dict[str, Any]:
     """The one form that templates expect: a known role, text content, and tool arguments as objects."""
     role = message.get("role") if isinstance(message, Mapping) else None
     if not isinstance(role, str) or role not in _ROLES:
         raise InvalidRequest(f"{field}.role must be one of {', '.join(_ROLES)}.", f"{field}.role")
     turn = {key: value for key, value in message.items() if value is not None and value != []}
-    content = plain_text(turn.get("content", ""), f"{field}.content", is_result=role == "tool")
+    content = plain_text(turn.get("content", ""), f"{field}.content", attach, is_result=role == "tool")
     turn |= {"role": _ROLES[role], "content": content}
     if reasoning := turn.get("reasoning") or turn.get("reasoning_content"):  # templates differ on its name
         turn["reasoning"] = turn["reasoning_content"] = plain_text(reasoning, f"{field}.reasoning")
@@ -31,8 +36,8 @@ def normalize(message: Message, field: str, call_id: Callable[[str], str]) -> di
     return turn
 
 
-def plain_text(content: Any, field: str, *, is_result: bool = False) -> str:
-    """A string, or a list of parts that each have text, as any of the APIs spells them.
+def plain_text(content: Any, field: str, attach: Attach | None = None, *, is_result: bool = False) -> str:
+    """A string, or a list of parts that each have text, as any of the APIs spells them. With `attach`, images too.
 
     In a tool's result any other part becomes a placeholder. A client sends that result again in every later turn, so a
     refusal would end the conversation for good.
@@ -41,10 +46,29 @@ def plain_text(content: Any, field: str, *, is_result: bool = False) -> str:
         return content
     if not (isinstance(content, list) and all(isinstance(part, Mapping) for part in content)):
         raise InvalidRequest(f"{field} must be a string or a list of text parts.", field)
-    return "\n".join(_part_text(part, field, is_result=is_result) for part in content)
+    texts = [_part_text(part, field, attach, is_result=is_result) for part in content]
+    # A template puts nothing between an image and the text beside it.
+    are_text = [not (attach and _is_image(part)) for part in content]
+    return "".join(
+        texts[:1] + ["\n" * all(pair) + text for pair, text in zip(pairwise(are_text), texts[1:], strict=True)]
+    )
 
 
-def _part_text(part: Mapping[str, Any], field: str, *, is_result: bool) -> str:
+def _is_image(part: Mapping[str, Any]) -> bool:
+    return part.get("type") in _IMAGE_KINDS if "type" in part else any(key in part for key in _IMAGE_KINDS)
+
+
+def _image_source(part: Mapping[str, Any]) -> object:
+    """A URL or a Pillow image, if the part is sound."""
+    given = next((part[key] for key in (*_IMAGE_KINDS, "source", "url") if part.get(key) is not None), None)
+    if not isinstance(given, Mapping):
+        return given
+    return f"data:;base64,{given['data']}" if isinstance(given.get("data"), str) else given.get("url")
+
+
+def _part_text(part: Mapping[str, Any], field: str, attach: Attach | None, *, is_result: bool) -> str:
+    if attach and _is_image(part):
+        return attach(_image_source(part), field, is_result)
     kind, source = part.get("type"), part["source"] if isinstance(part.get("source"), Mapping) else {}
     if isinstance(text := part.get("refusal") if part.get("text") is None else part["text"], str):
         return text
@@ -52,10 +76,11 @@ def _part_text(part: Mapping[str, Any], field: str, *, is_result: bool) -> str:
         body = source.get("data") if source.get("type") == "text" else (source or part).get("content")
         if isinstance(body, str | list):
             headings = [part[key] for key in ("title", "source", "context") if isinstance(part.get(key), str)]
-            return "\n".join([*headings, plain_text(body, field, is_result=is_result)])
+            return "\n".join([*headings, plain_text(body, field, attach, is_result=is_result)])
+    takes = f"this model takes only text{' and images' if attach else ''}"
     if is_result:
-        return f"[{kind!s:.40} omitted: this model takes only text]"
-    message = f"{field} has a part of the type {kind!r:.40}, but this model takes only text."
+        return f"[{kind!s:.40} omitted: {takes}]"
+    message = f"{field} has a part of the type {kind!r:.40}, but {takes}."
     raise InvalidRequest(message, field, "unsupported_parameter")
 
 

@@ -7,6 +7,7 @@ from typing import Literal
 
 from baton.core.errors import InvalidRequest, context_length_exceeded
 from baton.core.sampling_params import SamplingParams
+from baton.text.chat import ChatPrompt
 from baton.text.tokenizer import MAX_TOKENIZED, Tokenizer
 
 Side = Literal["left", "right"]
@@ -43,6 +44,26 @@ def truncate(
         return token_ids[:count]
     bos = count_bos(token_ids, added_by)
     return token_ids[:bos] + token_ids[len(token_ids) - count + bos :]
+
+
+def truncate_chat(prompt: ChatPrompt, params: SamplingParams, max_len: int, side: Side = "left") -> ChatPrompt:
+    return keep_tokens(prompt, len(truncate(prompt.token_ids, params, max_len, side)), side)
+
+
+def keep_tokens(prompt: ChatPrompt, count: int, side: Side) -> ChatPrompt:
+    """Cut from one side to at most that many. An image that the cut would pass through goes whole."""
+    length = len(prompt.token_ids)
+    start, end = (0, count) if side == "right" else (max(0, length - count), length)
+    kept = []
+    for image in prompt.images:
+        first, last = image.spans[0][0], image.spans[-1][1]
+        if start <= first and last <= end:
+            kept.append(replace(image, spans=tuple((a - start, b - start) for a, b in image.spans)))
+        elif first < start < last:
+            start = last
+        elif first < end < last:
+            end = first
+    return replace(prompt, token_ids=prompt.token_ids[start:end], images=tuple(kept))
 
 
 def count_bos(token_ids: list[int], added_by: Tokenizer | None) -> int:

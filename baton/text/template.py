@@ -43,7 +43,7 @@ class Template:
     def render(self, turns: Turns, /, tools: Sequence[Any], **options: Any) -> str:
         turns = [
             turn | {"content": [{"type": "text", "text": turn["content"]}]}
-            if turn["role"] in self._parts_roles
+            if turn["role"] in self._parts_roles and isinstance(turn["content"], str)
             else turn
             for turn in turns
         ]

@@ -48,7 +48,9 @@ class Tokenizer:
         self._backend.no_padding()
         self._added = self._backend.get_added_tokens_decoder()
         self.special_tokens = {token_id: token.content for token_id, token in self._added.items() if token.special}
-        turn_tokens = {token_id: token for token_id, token in self._added.items() if token.content in _TURN_TOKENS}
+        vision = checkpoint.config.vision
+        reserved = (*_TURN_TOKENS, *((vision.token, vision.placeholder) if vision else ()))
+        turn_tokens = {token_id: token for token_id, token in self._added.items() if token.content in reserved}
         self._backend.add_special_tokens([token.content for token in turn_tokens.values()])
         self.reserved_tokens = self.special_tokens | {token_id: each.content for token_id, each in turn_tokens.items()}
         """Those that only a template may write."""

@@ -67,7 +67,7 @@ def test_what_transformers_code_gets_wrong_has_a_family_or_is_refused(architectu
         ({"model_type": "llava", "text_config": {"model_type": "doge"}}, "its text model has the type 'doge'"),
         ({"model_type": "gemma2", "use_bidirectional_attention": True}, "its attention is not causal"),
         ({"model_type": "gemma2", "sliding_window": None}, "config.json has no sliding_window"),
-        ({"model_type": "qwen3_vl_moe", "quantization_config": {"quant_method": "fp8"}}, "FP8 is not supported"),
+        ({"model_type": "jetmoe", "quantization_config": {"quant_method": "fp8"}}, "FP8 is not supported"),
         (GRANITE | {"is_causal": False}, "its attention is not causal"),
         (
             GRANITE | {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 32}},

@@ -1,5 +1,6 @@
 """Tiny random checkpoints, saved by Transformers, with a real byte-level tokenizer."""
 
+import copy
 import functools
 import json
 import random
@@ -52,6 +53,10 @@ _VISION = {
     "Gemma4Unified": None,
     "Qwen3_5": _QWEN_TOWER,
     "Qwen3_5Moe": _QWEN_TOWER,
+    "Qwen3VL": _QWEN_TOWER,
+    "Qwen3VLMoe": _QWEN_TOWER,
+    "Idefics3": _TOWER,
+    "SmolVLM": _TOWER,
     "Lfm2Vl": _TOWER,
     "Kimi_K25": _TOWER,
 }
@@ -80,14 +85,18 @@ TINY_FAMILIES = {
     "Lfm2ForCausalLM": _CONV | {"block_multiple_of": 10},
     "Lfm2MoeForCausalLM": _CONV | _EXPERTS | {"num_dense_layers": 1},
 }
-_TEXT_MODELS = {"Lfm2Vl": "Lfm2", "Kimi_K25": "DeepseekV3"}
+_TEXT_MODELS = {"Lfm2Vl": "Lfm2", "Kimi_K25": "DeepseekV3", "Qwen3VL": "Qwen3", "Qwen3VLMoe": "Qwen3Moe"}
+_TEXT_MODELS |= {"Idefics3": "Llama", "SmolVLM": "Llama"}
 MULTIMODAL = [f"{name}ForConditionalGeneration" for name in _VISION]
 
 
 def save_tiny_model(
-    folder, architecture="LlamaForCausalLM", *, seed=0, dtype=torch.float32, shard_size="1GB", **overrides
+    folder, architecture="LlamaForCausalLM", *, seed=0, dtype=torch.float32, shard_size="1GB", outer=None, **overrides
 ):
-    """Sizes that are no multiple of a vector, and weights large enough that a wrong position changes the answer."""
+    """Sizes that are no multiple of a vector, and weights large enough that a wrong position changes the answer.
+
+    `outer` has fields of a multimodal model's own config.
+    """
     settings = {
         "vocab_size": VOCAB_SIZE,
         "hidden_size": 60,
@@ -106,6 +115,7 @@ def save_tiny_model(
         settings[key] = (settings[key] * (count := settings["num_hidden_layers"]))[:count]
     if name in _VISION:
         settings = {"text_config": settings, "vision_config": _VISION[name], "initializer_range": 0.2}
+        settings = copy.deepcopy(settings | (outer or {}))
     torch.manual_seed(seed)
     family = getattr(transformers, architecture)
     model = family(family.config_class(**settings))

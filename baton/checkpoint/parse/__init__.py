@@ -1,5 +1,7 @@
 """From a config.json to a `ModelConfig`. A setting that changes the logits is honoured or refused."""
 
+from contextlib import suppress
+
 from baton.checkpoint.auto_config import read_settings
 from baton.checkpoint.fields import Fields, first_key, get, get_list, require_supported
 from baton.checkpoint.model_config import AttentionConfig, ModelConfig
@@ -34,12 +36,22 @@ _USUAL_IN_OWN_CODE: dict[str, list[object]] = {
 
 
 def parse_model_config(raw: Fields, model_impl: str = "auto") -> ModelConfig:
-    architecture, text = find_architecture(raw), get(raw, "text_config", dict, raw)
+    architecture = find_architecture(raw)
     if model_impl == "vllm" and not architecture:
         raise BatonError("Baton has no family of its own for this architecture; leave out --model-impl vllm.")
     if model_impl == "transformers" or not architecture:
         return parse_long_tail(raw)
-    family = FAMILIES[architecture]
+    try:
+        return _parse_family(raw, architecture)
+    except BatonError:
+        if model_impl == "auto" and FAMILIES[architecture].falls_back:
+            with suppress(BatonError):
+                return parse_long_tail(raw)
+        raise
+
+
+def _parse_family(raw: Fields, architecture: str) -> ModelConfig:
+    family, text = FAMILIES[architecture], get(raw, "text_config", dict, raw)
     mxfp4 = family.model_type == "gpt_oss" and is_mxfp4(raw)
     fp8, formats = (None, None) if mxfp4 else parse_formats(raw)
     _check_first(text)

@@ -29,7 +29,7 @@ def load_transformers_model(build: LayerBuilder) -> PreTrainedModel:
     model: PreTrainedModel = _empty_model(build.config, like.dtype)
     wanted = _text_tensors(model)
     tensors, embedding = ModelTensors(model, build, wanted), model.get_input_embeddings()
-    _fill_buffers(model, like.device)
+    fill_buffers(model, like.device)
     in_float32, stacks = model._get_dtype_plan(like.dtype), dict[str, dict[str, list[Weight]]]()
     routers = build.config.experts.count if build.config.experts else 0
 
@@ -49,7 +49,7 @@ def load_transformers_model(build: LayerBuilder) -> PreTrainedModel:
             use_kernel(module, ops, ops.linear(weight))
             trim_heap()
         else:
-            _assign(module, own, dequantize(weight).to(like.device, dtype).view(getattr(module, own).shape))
+            assign(module, own, dequantize(weight).to(like.device, dtype).view(getattr(module, own).shape))
 
     for name, source in tensors.tied.items():
         (path, _, own), (source_path, _, source_own) = name.rpartition("."), source.rpartition(".")
@@ -57,7 +57,7 @@ def load_transformers_model(build: LayerBuilder) -> PreTrainedModel:
         if own == "weight" and "kernel" in vars(other):
             use_kernel(module, ops, vars(other)["kernel"])
         else:
-            _assign(module, own, getattr(other, source_own))
+            assign(module, own, getattr(other, source_own))
     _drop_unused(model, wanted)
     model.eval()
     return model
@@ -83,7 +83,7 @@ def _text_tensors(model: PreTrainedModel) -> set[str]:
     return {name for name in model.state_dict() if name.startswith(paths) and _FOR_IMAGES not in name}
 
 
-def _fill_buffers(model: PreTrainedModel, device: torch.device) -> None:
+def fill_buffers(model: PreTrainedModel, device: torch.device) -> None:
     """Those that no checkpoint holds, such as rope's frequencies."""
     for name, buffer in list(model.named_non_persistent_buffers()):
         path, _, own = name.rpartition(".")
@@ -100,7 +100,7 @@ def _drop_unused(model: nn.Module, wanted: set[str]) -> None:
         setattr(model.get_submodule(path), own, None)
 
 
-def _assign(module: nn.Module, name: str, tensor: Tensor) -> None:
+def assign(module: nn.Module, name: str, tensor: Tensor) -> None:
     setattr(module, name, nn.Parameter(tensor, requires_grad=False) if name in module._parameters else tensor)
 
 
