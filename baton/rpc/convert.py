@@ -33,7 +33,7 @@ def request_to_wire(request: Request, *, may_refuse: bool = False) -> pb.Submit:
         lease=request.lease,
         source=source_to_wire(request.source),
         load_only=request.load_only,
-        adapter=pb.Adapter(**vars(request.adapter)) if request.adapter else None,
+        adapter=adapter_to_wire(request.adapter) if request.adapter else None,
         images=map(_image_to_wire, request.images),
         pooling=request.pooling,
         second_text=request.second_text,
@@ -59,6 +59,10 @@ def request_from_wire(submit: pb.Submit) -> Request:
         pooling=submit.pooling,
         second_text=submit.second_text,
     )
+
+
+def adapter_to_wire(adapter: Adapter) -> pb.Adapter:
+    return pb.Adapter(**vars(adapter))
 
 
 def adapter_from_wire(adapter: pb.Adapter) -> Adapter:

@@ -42,7 +42,7 @@ RULED_OUT: Finish
 GRAMMAR_TOO_COSTLY: Finish
 
 class ToWorker(_message.Message):
-    __slots__ = ("submit", "abort", "resend_cache", "profile", "hand_back", "set_role", "target_tpot")
+    __slots__ = ("submit", "abort", "resend_cache", "profile", "hand_back", "set_role", "target_tpot", "hold", "read_adapter", "adapter_changes")
     SUBMIT_FIELD_NUMBER: _ClassVar[int]
     ABORT_FIELD_NUMBER: _ClassVar[int]
     RESEND_CACHE_FIELD_NUMBER: _ClassVar[int]
@@ -50,6 +50,9 @@ class ToWorker(_message.Message):
     HAND_BACK_FIELD_NUMBER: _ClassVar[int]
     SET_ROLE_FIELD_NUMBER: _ClassVar[int]
     TARGET_TPOT_FIELD_NUMBER: _ClassVar[int]
+    HOLD_FIELD_NUMBER: _ClassVar[int]
+    READ_ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_CHANGES_FIELD_NUMBER: _ClassVar[int]
     submit: Submit
     abort: int
     resend_cache: bool
@@ -57,21 +60,26 @@ class ToWorker(_message.Message):
     hand_back: int
     set_role: str
     target_tpot: float
-    def __init__(self, submit: _Optional[_Union[Submit, _Mapping]] = ..., abort: _Optional[int] = ..., resend_cache: bool = ..., profile: bool = ..., hand_back: _Optional[int] = ..., set_role: _Optional[str] = ..., target_tpot: _Optional[float] = ...) -> None: ...
+    hold: bool
+    read_adapter: AdapterReading
+    adapter_changes: AdapterChanges
+    def __init__(self, submit: _Optional[_Union[Submit, _Mapping]] = ..., abort: _Optional[int] = ..., resend_cache: bool = ..., profile: bool = ..., hand_back: _Optional[int] = ..., set_role: _Optional[str] = ..., target_tpot: _Optional[float] = ..., hold: bool = ..., read_adapter: _Optional[_Union[AdapterReading, _Mapping]] = ..., adapter_changes: _Optional[_Union[AdapterChanges, _Mapping]] = ...) -> None: ...
 
 class ToRouter(_message.Message):
-    __slots__ = ("hello", "status", "verdict", "cache", "outputs")
+    __slots__ = ("hello", "status", "verdict", "cache", "outputs", "adapter_read")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     STATUS_FIELD_NUMBER: _ClassVar[int]
     VERDICT_FIELD_NUMBER: _ClassVar[int]
     CACHE_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_READ_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     status: Status
     verdict: Verdict
     cache: CacheUpdate
     outputs: _containers.RepeatedCompositeFieldContainer[Output]
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., status: _Optional[_Union[Status, _Mapping]] = ..., verdict: _Optional[_Union[Verdict, _Mapping]] = ..., cache: _Optional[_Union[CacheUpdate, _Mapping]] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ...) -> None: ...
+    adapter_read: AdapterReading
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., status: _Optional[_Union[Status, _Mapping]] = ..., verdict: _Optional[_Union[Verdict, _Mapping]] = ..., cache: _Optional[_Union[CacheUpdate, _Mapping]] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., adapter_read: _Optional[_Union[AdapterReading, _Mapping]] = ...) -> None: ...
 
 class Submit(_message.Message):
     __slots__ = ("id", "token_ids", "prompt_len", "params", "priority", "cache_salt", "hand_off", "may_refuse", "log_id", "grammar", "lease", "source", "load_only", "adapter", "images", "pooling", "second_text")
@@ -120,6 +128,31 @@ class Adapter(_message.Message):
     digest: str
     path: str
     def __init__(self, name: _Optional[str] = ..., digest: _Optional[str] = ..., path: _Optional[str] = ...) -> None: ...
+
+class AdapterReading(_message.Message):
+    __slots__ = ("id", "adapter", "refusal")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    adapter: Adapter
+    refusal: Refusal
+    def __init__(self, id: _Optional[int] = ..., adapter: _Optional[_Union[Adapter, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ...) -> None: ...
+
+class AdapterChanges(_message.Message):
+    __slots__ = ("changes",)
+    class Change(_message.Message):
+        __slots__ = ("adapter", "time", "is_unloaded")
+        ADAPTER_FIELD_NUMBER: _ClassVar[int]
+        TIME_FIELD_NUMBER: _ClassVar[int]
+        IS_UNLOADED_FIELD_NUMBER: _ClassVar[int]
+        adapter: Adapter
+        time: int
+        is_unloaded: bool
+        def __init__(self, adapter: _Optional[_Union[Adapter, _Mapping]] = ..., time: _Optional[int] = ..., is_unloaded: bool = ...) -> None: ...
+    CHANGES_FIELD_NUMBER: _ClassVar[int]
+    changes: _containers.RepeatedCompositeFieldContainer[AdapterChanges.Change]
+    def __init__(self, changes: _Optional[_Iterable[_Union[AdapterChanges.Change, _Mapping]]] = ...) -> None: ...
 
 class Image(_message.Message):
     __slots__ = ("data", "digest", "borders", "rows", "columns")
@@ -191,7 +224,7 @@ class Sampling(_message.Message):
     def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., seed: _Optional[int] = ..., logprobs: _Optional[int] = ..., max_tokens: _Optional[int] = ..., min_tokens: _Optional[int] = ..., ignore_eos: bool = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., prompt_logprobs: _Optional[int] = ..., allowed_token_ids: _Optional[bytes] = ..., bad_words_token_ids: _Optional[bytes] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("protocol", "id", "role", "pid", "model", "tokenizer_digest", "namespace", "max_len", "problem", "max_num_seqs", "http_port", "shares_cores", "features", "can_profile", "weights", "kv_namespace", "source", "first_role", "tensor_parallel_size", "pipeline_parallel_size")
+    __slots__ = ("protocol", "id", "role", "pid", "model", "tokenizer_digest", "namespace", "max_len", "problem", "max_num_seqs", "http_port", "shares_cores", "features", "can_profile", "weights", "kv_namespace", "source", "first_role", "tensor_parallel_size", "pipeline_parallel_size", "choice", "revision", "text_digest", "adapters", "loads_adapters", "adapter_changes", "aliases")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
@@ -212,6 +245,13 @@ class Hello(_message.Message):
     FIRST_ROLE_FIELD_NUMBER: _ClassVar[int]
     TENSOR_PARALLEL_SIZE_FIELD_NUMBER: _ClassVar[int]
     PIPELINE_PARALLEL_SIZE_FIELD_NUMBER: _ClassVar[int]
+    CHOICE_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    TEXT_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    LOADS_ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_CHANGES_FIELD_NUMBER: _ClassVar[int]
+    ALIASES_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     id: str
     role: str
@@ -232,10 +272,17 @@ class Hello(_message.Message):
     first_role: str
     tensor_parallel_size: int
     pipeline_parallel_size: int
-    def __init__(self, protocol: _Optional[int] = ..., id: _Optional[str] = ..., role: _Optional[str] = ..., pid: _Optional[int] = ..., model: _Optional[str] = ..., tokenizer_digest: _Optional[str] = ..., namespace: _Optional[str] = ..., max_len: _Optional[int] = ..., problem: _Optional[str] = ..., max_num_seqs: _Optional[int] = ..., http_port: _Optional[int] = ..., shares_cores: bool = ..., features: _Optional[_Iterable[str]] = ..., can_profile: bool = ..., weights: _Optional[str] = ..., kv_namespace: _Optional[str] = ..., source: _Optional[_Union[Source, _Mapping]] = ..., first_role: _Optional[str] = ..., tensor_parallel_size: _Optional[int] = ..., pipeline_parallel_size: _Optional[int] = ...) -> None: ...
+    choice: str
+    revision: str
+    text_digest: str
+    adapters: _containers.RepeatedCompositeFieldContainer[Adapter]
+    loads_adapters: bool
+    adapter_changes: AdapterChanges
+    aliases: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, protocol: _Optional[int] = ..., id: _Optional[str] = ..., role: _Optional[str] = ..., pid: _Optional[int] = ..., model: _Optional[str] = ..., tokenizer_digest: _Optional[str] = ..., namespace: _Optional[str] = ..., max_len: _Optional[int] = ..., problem: _Optional[str] = ..., max_num_seqs: _Optional[int] = ..., http_port: _Optional[int] = ..., shares_cores: bool = ..., features: _Optional[_Iterable[str]] = ..., can_profile: bool = ..., weights: _Optional[str] = ..., kv_namespace: _Optional[str] = ..., source: _Optional[_Union[Source, _Mapping]] = ..., first_role: _Optional[str] = ..., tensor_parallel_size: _Optional[int] = ..., pipeline_parallel_size: _Optional[int] = ..., choice: _Optional[str] = ..., revision: _Optional[str] = ..., text_digest: _Optional[str] = ..., adapters: _Optional[_Iterable[_Union[Adapter, _Mapping]]] = ..., loads_adapters: bool = ..., adapter_changes: _Optional[_Union[AdapterChanges, _Mapping]] = ..., aliases: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("running", "waiting", "kv_blocks_used", "kv_blocks_total", "prompt_tokens_computed", "prompt_tokens_loaded", "generated_tokens", "preemptions", "kv_load_failures", "kv_save_failures", "kernel_fallbacks", "prefix_cache_queries", "prefix_cache_hits", "recomputed_after_preemption", "recomputed_after_failed_load", "recomputed_as_missing", "kv_bytes_loaded", "kv_bytes_saved", "kv_bytes_pulled", "prompts", "prompt_seconds", "drafts", "draft_tokens", "accepted_draft_tokens", "queued_tokens", "seconds_per_token", "seconds_per_loaded_token", "store_failing", "step_seconds", "state", "streams", "loading_tokens", "seconds_per_pulled_token", "stream_seconds", "unreachable", "adapters")
+    __slots__ = ("running", "waiting", "kv_blocks_used", "kv_blocks_total", "prompt_tokens_computed", "prompt_tokens_loaded", "generated_tokens", "preemptions", "kv_load_failures", "kv_save_failures", "kernel_fallbacks", "prefix_cache_queries", "prefix_cache_hits", "recomputed_after_preemption", "recomputed_after_failed_load", "recomputed_as_missing", "kv_bytes_loaded", "kv_bytes_saved", "kv_bytes_pulled", "prompts", "prompt_seconds", "drafts", "draft_tokens", "accepted_draft_tokens", "queued_tokens", "seconds_per_token", "seconds_per_loaded_token", "store_failing", "step_seconds", "state", "streams", "loading_tokens", "seconds_per_pulled_token", "stream_seconds", "unreachable", "adapters", "finishes")
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
     KV_BLOCKS_USED_FIELD_NUMBER: _ClassVar[int]
@@ -272,6 +319,7 @@ class Status(_message.Message):
     STREAM_SECONDS_FIELD_NUMBER: _ClassVar[int]
     UNREACHABLE_FIELD_NUMBER: _ClassVar[int]
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    FINISHES_FIELD_NUMBER: _ClassVar[int]
     running: int
     waiting: int
     kv_blocks_used: int
@@ -308,7 +356,8 @@ class Status(_message.Message):
     stream_seconds: float
     unreachable: _containers.RepeatedScalarFieldContainer[str]
     adapters: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_blocks_used: _Optional[int] = ..., kv_blocks_total: _Optional[int] = ..., prompt_tokens_computed: _Optional[int] = ..., prompt_tokens_loaded: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., kv_load_failures: _Optional[int] = ..., kv_save_failures: _Optional[int] = ..., kernel_fallbacks: _Optional[int] = ..., prefix_cache_queries: _Optional[int] = ..., prefix_cache_hits: _Optional[int] = ..., recomputed_after_preemption: _Optional[int] = ..., recomputed_after_failed_load: _Optional[int] = ..., recomputed_as_missing: _Optional[int] = ..., kv_bytes_loaded: _Optional[int] = ..., kv_bytes_saved: _Optional[int] = ..., kv_bytes_pulled: _Optional[int] = ..., prompts: _Optional[int] = ..., prompt_seconds: _Optional[float] = ..., drafts: _Optional[int] = ..., draft_tokens: _Optional[int] = ..., accepted_draft_tokens: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., seconds_per_token: _Optional[float] = ..., seconds_per_loaded_token: _Optional[float] = ..., store_failing: bool = ..., step_seconds: _Optional[float] = ..., state: _Optional[_Union[State, str]] = ..., streams: _Optional[int] = ..., loading_tokens: _Optional[int] = ..., seconds_per_pulled_token: _Optional[float] = ..., stream_seconds: _Optional[float] = ..., unreachable: _Optional[_Iterable[str]] = ..., adapters: _Optional[_Iterable[str]] = ...) -> None: ...
+    finishes: bool
+    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_blocks_used: _Optional[int] = ..., kv_blocks_total: _Optional[int] = ..., prompt_tokens_computed: _Optional[int] = ..., prompt_tokens_loaded: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., kv_load_failures: _Optional[int] = ..., kv_save_failures: _Optional[int] = ..., kernel_fallbacks: _Optional[int] = ..., prefix_cache_queries: _Optional[int] = ..., prefix_cache_hits: _Optional[int] = ..., recomputed_after_preemption: _Optional[int] = ..., recomputed_after_failed_load: _Optional[int] = ..., recomputed_as_missing: _Optional[int] = ..., kv_bytes_loaded: _Optional[int] = ..., kv_bytes_saved: _Optional[int] = ..., kv_bytes_pulled: _Optional[int] = ..., prompts: _Optional[int] = ..., prompt_seconds: _Optional[float] = ..., drafts: _Optional[int] = ..., draft_tokens: _Optional[int] = ..., accepted_draft_tokens: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., seconds_per_token: _Optional[float] = ..., seconds_per_loaded_token: _Optional[float] = ..., store_failing: bool = ..., step_seconds: _Optional[float] = ..., state: _Optional[_Union[State, str]] = ..., streams: _Optional[int] = ..., loading_tokens: _Optional[int] = ..., seconds_per_pulled_token: _Optional[float] = ..., stream_seconds: _Optional[float] = ..., unreachable: _Optional[_Iterable[str]] = ..., adapters: _Optional[_Iterable[str]] = ..., finishes: bool = ...) -> None: ...
 
 class CacheUpdate(_message.Message):
     __slots__ = ("number", "stored", "evicted")

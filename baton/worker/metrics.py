@@ -25,22 +25,30 @@ _COUNTERS = {
 
 
 class WorkerMetrics(Collector):
-    def __init__(self, host: str, port: int) -> None:
+    def __init__(self, host: str, port: int, model_name: str) -> None:
         listen(host, port, "--http-port").close()
-        self._registry = CollectorRegistry()
+        self._registry, self._model_name = CollectorRegistry(), model_name
         self.port: int = start_http_server(port, host, self._registry)[0].server_port
         self.queue_time = Histogram(
             "baton_request_queue_time_seconds",
             "From a leg's arrival to its first step.",
+            ["model_name"],
             buckets=LATENCY_BUCKETS,
             registry=self._registry,
-        )
+        ).labels(model_name)
 
     def watch(self, loop: StepLoop) -> None:
         self._loop = loop
         self._registry.register(self)
 
     def collect(self) -> Iterator[Metric]:
+        for metric in self._read():
+            metric.samples = [
+                each._replace(labels={"model_name": self._model_name, **each.labels}) for each in metric.samples
+            ]
+            yield metric
+
+    def _read(self) -> Iterator[Metric]:
         stats = self._loop.stats
         for name, meaning, value in [
             ("num_requests_running", "Requests that hold blocks.", stats.running),

@@ -21,7 +21,7 @@ from baton.engine.kv_cache.namespace import weights_identity
 from baton.engine.start import start_engine
 from baton.engine.transfer.connection import fleet_key
 from baton.engine.transfer.messages import PeerConfig
-from baton.rpc import PROTOCOL_VERSION, SERVER_OPTIONS, convert, worker_pb2_grpc
+from baton.rpc import PROTOCOL_VERSION, SERVER_OPTIONS, convert, served, worker_pb2_grpc
 from baton.rpc import worker_pb2 as pb
 from baton.rpc.tls import server_credentials
 from baton.stores import open_store
@@ -62,7 +62,7 @@ async def _serve(role: str, model: ModelChoice, config: EngineConfig, worker: Wo
         server.add_insecure_port(address)
     await server.start()
     try:
-        metrics = WorkerMetrics(worker.host, worker.http_port)
+        metrics = WorkerMetrics(worker.host, worker.http_port, model.name)
         engine, hello = await asyncio.to_thread(_load, role, model, config, worker)
         turns = Turns(folder) if (folder := _folder_in(SHARED_CORES)) else None
         step_loop, events = StepLoop(engine, turns), asyncio.get_running_loop()
@@ -130,13 +130,11 @@ def _load(role: str, model: ModelChoice, config: EngineConfig, worker: WorkerCon
     if engine.limits.generates:
         engine.grammars.warm_up()
     degraded = engine.failed_kernels and not config.allow_kernel_fallback
-    return engine, pb.Hello(
+    hello = pb.Hello(
         protocol=PROTOCOL_VERSION,
         id=worker.worker_id or f"{role}-{socket.gethostname()}-{worker.port}",
         role=role,
         pid=os.getpid(),
-        model=model.name,
-        tokenizer_digest=checkpoint.tokenizer_digest,
         namespace=engine.namespace if worker.kv else "",
         weights=weights_identity(checkpoint, config),
         kv_namespace=engine.namespace,
@@ -149,3 +147,5 @@ def _load(role: str, model: ModelChoice, config: EngineConfig, worker: WorkerCon
         can_profile=bool(engine.profiler),
         problem=_DEGRADED.format(", ".join(engine.failed_kernels)) if degraded else None,
     )
+    hello.MergeFrom(served.describe(checkpoint))
+    return engine, hello

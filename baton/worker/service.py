@@ -18,6 +18,7 @@ from baton.core.hashing import short_key
 from baton.core.request import Finish, Output
 from baton.rpc import ROLE_SECONDS, SECRET_HEADER, convert
 from baton.rpc import worker_pb2 as pb
+from baton.rpc.adapter_changes import merged
 from baton.rpc.features import FEATURES
 from baton.worker.config import ROLES, WorkerConfig
 from baton.worker.step_loop import StepLoop
@@ -48,7 +49,8 @@ class WorkerService:
         self._streams: set[RouterStream] = set()
         # The engine's cache as routers have been told it, so that a snapshot never has to stop a step.
         self._cached: set[int] = set()
-        self._draining = False
+        self._draining = self._stopping = False
+        self._readings: set[asyncio.Task[None]] = set()
         self._role_lapse: asyncio.TimerHandle | None = None
 
     @property
@@ -59,19 +61,23 @@ class WorkerService:
 
     def open(self, loop: StepLoop, hello: pb.Hello) -> None:
         hello.features.extend(sorted(FEATURES - loop.lacks))
+        if loop.adapters:
+            hello.adapters.extend(map(convert.adapter_to_wire, loop.adapters.listed.values()))
+            hello.loads_adapters = loop.adapters.loads_at_run_time
         self._loop, self._hello = loop, hello
         if self._config.target_tpot:
             loop.set_target_tpot(self._config.target_tpot)
         self._opened.set()
 
     def drain(self) -> None:
-        """Every request goes back to its router, as soon as another worker can have its KV."""
-        self._draining = True
-        for engine_id in self._owners:
-            self._loop.hand_back(engine_id)
-        self._loop.stop()
+        """Requests go back to their routers, but for those that a router holds here. A second call ends that too."""
+        insists, self._draining = self._draining, True
+        self._stop_unless_held(insists=insists)
         for stream in self._streams:
             stream.send(pb.ToRouter(status=self._status()))
+        for engine_id, owner in list(self._owners.items()):
+            if self._hands_back(owner.stream):
+                self._loop.hand_back(engine_id)
 
     def close(self) -> None:
         self.publish([Output(engine_id, finish=Finish.HANDED_BACK) for engine_id in self._owners], {})
@@ -98,6 +104,7 @@ class WorkerService:
                 task.cancel()
             for router_id in list(stream.engine_ids):
                 self._abort(stream, router_id)
+            self._stop_unless_held()
 
     def publish(self, outputs: list[Output], cache_changes: dict[bytes, bool]) -> None:
         """Send each router its share of a step, as one message."""
@@ -135,6 +142,14 @@ class WorkerService:
                     self._loop.set_target_tpot(self._config.target_tpot or command.target_tpot)
                 elif command.HasField("profile"):
                     self._loop.profile(command.profile)
+                elif command.HasField("hold"):
+                    stream.holds = command.hold
+                    self._stop_unless_held()
+                elif command.HasField("read_adapter"):
+                    self._readings.add(task := asyncio.create_task(self._read_adapter(stream, command.read_adapter)))
+                    task.add_done_callback(self._readings.discard)
+                elif command.HasField("adapter_changes"):
+                    self._take_adapter_changes(command.adapter_changes)
                 elif command.resend_cache:
                     stream.send_snapshot(self._cached)
         finally:
@@ -162,9 +177,37 @@ class WorkerService:
         self._owners[engine_id] = _Owner(stream, submit.id, submit.log_id, submit.lease)
         log_request(submit.log_id, "leg accepted", tokens=len(request.token_ids), hand_off=request.hand_off)
         self._loop.add(replace(request, id=engine_id))
-        if self._draining:
+        if self._hands_back(stream):
             self._loop.hand_back(engine_id)
         return pb.Verdict(id=submit.id)
+
+    def _hands_back(self, stream: RouterStream) -> bool:
+        return self._stopping or (self._draining and not stream.holds)
+
+    def _stop_unless_held(self, *, insists: bool = False) -> None:
+        if self._draining and not self._stopping and (insists or not any(each.holds for each in self._streams)):
+            self._stopping = True
+            self._loop.stop()
+
+    async def _read_adapter(self, stream: RouterStream, asked: pb.AdapterReading) -> None:
+        answer = pb.AdapterReading(id=asked.id)
+        try:
+            if not self._loop.adapters:
+                raise InvalidRequest("This worker was started without --enable-lora.")
+            adapter = await asyncio.to_thread(self._loop.adapters.load, asked.adapter.name, asked.adapter.path)
+            answer.adapter.CopyFrom(convert.adapter_to_wire(adapter))
+        except InvalidRequest as error:
+            answer.refusal.CopyFrom(convert.refusal_to_wire(error))
+        except Exception:  # its router waits for an answer
+            log.exception("Cannot read an adapter")
+            answer.refusal.message = "The adapter could not be read; the worker's log has the cause."
+        stream.send(pb.ToRouter(adapter_read=answer))
+
+    def _take_adapter_changes(self, changes: pb.AdapterChanges) -> None:
+        """It only passes them on. A request's adapter has a path, from which the engine reads it."""
+        if (changes := merged(self._hello.adapter_changes, changes)) != self._hello.adapter_changes:
+            self._hello.adapter_changes.CopyFrom(changes)
+            self._greet_again()
 
     def _set_role(self, role: str) -> None:
         if self._role_lapse:
@@ -174,8 +217,11 @@ class WorkerService:
         if role != self._hello.role:
             log.info("It is now a %s worker", role)
             self._hello.role = role
-            for stream in self._streams:
-                stream.send(pb.ToRouter(hello=self._hello, status=self._status()))
+            self._greet_again()
+
+    def _greet_again(self) -> None:
+        for stream in self._streams:
+            stream.send(pb.ToRouter(hello=self._hello, status=self._status()))
 
     def _abort(self, stream: RouterStream, router_id: int) -> None:
         if (engine_id := stream.engine_ids.pop(router_id, None)) is not None:
@@ -189,4 +235,5 @@ class WorkerService:
     def _status(self) -> pb.Status:
         status = convert.stats_to_wire(self._loop.stats)
         status.step_seconds, status.state = self._loop.step_seconds, self.state
+        status.finishes = self._draining and not self._stopping
         return status

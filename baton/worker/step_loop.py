@@ -11,6 +11,9 @@ from baton.core.request import EngineStats, Output, Request
 from baton.engine.engine import Engine, EngineEvents
 from baton.worker.turns import Turns
 
+# Making a report costs a small model's step a few percent, and it is read only four times a second.
+_REPORT_SECONDS = 0.05
+
 
 class StepLoop:
     """All but `run` is for other threads."""
@@ -64,15 +67,19 @@ class StepLoop:
         self._send(partial(setattr, self, "_stopping", True))
 
     def run(self, publish: Callable[[list[Output], EngineEvents], object]) -> None:
-        engine = self._engine
+        engine, reported_at = self._engine, 0.0
         while True:
-            has_work = engine.has_requests or not self._commands.empty()
+            has_work, has_news = engine.has_requests or not self._commands.empty(), False
             with self._turns.take() if self._turns and has_work else nullcontext():
                 while has_work and not self._commands.empty():
                     self._commands.get()()
+                    has_news = True
                 self._step_started = time.monotonic()
                 outputs = engine.step()
-            self._step_started, self._report, events = None, (engine.stats(), self._taken), engine.take_events()
+            self._step_started, events, now = None, engine.take_events(), time.monotonic()
+            has_news = has_news or not outputs or any(output.finish for output in outputs)
+            if has_news or not engine.has_requests or now > reported_at + _REPORT_SECONDS:
+                self._report, reported_at = (engine.stats(), self._taken), now
             if outputs or events.cache_changes or events.queue_seconds:
                 publish(outputs, events)
             if self._stopping and not (engine.has_requests or engine.is_moving_kv):

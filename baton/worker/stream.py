@@ -16,6 +16,8 @@ class RouterStream:
         """None ends the stream."""
         self.engine_ids: dict[int, int] = {}
         """By the router's id, which another router may use too."""
+        self.holds = False
+        """Its router decides which of its legs leave a draining worker, and when that may exit."""
         self._cache_numbers = itertools.count()
 
     def send(self, message: pb.ToRouter) -> None:

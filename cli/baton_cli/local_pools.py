@@ -1,4 +1,4 @@
-"""The workers of `baton serve`, by first role. With --autoscale, their numbers follow what the router wants."""
+"""One model's workers in `baton serve`, by first role. With --autoscale, their numbers follow what the router wants."""
 
 import itertools
 import logging
@@ -36,10 +36,15 @@ class LocalPools:
         config: WorkerConfig,
         shares: list[Share],
         listing: Path | None,
+        model: str,
+        prefix: str,
     ) -> None:
-        """The router reads the workers' addresses from the file `listing`. Without one, the pools are fixed."""
+        """The router reads the workers' addresses from the file `listing`. Without one, the pools are fixed.
+
+        The workers' names begin with `prefix`.
+        """
         self._supervisor, self._common, self._config, self._shares = supervisor, common, config, shares
-        self._listing = listing
+        self._listing, self._model, self._prefix = listing, model, prefix
         self._workers: dict[str, _Worker] = {}
         self._tenants: dict[int, str] = {}
         """Who last had each share of the machine."""
@@ -57,7 +62,7 @@ class LocalPools:
         self._polled_at = time.monotonic()
         with suppress(BatonError):  # the router is restarting
             fleet = client.get("/fleet")
-            if wanted := fleet["wanted"]:
+            if wanted := next(each["wanted"] for each in fleet["models"] if each["name"] == self._model):
                 self._shrink(wanted, fleet["workers"])
                 self.grow(wanted)
 
@@ -66,7 +71,7 @@ class LocalPools:
         free = [index for index in range(len(self._shares)) if self._tenants.get(index) not in self._supervisor.names]
         roles = [role for role in ROLES for _ in range(wanted[role] - len(self._names(role)))]
         for role, index in zip(roles, free, strict=False):
-            name, port, share = f"{role}-{next(self._numbers[role])}", reserve_port(), self._shares[index]
+            name, port, share = f"{self._prefix}{role}-{next(self._numbers[role])}", reserve_port(), self._shares[index]
             self._workers[name], self._tenants[index] = _Worker(role, port), name
             settings = asdict(share.engine) | asdict(replace(self._config, port=port, worker_id=name))
             self._supervisor.start(name, role, {**self._common, **settings}, share.environment)

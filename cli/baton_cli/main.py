@@ -5,8 +5,9 @@ import os
 import re
 import sys
 from importlib.metadata import version
+from operator import itemgetter
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import cyclopts
 from cyclopts import Parameter
@@ -36,6 +37,15 @@ Cluster = Annotated[ClusterConfig, _FLAT]
 KVStore = Annotated[KVStoreConfig, _FLAT]
 Logs = Annotated[LogConfig, _FLAT]
 Remote = Annotated[ClientConfig, _FLAT]
+# The parser makes each into the command's arguments for that model.
+Further = Annotated[
+    tuple[Any, ...],
+    Parameter(
+        negative=(),
+        help="Further models, which may also follow MODEL. Each is a hub name, a folder, or its own flags as JSON: "
+        """`{"model": "org/name", "served-model-name": "embed"}`. docs/several-models.md says what they inherit.""",
+    ),
+]
 Headless = Annotated[bool, Parameter(help="Only lend this host's devices to the worker whose --node-rank is 0.")]
 
 app = cyclopts.App(
@@ -52,6 +62,7 @@ app = cyclopts.App(
 def serve(
     model: Model = ModelChoice(),
     *,
+    models: Further = (),
     fleet: Fleet = FleetConfig(),
     http: Router = RouterConfig(),
     engine: Engine = EngineConfig(),
@@ -63,15 +74,24 @@ def serve(
     _join_if_headless(model, engine, headless=headless)
     from baton_cli.serve import Launch, serve_fleet
 
-    serve_fleet(Launch(model, fleet, http, engine, scaling, logs))
+    further = [Launch(*itemgetter("model", "fleet", "http", "engine", "scaling")(each)) for each in models]
+    serve_fleet([Launch(model, fleet, http, engine, scaling), *further], logs)
 
 
 @app.command(sort_key=2)
-def chat(*, remote: Remote = ClientConfig(), system_prompt: str | None = None, quick: str | None = None) -> None:
+def chat(
+    *,
+    remote: Remote = ClientConfig(),
+    model_name: str | None = None,
+    system_prompt: str | None = None,
+    quick: str | None = None,
+) -> None:
     """Talk to a running fleet.
 
     Parameters
     ----------
+    model_name
+        The model or adapter to talk to. By default, the first model that generates text.
     system_prompt
         The conversation's system message.
     quick
@@ -80,7 +100,7 @@ def chat(*, remote: Remote = ClientConfig(), system_prompt: str | None = None, q
     from baton_cli.chat import run_chat
     from baton_cli.client import connect
 
-    run_chat(connect(remote), system_prompt, quick)
+    run_chat(connect(remote), model_name, system_prompt, quick)
 
 
 @app.command(sort_key=3)
@@ -134,6 +154,7 @@ def decode(
 def router(
     model: Model = ModelChoice(),
     *,
+    models: Further = (),
     workers: str,
     worker_tls_ca: str | None = None,
     http: Router = RouterConfig(),
@@ -146,15 +167,17 @@ def router(
     Parameters
     ----------
     workers
-        The workers of both roles, comma-separated: `host:port`, `dns:name:port` for every address of a name,
+        The workers of all models, comma-separated: `host:port`, `dns:name:port` for every address of a name,
         `k8s:service:port` for the pods of a Service in the router's namespace, or `file:/path` for a list in a file.
     worker_tls_ca
         A PEM file of the authority that signed the workers' certificates. With it, the router speaks TLS to them.
     """
+    from baton_router.catalog.settings import ModelSettings
     from baton_router.discovery import parse_workers
-    from baton_router.main import Control, run
+    from baton_router.main import run
 
-    run(model, http, Control(parse_workers(workers), scaling, cluster), worker_tls_ca)
+    further = [ModelSettings(*itemgetter("model", "http", "scaling", "cluster")(each)) for each in models]
+    run([ModelSettings(model, http, scaling, cluster), *further], parse_workers(workers), worker_tls_ca)
 
 
 @app.command(sort_key=7)

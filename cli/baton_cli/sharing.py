@@ -4,6 +4,7 @@ import ctypes
 import os
 import subprocess
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -18,27 +19,49 @@ class Share:
 
 
 def share_machine(
-    engine: EngineConfig, workers: int, cores: int, gpus: list[str], folder: Path, *, autoscale: bool = False
+    engine: EngineConfig,
+    workers: int,
+    cores: int,
+    gpus: list[str],
+    folder: Path,
+    *,
+    autoscale: bool = False,
+    others: Sequence[tuple[EngineConfig, float]] = (),
 ) -> list[Share]:
     """On a CPU, workers share their weights through `folder`, and take turns at all the cores.
 
     Cores are divided instead where a worker must bring its own: for the autoscaler, and for ranks, which wait for each
-    other. Workers on one GPU split its memory.
+    other. Workers on one GPU split its memory. `others` are the workers of further models, whose shares come last, each
+    with the memory that it needs in proportion to one of the first.
     """
-    has_neighbours = not gpus and workers > 1 and engine.split.ranks == 1
-    common = {SHARED_WEIGHTS: str(folder)} if has_neighbours else {}
-    if has_neighbours and not (engine.threads or autoscale):
-        return [Share(replace(engine, threads=cores), common | {SHARED_CORES: str(folder)})] * workers
-    size = engine.ranks_per_host
-    shares, groups = [], [gpus[start : start + size] for start in range(0, len(gpus) - size + 1, size)]
-    for index in range(workers):
-        own = replace(engine, threads=engine.threads or max(1, cores // workers + (index < cores % workers)))
-        if groups:
-            group = index % len(groups)
-            neighbours = len(range(group, workers, len(groups)))
-            own = replace(own, gpu_memory_utilization=engine.gpu_memory_utilization / neighbours)
-        shares.append(Share(own, {"CUDA_VISIBLE_DEVICES": ",".join(groups[group])} if groups else common))
+    everyone = [(engine, 1.0)] * workers + [*others]
+    count = len(everyone)
+    has_neighbours = not gpus and count > 1
+    if has_neighbours and not (autoscale or any(each.threads or each.split.ranks > 1 for each, _ in everyone)):
+        turns = dict.fromkeys((SHARED_WEIGHTS, SHARED_CORES), str(folder))
+        return [Share(replace(each, threads=cores), turns) for each, _ in everyone]
+    needs = dict.fromkeys(gpus, 0.0)
+    groups = [_emptiest(needs, each.ranks_per_host, need) for each, need in everyone]
+    shares = []
+    for index, ((own, need), group) in enumerate(zip(everyone, groups, strict=True)):
+        own = replace(own, threads=own.threads or max(1, cores // count + (index < cores % count)))
+        environment = {SHARED_WEIGHTS: str(folder)} if has_neighbours and own.split.ranks == 1 else {}
+        if group:
+            parts = max(needs[gpu] for gpu in group) / need
+            own = replace(own, gpu_memory_utilization=own.gpu_memory_utilization / parts)
+            environment = {"CUDA_VISIBLE_DEVICES": ",".join(group)}
+        shares.append(Share(own, environment))
     return shares
+
+
+def _emptiest(needs: dict[str, float], size: int, need: float) -> list[str]:
+    """The group of GPUs that has least on it so far. `need` is added to each of them."""
+    gpus = [*needs]
+    groups = [gpus[start : start + size] for start in range(0, len(gpus) - size + 1, size)]
+    group = min(groups, key=lambda group: max(needs[gpu] for gpu in group), default=[])
+    for gpu in group:
+        needs[gpu] += need
+    return group
 
 
 def usable_gpus(device: str) -> list[str]:

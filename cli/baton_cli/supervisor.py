@@ -7,7 +7,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import IO, NoReturn
 
@@ -129,7 +129,7 @@ class Supervisor:
                     raise BatonError(failure)
             time.sleep(_POLL_SECONDS)
 
-    def keep_running(self, adjust: Callable[[], None]) -> NoReturn:
+    def keep_running(self, adjustments: Sequence[Callable[[], None]]) -> NoReturn:
         while True:
             for service in self._services:
                 service.restart_if_dead()
@@ -137,7 +137,8 @@ class Supervisor:
                 if service.has_ended or time.monotonic() > deadline:
                     service.wait_or_kill(0)
                     del self._retiring[service]
-            adjust()
+            for adjust in adjustments:
+                adjust()
             time.sleep(_POLL_SECONDS)
 
     def stop(self) -> None:

@@ -1,7 +1,6 @@
 """Services started one by one, as pods are."""
 
 import queue
-import shutil
 import sys
 from contextlib import ExitStack
 
@@ -45,22 +44,13 @@ def test_a_request_that_fits_no_decode_pool_is_refused_and_blocks_nothing(tiny_m
         assert work["decode"]["prompt_tokens_loaded"] == 96
 
 
-def test_with_no_usable_worker_the_router_is_alive_but_not_ready(tiny_model, workers):
-    addresses = workers["decode"].address, f"127.0.0.1:{reserve_port()}"
-    with start_router(tiny_model, *addresses, flags=["--served-model-name", "other"]) as router:
-        router.wait_for_log("is left out: it serves")
+def test_with_no_usable_worker_the_router_is_alive_but_not_ready(tiny_model):
+    with start_router(tiny_model, f"127.0.0.1:{reserve_port()}") as router:
         assert [router.call(path)[0] for path in ("/health", "/ready")] == [200, 503]
-        assert [worker["ready"] for worker in router.call("/fleet")[1]["workers"]] == [False, False]
+        assert [worker["ready"] for worker in router.call("/fleet")[1]["workers"]] == [False]
         with pytest.raises(openai.InternalServerError) as refusal:
             router.complete("a")
         assert (refusal.value.status_code, refusal.value.response.headers["Retry-After"]) == (503, "1")
-
-
-def test_a_worker_with_another_tokenizer_is_left_out(tiny_model, workers, tmp_path):
-    tokenizer = shutil.copytree(tiny_model, tmp_path / "model") / "tokenizer.json"
-    tokenizer.write_text(tokenizer.read_text().replace('"</s>"', '"<end>"'))
-    with start_router(tokenizer.parent, workers["decode"].address, flags=["--served-model-name", tiny_model]) as router:
-        router.wait_for_log("tokenizer.json differs")
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ from baton_router.discovery.endpoints import read_slices
 from baton_router.workers.connection import Access
 from baton_router.workers.fleet import Fleet
 from baton_router.workers.link import WorkerLink
+from baton_router.workers.pools import Pools
 
 
 class Directory(Fleet):
@@ -87,14 +88,20 @@ def test_a_pod_counts_once_whatever_its_slices_say():
     assert read_slices(slices[::3], 1) == {("fd00::1", 1): False}
 
 
+def one_model():
+    fleet = Fleet(Access(), lambda link: None, lambda: pools.refresh())
+    pools = Pools("tiny", fleet)
+    return fleet, pools
+
+
 def test_a_worker_that_is_leaving_is_used_only_while_no_other_is_ready(monkeypatch):
     async def scenario():
-        fleet, names = Fleet(SimpleNamespace(), Access(), 0.1), {"a:1": "a", "b:1": "b"}
+        (fleet, pools), names = one_model(), {"a:1": "a", "b:1": "b"}
         fleet.set_workers(names)
         for other_is_ready, used in [(True, "b:1"), (False, "a:1")]:
             fleet.links["a:1"].connected, fleet.links["b:1"].connected = True, other_is_ready
             fleet.set_workers(names, leaving={"a:1"})
-            assert [worker.address for worker in fleet.ready] == [used]
+            assert [worker.address for worker in pools.ready] == [used]
 
     monkeypatch.setattr(WorkerLink, "run", lambda _: asyncio.sleep(0))
     asyncio.run(scenario())
@@ -102,12 +109,12 @@ def test_a_worker_that_is_leaving_is_used_only_while_no_other_is_ready(monkeypat
 
 def test_a_worker_that_is_no_longer_listed_finishes_what_it_has(monkeypatch):
     async def scenario():
-        fleet = Fleet(SimpleNamespace(), Access(), 0.1)
+        fleet, pools = one_model()
         fleet.set_workers({"a:1": "a", "b:1": "b"})
         busy = fleet.links["a:1"]
         busy.connected, busy._legs[0] = True, object()
         fleet.set_workers({})
-        assert (list(fleet.links), fleet.ready) == (["a:1"], [])
+        assert (list(fleet.links), pools.ready) == (["a:1"], [])
         busy._legs.clear()
         fleet.set_workers({})
         assert not fleet.links

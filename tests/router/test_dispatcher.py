@@ -8,7 +8,7 @@ from baton_router.serving.dispatcher import Dispatcher
 
 
 class Stranded:
-    must_run_alone, excluded = False, ()
+    must_run_alone, excluded = False, frozenset()
 
     def demand(self):
         return Demand(keys=[], length=1, total_len=2, is_first_leg=True)
@@ -20,13 +20,13 @@ class Stranded:
 @pytest.mark.parametrize("turns", range(4))
 def test_it_can_be_cancelled_just_as_the_fleet_changes(turns):
     async def scenario():
-        dispatcher = Dispatcher(fleet := SimpleNamespace(ready=[]), Policy())
+        dispatcher = Dispatcher(SimpleNamespace(ready=[], serving=[], usable=[]), Policy())
         dispatcher.dispatch(choice := Stranded())
         running = asyncio.create_task(dispatcher.run())
         for _ in range(10):
             await asyncio.sleep(0)
         dispatcher.withdraw(choice)
-        fleet.on_change()
+        dispatcher.on_change()
         for _ in range(turns):
             await asyncio.sleep(0)
         running.cancel()

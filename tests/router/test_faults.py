@@ -111,7 +111,7 @@ def test_a_client_that_stops_reading_is_paused_and_loses_nothing(start, text):
         body = json.dumps({"prompt": [5], "n": 16, "max_tokens": 4000, "stream": True})
         client.sendall(f"POST {COMPLETIONS} HTTP/1.0\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
         eventually(lambda: len(worker.submits) >= 16 and not worker.requests)
-        assert router.metrics()["baton_choices_in_progress"] == 1
+        eventually(lambda: router.metrics()["baton_choices_in_progress"] == 1)
         assert router.complete([6], max_tokens=5).choices[0].text == text(5)
 
         texts = [""] * 16

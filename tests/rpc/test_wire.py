@@ -5,7 +5,7 @@ from pathlib import Path
 
 from baton import SamplingParams
 from baton.core.parallel import Split
-from baton.core.request import Finish, Output, Request, Source, TokenLogprobs
+from baton.core.request import Adapter, Finish, Image, Output, Request, Source, TokenLogprobs
 from baton.core.sampling_params import WORKER_FIELDS
 from baton.rpc import convert, worker_pb2
 from baton.rpc.features import FEATURES, features_offered, features_used
@@ -38,6 +38,9 @@ def test_requests_survive_the_wire():
         assert convert.request_from_wire(convert.request_to_wire(request)) == request
     pulled = replace(request, lease=True, load_only=True, source=Source(("a:1", "[::1]:2") * 2, Split(2, 2), b"\xff"))
     assert convert.request_from_wire(convert.request_to_wire(pulled)) == pulled
+    image = Image(b"file", b"digest", ((0, 1), (1, 2)), (3, 4))
+    whole = replace(request, adapter=Adapter("a", "digest", "path"), images=(image,), pooling=True, second_text=1)
+    assert convert.request_from_wire(convert.request_to_wire(whole)) == whole
 
 
 def test_each_field_reaches_a_worker_and_is_a_feature_only_when_it_is_set():
@@ -57,6 +60,7 @@ def test_a_worker_that_lists_no_features_lacks_those_since_the_first_release():
         "bad_words_token_ids",
         "large_grammars",
         *("lease", "source", "load_only"),
+        *("adapter", "images", "pooling", "second_text"),
     }
 
 
@@ -70,5 +74,5 @@ def test_outputs_survive_the_wire():
 
 
 def test_a_router_of_the_first_release_knows_every_finish_that_it_is_sent():
-    finishes = set(Finish) - {Finish.LOADED}  # it never asks for a load alone
+    finishes = set(Finish) - {Finish.LOADED, Finish.REFUSED}  # it sends no load alone, no adapter and no image
     assert {convert.output_to_wire(Output(9, finish=finish), 9).finish for finish in finishes} == set(range(1, 7))

@@ -106,8 +106,8 @@ class Router(Process):
     def workers(self):
         return {worker["id"]: worker for worker in self.call("/fleet")[1]["workers"]}
 
-    def metrics(self):
-        return scrape(f"{self.url}/metrics")
+    def metrics(self, model=None):
+        return scrape(f"{self.url}/metrics", model)
 
     def worker_metrics(self, name):
         return scrape(self.workers()[name]["metrics_url"])
@@ -166,11 +166,15 @@ def start_router(model, *addresses, flags=(), env=None, command=BATON):
     return router
 
 
-def scrape(url):
-    """Each sample by its name, with its labels' values after it."""
+def scrape(url, model=None):
+    """Each sample by its name, with its labels' values after it. They are of one model, or else the sums over all."""
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as response:
         families = text_string_to_metric_families(response.read().decode())
-    return Counter({" ".join([s.name, *s.labels.values()]): s.value for family in families for s in family.samples})
+    totals = Counter()
+    for sample in (sample for family in families for sample in family.samples):
+        if model in (sample.labels.pop("model_name", None), None):
+            totals[" ".join([sample.name, *sample.labels.values()])] += sample.value
+    return totals
 
 
 def _not_json(constant):

@@ -9,7 +9,7 @@ import grpc
 import uvloop
 
 from baton.core.request import EngineStats, Finish, Limits, Output, TokenLogprobs
-from baton.rpc import PROTOCOL_VERSION, SERVER_OPTIONS, worker_pb2, worker_pb2_grpc
+from baton.rpc import PROTOCOL_VERSION, SERVER_OPTIONS, served, worker_pb2, worker_pb2_grpc
 from baton.worker.config import WorkerConfig
 from baton.worker.service import WorkerService
 
@@ -30,12 +30,13 @@ def logprobs_of(token, width):
 class ScriptedWorker:
     """Stands where the step loop does. Its attributes may be set from any thread."""
 
-    def __init__(self, checkpoint, name, max_num_seqs=64, step_pause=0.002, **config):
+    def __init__(self, checkpoint, name, max_num_seqs=64, step_pause=0.002, announces=False, adapters=None, **config):
+        """Unless it `announces` its model's files, it is like a worker of the first release in that."""
         self.requests, self.submits, self.crashed_with = {}, [], []
-        self.paused = self.failing = False
+        self.paused = self.failing = self.stopped = False
         self.script, self.tokens_a_step = None, 1  # the tokens of every answer, whose last stops it
         self.step_seconds, self.step_pause, self.max_num_seqs = 0.0, step_pause, max_num_seqs
-        self.lacks, self.adapters = frozenset(), None
+        self.lacks, self.adapters = frozenset(), adapters
         self.limits, self.service = Limits(MAX_LEN, checkpoint.vocab_size), WorkerService(WorkerConfig(**config))
         self.hello = worker_pb2.Hello(
             protocol=PROTOCOL_VERSION,
@@ -46,6 +47,8 @@ class ScriptedWorker:
             max_len=MAX_LEN,
             max_num_seqs=max_num_seqs,
         )
+        if announces:
+            self.hello.MergeFrom(served.describe(checkpoint))
 
     @property
     def stats(self):
@@ -62,6 +65,9 @@ class ScriptedWorker:
     def hand_back(self, request_id):
         if self.requests.pop(request_id, None):
             self.service.publish([Output(request_id, finish=Finish.HANDED_BACK)], {})
+
+    def stop(self):
+        self.stopped = True
 
     def set_target_tpot(self, seconds):
         self.target_tpot = seconds

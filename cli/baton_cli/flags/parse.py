@@ -16,8 +16,9 @@ from baton.config.values import build, quoted
 from baton.config.vllm import SHORT_FLAGS, VLLM_FLAGS, VLLM_VALUES
 from baton.core.errors import BatonError
 from baton_cli.flags.convert import choices, convert, plain_type
+from baton_cli.flags.models import INHERITED, read_model
 from baton_cli.flags.sources import CONFIG, load_config, read_environment
-from baton_cli.flags.words import MODEL, Flag, Given, Takes, read_words, with_trailing_model
+from baton_cli.flags.words import MODEL, MODELS, Flag, Given, Takes, read_words, with_trailing_model
 
 _SERVICES = ("serve", "prefill", "decode", "router")
 _DECLARED: dict[object, ArgumentCollection] = {}
@@ -52,14 +53,37 @@ def parse(app: App, words: Sequence[str], environment: Mapping[str, str]) -> Cal
 
     line = read_words(rest, flags, has_model=has_model)
     files = [load_config(path, flags) for each in line.given if each.flag == CONFIG for path in each.values]
-    if has_model and not any(each.flag.name == MODEL for file in files for each in file.given):
+    if has_model and not any(each.flag.name in (MODEL, MODELS) for file in files for each in file.given):
         line = with_trailing_model(line, flags[MODEL], lambda word: os.path.exists(os.path.expanduser(word)))  # noqa: PTH110, PTH111
     given = [*read_environment(environment, own_flags), *(each for part in (*files, line) for each in part.given)]
-    problems = [problem for part in (*files, line) for problem in part.problems]
-    problems += [_unknown(app, name) for part in (*files, line) for name in part.unknown]
+    listed = [each for each in given if each.flag.name == MODELS]
+    texts = [text for each in listed if each.source == listed[-1].source for text in each.values]
+    further = [read_model(text, number, flags) for number, text in enumerate(texts, 1)]
+    problems = [problem for part in (*files, line, *further) for problem in part.problems]
+    problems += [_unknown(app, name) for part in (*files, line, *further) for name in part.unknown]
+    problems += [f"{MODELS} needs a value."] * any(not each.values for each in listed)
+
+    given = [each for each in given if each.flag.name != MODELS]
+    inherited = [each for each in given if each.flag.name in INHERITED]
+    if further and not any(each.flag.name == MODEL for each in given):
+        given += further.pop(0).given
+    bound, notes = _bind(given, arguments, flags, problems)
+    if further:
+        models = [_bind(inherited + each.given, arguments, flags, problems) for each in further]
+        bound["models"], notes = tuple(own for own, _ in models), notes + [note for _, own in models for note in own]
+        problems += _name_clashes([each["model"] for each in (bound, *bound["models"]) if each["model"]])
+    if problems:
+        raise UsageError(problems, chain)
+    return Call(function, bound, notes, line.doubtful)
+
+
+def _bind(
+    given: list[Given], arguments: ArgumentCollection, flags: Mapping[str, Flag], problems: list[str]
+) -> tuple[dict[str, Any], list[str]]:
+    """The command's arguments, and the notes."""
+    own = {argument.name: argument for argument in arguments if not argument.children}
     if "--decode" in own:
         given = _spread_data_parallel(given, flags, problems)
-
     values, notes = _values(given, own, problems)
     problems += [f"{name} is required." for name, argument in own.items() if argument.required and name not in values]
     bound = {}
@@ -69,9 +93,13 @@ def parse(app: App, words: Sequence[str], environment: Mapping[str, str]) -> Cal
             bound[argument.field_info.name] = build(argument.hint, fields, problems)
         elif not argument.keys and argument.name in values:
             bound[argument.field_info.name] = values[argument.name]
-    if problems:
-        raise UsageError(problems, chain)
-    return Call(function, bound, notes, line.doubtful)
+    return bound, notes
+
+
+def _name_clashes(models: Sequence[ModelChoice]) -> list[str]:
+    names = [name for model in models for name in model.names]
+    twice = [name for name in names if names.count(name) > 1]
+    return [f"two models are named {quoted(name)}; give each its own --served-model-name." for name in twice]
 
 
 def _declared(command: App) -> ArgumentCollection:

@@ -10,10 +10,10 @@ import yaml
 
 from baton.core.errors import BatonError
 from baton_cli.config import ENV_PREFIX, SUPERVISED_SETTINGS
-from baton_cli.flags.words import Flag, Given, Reading, Takes, is_safe_to_show, split_name
+from baton_cli.flags.words import MODELS, Flag, Given, Reading, Takes, is_safe_to_show, split_name
 
 CONFIG = Flag("--config", Takes.ONE)
-VERBATIM = ("--api-key", "--served-model-name")
+VERBATIM = ("--api-key", "--served-model-name", MODELS)
 """Each of their values is one item, whatever spaces or brackets it has."""
 
 
@@ -33,12 +33,24 @@ def read_environment(environment: Mapping[str, str], flags: Mapping[str, Flag]) 
         if (text := environment.get(variable)) is not None:
             splits = flag.takes is Takes.SEVERAL and flag.name not in VERBATIM and not text.startswith("[")
             given.append(Given(flag, tuple(text.split() or ["[]"]) if splits else (text,), source=variable))
-    for name, value in json.loads(environment.get(SUPERVISED_SETTINGS, "{}")).items():
-        flag = flags[split_name(f"--{name}")[0]]
-        texts = [json.dumps(value)] if isinstance(value, dict) else value if isinstance(value, list) else [str(value)]
-        if texts or flag.name not in VERBATIM:
-            given.append(Given(flag, tuple(texts or ["[]"]), source=SUPERVISED_SETTINGS))
-    return given
+    return (
+        given + read_settings(json.loads(environment.get(SUPERVISED_SETTINGS, "{}")), flags, SUPERVISED_SETTINGS).given
+    )
+
+
+def read_settings(settings: Mapping[str, Any], flags: Mapping[str, Flag], source: str) -> Reading:
+    """A JSON object from flags' names, without their dashes, to their values."""
+    reading = Reading()
+    for key, value in settings.items():
+        name, keys = split_name("--" + key.lstrip("-"))
+        if not (flag := flags.get(name)):
+            reading.unknown += [name] * is_safe_to_show(name)
+            reading.problems += [f"{source} has a key that names no flag."] * (not is_safe_to_show(name))
+        elif value is not None and (value != [] or flag.name not in VERBATIM):
+            items = value if isinstance(value, list) and value and flag.takes is Takes.SEVERAL else [value]
+            texts = tuple(item if isinstance(item, str) else json.dumps(item) for item in items)
+            reading.given.append(Given(flag, texts, keys, source))
+    return reading
 
 
 def load_config(path: str, flags: Mapping[str, Flag]) -> Reading:
@@ -85,7 +97,26 @@ def _texts(loader: Any, node: Any, flag: Flag, *, is_json: bool) -> tuple[str, .
     """Plain values stay as they were typed, where YAML would make 1.1 of the name 1.10, and 83 of the key 0123."""
     if isinstance(node, yaml.ScalarNode):
         return () if node.tag.endswith(":null") else (node.value,)
+    if flag.name == MODELS and isinstance(node, yaml.SequenceNode):
+        return tuple(_further_model(loader, item) for item in node.value)
     if is_json:
         return (json.dumps(loader.construct_object(node, deep=True), default=str),)
     is_list = isinstance(node, yaml.SequenceNode) and all(isinstance(item, yaml.ScalarNode) for item in node.value)
     return tuple(item.value for item in node.value) if is_list and flag.takes is Takes.SEVERAL else None
+
+
+def _further_model(loader: Any, node: Any) -> str:
+    """A name, or a mapping as JSON."""
+
+    def as_typed(node: Any) -> Any:
+        if isinstance(node, yaml.SequenceNode):
+            return [*map(as_typed, node.value)]
+        is_text = isinstance(node, yaml.ScalarNode) and not node.tag.endswith(":null")
+        return node.value if is_text else loader.construct_object(node, deep=True)
+
+    if isinstance(node, yaml.ScalarNode):
+        return str(node.value)
+    if not isinstance(node, yaml.MappingNode):
+        raise BatonError("each of its models must be a name, or have a line for each flag")
+    loader.flatten_mapping(node)
+    return json.dumps({str(key.value): as_typed(value) for key, value in node.value}, default=str)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 
-MODEL = "--model"
+MODEL, MODELS = "--model", "--models"
 
 _FLAG = re.compile(r"--?[A-Za-z]")
 _PLAIN_NAME = re.compile(r"--[a-z][a-z0-9-]{0,60}|-[a-z]{1,3}")
@@ -57,7 +57,10 @@ def is_safe_to_show(unknown: str) -> bool:
 
 
 def read_words(words: Sequence[str], flags: Mapping[str, Flag], *, has_model: bool) -> Reading:
-    """`flags` has every spelling. If the command `has_model`, the first word that belongs to no flag is MODEL."""
+    """`flags` has every spelling. If the command `has_model`, the first word that belongs to no flag is MODEL.
+
+    Words right after that one are further models, where the command takes them.
+    """
     reading, previous, lacked_value = Reading(), "", False
     for position, word, after in _groups(words):
         spelling, equals, value = re.sub(r"^-O(?=\w)", "-O=", word).partition("=")
@@ -81,6 +84,9 @@ def read_words(words: Sequence[str], flags: Mapping[str, Flag], *, has_model: bo
         if after and has_model and not any(each.flag.name == MODEL for each in reading.given):
             reading.given.append(Given(flags[MODEL], (after.pop(0),)))
             reading.doubtful = _doubtful(name, reading.given[-1].values[0])
+            if after and MODELS in flags and not reading.doubtful:
+                reading.given.append(Given(flags[MODELS], tuple(after)))
+                after = []
         if after:
             where = f"after {name}" if name in flags else "after the command"
             reading.problems.append(f"there is a word too many {where}; quote a value that has spaces.")

@@ -13,6 +13,14 @@ from baton.text.parsers import ReasoningParser, ToolParser
 # A private variable, with which `baton serve` names a Unix socket on which its router also answers, without TLS.
 SUPERVISOR_SOCKET = "_BATON_SUPERVISOR_SOCKET"
 
+MODELS_OWN = (
+    *("generation_config", "override_generation_config", "tool_call_parser", "reasoning_parser"),
+    *("chat_template", "chat_template_content_format", "default_chat_template_kwargs"),
+)
+"""The settings that fit one model, and so never pass from the first to another."""
+EACH_MODELS = ("seed", "allowed_media_domains", "routing_policy", "min_handoff_tokens", "max_queued_requests")
+"""Those that a further model may change. The rest are the whole server's."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class RouterConfig(SamplingConfig):

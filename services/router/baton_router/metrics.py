@@ -1,4 +1,4 @@
-"""The router's /metrics."""
+"""The router's /metrics. The first label of nearly all is the model's name."""
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
@@ -10,15 +10,15 @@ REGISTRY = CollectorRegistry()
 
 
 def _seconds(name: str, meaning: str) -> Histogram:
-    return Histogram(f"baton_{name}_seconds", meaning, buckets=LATENCY_BUCKETS, registry=REGISTRY)
+    return Histogram(f"baton_{name}_seconds", meaning, ["model_name"], buckets=LATENCY_BUCKETS, registry=REGISTRY)
 
 
 def _counter(name: str, meaning: str, *labels: str) -> Counter:
-    return Counter(f"baton_{name}", meaning, labels, registry=REGISTRY)
+    return Counter(f"baton_{name}", meaning, ["model_name", *labels], registry=REGISTRY)
 
 
 def _gauge(name: str, meaning: str, *labels: str) -> Gauge:
-    return Gauge(f"baton_{name}", meaning, labels, registry=REGISTRY)
+    return Gauge(f"baton_{name}", meaning, ["model_name", *labels], registry=REGISTRY)
 
 
 TIME_TO_FIRST_TOKEN = _seconds("time_to_first_token", "From a request's arrival to a choice's first token.")
@@ -38,18 +38,23 @@ RESUMES = _counter("resumes", "Choices that went on from their tokens after a le
 CHOICES = _gauge("choices_in_progress", "Choices that were admitted and have not ended.")
 WORKERS = _gauge("workers_ready", "Workers that can be given requests.", "role")
 TARGETS = _gauge("latency_target_seconds", "--target-ttft and --target-tpot.", "latency")
-FAILING = _gauge("control_failing", "1 while discovery or the autoscaler fails.", "part")
+FAILING = Gauge("baton_control_failing", "1 while discovery or an autoscaler fails.", ["part"], registry=REGISTRY)
 
 DECISIONS = _counter("autoscaler_decisions", "The leader's decisions, one for each period.", "reason")
 LEADER = _gauge("autoscaler_leader", "1 on the router that decides.")
 WANTED_WORKERS = _gauge("autoscaler_wanted_workers", "The counts that the leader last chose.", "role")
 NEEDED_WORKERS = _gauge("autoscaler_needed_workers", "What the last period's load needed, limits aside.", "role")
 
-# Prometheus sees no increase in a series that it has not seen at zero.
-for _cause in Cause:
-    RESUMES.labels(_cause)
-for _status in (429, 500, 503):
-    FAILED.labels(_status)
-for _reason in Kept:
-    KEPT.labels(_reason)
 FAILING.labels("discovery")
+
+
+def start_at_zero(model_name: str) -> None:
+    """Prometheus sees no increase in a series that it has not seen at zero."""
+    for histogram in (TIME_TO_FIRST_TOKEN, INTER_TOKEN_LATENCY, REQUEST_LATENCY, HANDOFF_TIME):
+        histogram.labels(model_name)
+    for counter in (PROMPT_TOKENS, CACHED_TOKENS, GENERATION_TOKENS):
+        counter.labels(model_name)
+    for counter, values in (RESUMES, [*Cause]), (FAILED, [429, 500, 503]), (KEPT, [*Kept]):
+        for value in values:
+            counter.labels(model_name, value)
+    LEADER.labels(model_name)

@@ -7,6 +7,8 @@ from baton.checkpoint.files import Checkpoint
 from baton.checkpoint.generation_config import max_new_tokens, sampling_defaults
 from baton.checkpoint.grammar import GrammarCompiler
 from baton.core.errors import InvalidRequest
+from baton.core.request import Adapter
+from baton.rpc.served import text_digest
 from baton.text.chat import Chat, ChatTemplate
 from baton.text.grammar import GrammarWriter
 from baton.text.pooling import PoolingInputs
@@ -17,8 +19,10 @@ from baton_router.preprocessing.budget import compiling
 
 
 class ServedModel:
+    adapter: Adapter | None = None
+
     def __init__(self, name: str, checkpoint: Checkpoint, config: RouterConfig, aliases: Sequence[str] = ()) -> None:
-        self.names = (name, *aliases)
+        self.names, self.text_digest = (name, *aliases), text_digest(checkpoint)
         self.name, self.vocab_size, self.tokenizer_digest = name, checkpoint.vocab_size, checkpoint.tokenizer_digest
         self.tokenizer, self.eos_token_ids = Tokenizer(checkpoint), checkpoint.eos_token_ids
         self.template = ChatTemplate(
@@ -48,8 +52,7 @@ class ServedModel:
 
     def check_name(self, name: str | None) -> None:
         if name and name not in self.names:
-            message = f"The model {name!r:.200} does not exist; this server has {', '.join(map(repr, self.names))}."
-            raise InvalidRequest(message, "model", "model_not_found")
+            raise model_not_found(name, self.names)
 
     def capped(self, max_tokens: int | None) -> int | None:
         """A request's own limit, within the server's. No limit stays none."""
@@ -61,3 +64,20 @@ class ServedModel:
             return ""
         with compiling(turn.shape_field if turn.shape else "tools"):
             return turn.grammar(GrammarWriter(self.tokenizer, self._grammars))
+
+
+class RequestedModel(ServedModel):
+    """A model as one request sees it: under the names that it has just now, and perhaps with an adapter."""
+
+    def __init__(self, base: ServedModel, names: tuple[str, ...], adapter: Adapter | None) -> None:
+        vars(self).update(vars(base))
+        self._base, self.name, self.names, self.adapter = base, names[0], names, adapter
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """The base passes between processes by reference."""
+        return RequestedModel, (self._base, self.names, self.adapter)
+
+
+def model_not_found(name: str, names: Sequence[str]) -> InvalidRequest:
+    message = f"The model {name!r:.200} does not exist; this server has {', '.join(map(repr, names)):.2000}."
+    return InvalidRequest(message, "model", "model_not_found")

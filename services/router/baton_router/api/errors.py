@@ -18,9 +18,9 @@ _ANTHROPIC_TYPES = {401: "authentication_error", 404: "not_found_error", 413: "r
 _ANTHROPIC_TYPES |= {500: "api_error", 503: "overloaded_error"}
 
 
-def record_failure(request_id: str, error: Exception) -> None:
+def record_failure(request_id: str, error: Exception, model_name: str = "") -> None:
     # Not its message, which may quote the request.
-    metrics.FAILED.labels(_status(error)).inc()
+    metrics.FAILED.labels(model_name, _status(error)).inc()
     log_request(request_id, "failed", status=_status(error), error=type(error).__name__)
 
 

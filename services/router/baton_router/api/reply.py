@@ -55,7 +55,7 @@ class Reply(Response):
             if work.done():
                 work.result()
             else:
-                record_failure(self._request_id, ClientDisconnect())
+                record_failure(self._request_id, ClientDisconnect(), self._generation.model_name)
         finally:
             work.cancel()
             hang_up.cancel()
@@ -67,9 +67,9 @@ class Reply(Response):
         is_answered = completion or any(answer.finish for answer in generation.answers)
         generation.close()
         if is_answered:
-            metrics.PROMPT_TOKENS.inc(prompt)
-            metrics.CACHED_TOKENS.inc(cached)
-            metrics.GENERATION_TOKENS.inc(completion)
+            metrics.PROMPT_TOKENS.labels(generation.model_name).inc(prompt)
+            metrics.CACHED_TOKENS.labels(generation.model_name).inc(cached)
+            metrics.GENERATION_TOKENS.labels(generation.model_name).inc(completion)
         log_request(self._request_id, "ended", prompt_tokens=prompt, cached_tokens=cached, completion_tokens=completion)
 
     async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -102,7 +102,7 @@ class Reply(Response):
             is_large, end = self._generation.completion_tokens > self._many_tokens, self._writer.last_events
             last = await asyncio.to_thread(end, self._generation) if is_large else end(self._generation)
         except EXPECTED as error:  # the status has gone out
-            record_failure(self._request_id, error)
+            record_failure(self._request_id, error, self._generation.model_name)
             last = self._writer.failure_events(error)
         await send({"type": "http.response.body", "body": last})
 
@@ -146,5 +146,5 @@ def make_reply(
     """It hashes the prompts, so it runs off the event loop."""
     requests = (replace(each, log_id=request_id) for each in plan.requests)
     kind = partial(BeamGeneration, plan.beam_search) if plan.beam_search else Generation
-    generation = kind(dispatcher, model.tokenizer, requests, plan.turn, max_len, ticket, arrived)
+    generation = kind(dispatcher, model, requests, plan.turn, max_len, ticket, arrived)
     return Reply(generation, plan, request_id, stream=stream)

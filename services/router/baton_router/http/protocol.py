@@ -66,7 +66,7 @@ class HttpProtocol(HttpToolsProtocol):
         if self._is_refused:
             return
         self._is_refused = True
-        metrics.FAILED.labels(status).inc()
+        metrics.FAILED.labels("", status).inc()
         if self.cycle and self.cycle.response_started and not self.cycle.response_complete:
             self.transport.close()
             return

@@ -16,6 +16,8 @@ _SECONDS_PER_TOKEN, _LOAD_COST = 1e-3, 0.1
 _LEAST_SPARE_SHARE = 0.05
 # Fewer are computed sooner than a peer is asked.
 _FEWEST_PULLED_TOKENS = 64
+# An adapter must be read and copied to the device, and may push another out. It is priced as a prompt of this length.
+_ADAPTER_TOKENS = 128
 
 
 class Chooser:
@@ -126,6 +128,8 @@ class Chooser:
             if pullable >= reach:
                 reach, price = pullable, min(rate, self._pull_rate)
             work = (reach - cached) * size * price + (demand.length - reach * size) * rate
+            if demand.adapter and demand.adapter.digest not in worker.adapters:
+                work += _ADAPTER_TOKENS * rate
             wait = worker.queued_tokens * (worker.seconds_per_token or rate) + worker.loading_tokens * price
             # Each stream beside this one adds about a token's work to each of its steps.
             costs.append(wait + UNCACHED_WEIGHT * work + (worker.load + worker.expected) * answer * rate)

@@ -17,9 +17,8 @@ _HIT_RATE_RECOVERY = 0.002
 
 def place(workers: list[Worker], demand: Demand, policy: Policy, random: Random) -> Route | None:
     """None if no worker could take it."""
-    able = [worker for worker in workers if demand.features <= worker.features]
-    # Until it has a token, another model may answer in place of one that has gone.
-    workers = [worker for worker in able if demand.model.may_be(worker.model)] or (able if demand.is_first_leg else [])
+    able = [*filter(demand.suits, workers)]
+    workers = [worker for worker in able if demand.model.may_be(worker.model)] or able
     chooser = Chooser(workers, demand, policy, random)
     prefill_pool = [worker for worker in workers if worker.role == "prefill"]
     stand_ins = [worker for worker in prefill_pool if worker.max_len >= demand.total_len]

@@ -7,7 +7,7 @@ from enum import StrEnum
 
 from baton.core.cache_spec import BLOCK_SIZE
 from baton.core.parallel import Split
-from baton.core.request import EngineStats, Source
+from baton.core.request import Adapter, EngineStats, Source
 from baton_router.placement.index import BlockIndex
 
 
@@ -17,8 +17,11 @@ class Model:
 
     weights: str = ""
     kv_namespace: str = ""
+    tokenizer: str = ""
 
     def may_be(self, other: "Model") -> bool:
+        if self.tokenizer and other.tokenizer and self.tokenizer != other.tokenizer:
+            return False
         if self.weights and other.weights:
             return self.weights == other.weights
         return self.kv_namespace == other.kv_namespace or not (self.kv_namespace and other.kv_namespace)
@@ -31,6 +34,8 @@ class Worker:
     namespace: str = ""
     """Of its KV in the store. Empty if it has none."""
     model: Model = field(default_factory=Model)
+    text: str = ""
+    """Which of the router's tokenizers and templates its prompts are made with."""
     source: Source | None = None
     """Where others pull its blocks. With none, it pulls none either."""
     split: Split | None = None
@@ -39,6 +44,11 @@ class Worker:
     max_num_seqs: int = 1
     shares_cores: bool = False
     features: frozenset[str] = frozenset()
+    lora_modules: frozenset[str] = frozenset()
+    """The digests of the adapters that it was started with."""
+    loads_adapters: bool = False
+    adapters: Collection[str] = ()
+    """The digests of those on its device."""
     load: int = 0
     """Requests. This and the next three count what has been placed since the worker's last report."""
     queued_tokens: int = 0
@@ -60,6 +70,9 @@ class Worker:
     given: int = 0
     """How many legs this router has placed here."""
     blocks: BlockIndex = field(default_factory=BlockIndex)
+
+    def can_have(self, adapter: Adapter | None) -> bool:
+        return not adapter or adapter.digest in self.lora_modules or (self.loads_adapters and bool(adapter.path))
 
     def can_pull(self, holder: "Worker") -> bool:
         if not (self.source and holder.source and self.model.kv_namespace == holder.model.kv_namespace):
@@ -91,6 +104,7 @@ class Worker:
         self.seconds_per_token, self.seconds_per_loaded_token = stats.seconds_per_token, stats.seconds_per_loaded_token
         self.seconds_per_pulled_token, self.stream_seconds = stats.seconds_per_pulled_token, stats.stream_seconds
         self.streams, self.store_failing, self.unreachable = stats.streams, stats.store_failing, stats.unreachable
+        self.adapters = stats.adapters
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,6 +125,14 @@ class Demand:
     """The one that the request began on."""
     holder: Worker | None = None
     """Who keeps its blocks under a lease. It may be draining."""
+    text: str = ""
+    """What its prompt was made with."""
+    adapter: Adapter | None = None
+
+    def suits(self, worker: Worker) -> bool:
+        """Until it has a token, other weights may answer in place of those that have gone."""
+        is_like = self.text == worker.text if self.is_first_leg else self.model.may_be(worker.model)
+        return is_like and self.features <= worker.features and worker.can_have(self.adapter)
 
 
 @dataclass(frozen=True, kw_only=True)

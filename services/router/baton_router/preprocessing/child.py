@@ -14,7 +14,7 @@ import select
 import signal
 import socket
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, BinaryIO
@@ -28,8 +28,10 @@ log = logging.getLogger(__name__)
 
 # On a full machine the streams come first, and a job still gets about a sixth of a core.
 NICENESS = 8
+_FORK, _LOAD = b"+", b"L"
 
 _inherited: dict[int, object] = {}
+"""By their addresses in the router."""
 
 
 class Killed(Exception):
@@ -43,6 +45,8 @@ class ForkServer:
     def __init__(self, inherited: Iterable[object], listener: socket.socket) -> None:
         """Every child has the `inherited` objects, so jobs and results refer to them and never copy them."""
         _inherited.update({id(each): each for each in inherited})
+        self.generation = 0
+        """A child of an earlier one lacks what has been added since."""
         self._socket, theirs = socket.socketpair()
         gc.freeze()  # or a child's collections would copy every page
         self._pid = _fork(partial(_serve_forks, theirs), [self._socket, listener])
@@ -53,11 +57,22 @@ class ForkServer:
         return bool(select.select([self._socket], [], [], 0)[0])  # it never writes
 
     def fork(self) -> "Child":
+        return Child(self.generation, self._ask(_FORK))
+
+    def add(self, objects: Sequence[object], load: Callable[[], Sequence[object]]) -> None:
+        """Later children have these too, as the copies that `load` makes in the fork server. It blocks."""
+        with self._ask(_LOAD) as channel:
+            _send(channel, [*map(id, objects)], load)
+            if problem := pickle.load(channel)[0]:
+                raise BatonError(problem)
+        _inherited.update({id(each): each for each in objects})
+        self.generation += 1
+
+    def _ask(self, what: bytes) -> BinaryIO:
         ours, theirs = socket.socketpair()
         with ours, theirs:
-            socket.send_fds(self._socket, [b"+"], [theirs.fileno()])
-            channel = ours.makefile("rwb")
-        return Child(channel)  # type: ignore[arg-type]
+            socket.send_fds(self._socket, [what], [theirs.fileno()])
+            return ours.makefile("rwb")  # type: ignore[return-value]
 
     def close(self) -> None:
         """Every child ends too."""
@@ -66,8 +81,8 @@ class ForkServer:
 
 
 class Child:
-    def __init__(self, channel: BinaryIO) -> None:
-        self._channel = channel
+    def __init__(self, generation: int, channel: BinaryIO) -> None:
+        self.generation, self._channel = generation, channel
         self._pid: int | None = pickle.load(channel)[0]
 
     def run(self, job: Callable[[], Any], budget: Budget) -> tuple[Any, Exception | None]:
@@ -121,11 +136,27 @@ def _serve_forks(requests: socket.socket) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     os.nice(NICENESS)
     try:
-        while descriptors := socket.recv_fds(requests, 1, 1)[1]:
-            with socket.socket(fileno=descriptors[0]) as connection, suppress(OSError):
-                _fork(partial(_serve_jobs, connection), [requests])
+        while (message := socket.recv_fds(requests, 1, 1))[1]:
+            with socket.socket(fileno=message[1][0]) as connection, suppress(OSError):
+                if message[0] == _LOAD:
+                    _load(connection)
+                else:
+                    _fork(partial(_serve_jobs, connection), [requests])
     finally:
         os.killpg(0, signal.SIGKILL)
+
+
+def _load(connection: socket.socket) -> None:
+    channel: Any = connection.makefile("rwb")
+    with channel:
+        try:
+            addresses, load = pickle.load(channel)
+            _inherited.update(zip(addresses, load(), strict=True))
+        except Exception as error:  # noqa: BLE001 - the other models still need this process
+            _send(channel, f"{type(error).__name__}: {error}")
+        else:
+            gc.freeze()
+            _send(channel, "")
 
 
 def _serve_jobs(connection: socket.socket) -> None:
@@ -161,13 +192,13 @@ class _Forward(logging.Handler):
 
 def _send(channel: BinaryIO, *message: object) -> None:
     pickler = pickle.Pickler(channel, pickle.HIGHEST_PROTOCOL)
-    pickler.dispatch_table = copyreg.dispatch_table | {type(each): _by_reference for each in _inherited.values()}
+    pickler.dispatch_table = copyreg.dispatch_table | {type(each): _by_reference for each in [*_inherited.values()]}
     pickler.dump(message)
     channel.flush()
 
 
 def _by_reference(value: object) -> tuple[Callable[[int], object], tuple[int]]:
-    return _look_up, (id(value),)
+    return _look_up, (next(address for address, each in [*_inherited.items()] if each is value),)
 
 
 def _look_up(address: int) -> object:

@@ -109,6 +109,8 @@ class ProcessPool:
     def _wait(self, attempt: _Attempt, job: Callable[[], Result], budget: Budget) -> Result:
         self._require_open()
         with self._lock:
+            while self._idle and self._idle[-1].generation < self._forks.generation:
+                self._idle.pop().close()
             child = self._idle.pop() if self._idle and not attempt.is_fresh else None
         child, is_sound = child or self._forks.fork(), False
         try:

@@ -16,8 +16,8 @@ from baton_router.scaling.policy import decide
 from baton_router.scaling.roles import Member, choose_replicas, choose_roles, present_counts
 from baton_router.scaling.snapshot import Counts, Pool, Reason
 from baton_router.scaling.targets import Target
-from baton_router.workers.fleet import Fleet
 from baton_router.workers.link import WorkerLink
+from baton_router.workers.pools import Pools
 
 log = logging.getLogger(__name__)
 
@@ -25,12 +25,12 @@ _SAMPLE_SECONDS = 0.25
 
 
 class Autoscaler:
-    def __init__(self, fleet: Fleet, target: Target, config: ScalingConfig, gpus_per_worker: Counts) -> None:
-        self._fleet, self._target, self._config, self._gpus = fleet, target, config, gpus_per_worker
+    def __init__(self, pools: Pools, target: Target, config: ScalingConfig, gpus_per_worker: Counts) -> None:
+        self._pools, self._target, self._config, self._gpus = pools, target, config, gpus_per_worker
         self._meter, self._memory, self._last_reason = Meter(), Memory(), Reason.WAITING
         self._stopped = asyncio.Event()
         for reason in Reason:
-            metrics.DECISIONS.labels(reason)
+            metrics.DECISIONS.labels(pools.name, reason)
 
     def stop(self) -> None:
         """`run` then finishes its decision, hands over and returns."""
@@ -46,11 +46,11 @@ class Autoscaler:
                 problem = f"Cannot autoscale: {error}"
                 if not isinstance(error, BatonError):
                     log.exception("The autoscaler failed")
-                _show_leadership(False)
-            self._fleet.report("autoscaler", "", problem)
-            self._fleet.wanted = self._target.wanted
+                self._show_leadership(False)
+            self._pools.fleet.report("autoscaler", self._pools.name, problem)
+            self._pools.wanted = self._target.wanted
         sampling.cancel()
-        _show_leadership(False)
+        self._show_leadership(False)
         with suppress(BatonError):
             await asyncio.to_thread(self._target.close)
 
@@ -64,10 +64,10 @@ class Autoscaler:
         while True:
             before = time.monotonic()
             await asyncio.sleep(_SAMPLE_SECONDS)
-            self._meter.sample(self._fleet.links.values(), time.monotonic() - before)
+            self._meter.sample(self._pools.links.values(), time.monotonic() - before)
 
     async def _step(self) -> None:
-        work, links = self._meter.take(), self._fleet.links.values()
+        work, links = self._meter.take(), self._pools.links.values()
         first_roles = [link.hello.first_role or link.hello.role for link in links]
         present = {role: first_roles.count(role) for role in ROLES} if links and all(first_roles) else None
         if not (standing := await asyncio.to_thread(self._target.look, present)):
@@ -92,7 +92,7 @@ class Autoscaler:
             for role, count in counts.items()
         }
         self._memory = replace(observe(self._memory, pools, self._config, now), held_until=now + standing.hold_seconds)
-        _show_leadership(standing.is_leader)
+        self._show_leadership(standing.is_leader)
         if not standing.is_leader:
             return
         decision = decide(self._memory, pools, self._config)
@@ -102,23 +102,22 @@ class Autoscaler:
         for address, role in choose_roles(decision.counts, replicas, members).items():
             ready[address].set_role(role)
 
-        metrics.DECISIONS.labels(decision.reason).inc()
+        metrics.DECISIONS.labels(self._pools.name, decision.reason).inc()
         for role in ROLES:
-            metrics.WANTED_WORKERS.labels(role).set(decision.counts[role])
-            metrics.NEEDED_WORKERS.labels(role).set(sum(self._memory.recent(role, 1)))
+            metrics.WANTED_WORKERS.labels(self._pools.name, role).set(decision.counts[role])
+            metrics.NEEDED_WORKERS.labels(self._pools.name, role).set(sum(self._memory.recent(role, 1)))
         if decision.counts != counts or decision.reason is not self._last_reason:
             ratio = decision.counts["prefill"], decision.counts["decode"]
             log.info("The autoscaler wants %d:%d (%s): %s", *ratio, decision.reason, decision.detail)
         self._last_reason = decision.reason
 
     def _emptiest_first(self) -> dict[str, WorkerLink]:
-        links = [link for link in self._fleet.links.values() if link.ready and not link.leaving]
+        links = [link for link in self._pools.links.values() if link.ready and not link.leaving]
         links.sort(key=lambda link: (link.view.load, link.stats.kv_blocks_used, len(link.view.blocks)))
         return {link.view.address: link for link in links}
 
-
-def _show_leadership(is_leader: bool) -> None:
-    metrics.LEADER.set(is_leader)
-    if not is_leader:
-        metrics.WANTED_WORKERS.clear()
-        metrics.NEEDED_WORKERS.clear()
+    def _show_leadership(self, is_leader: bool) -> None:
+        metrics.LEADER.labels(self._pools.name).set(is_leader)
+        for role in () if is_leader else ROLES:
+            metrics.WANTED_WORKERS.remove(self._pools.name, role)
+            metrics.NEEDED_WORKERS.remove(self._pools.name, role)

@@ -67,11 +67,15 @@ class ClusterConfig:
     """How much of --gpu-budget each prefill worker takes."""
     decode_gpus: int = 1
     """How much of --gpu-budget each decode worker takes."""
+    prefill_nnodes: int = 1
+    """How many pods each prefill worker spans. With more than one, its pool is a StatefulSet."""
+    decode_nnodes: int = 1
+    """How many pods each decode worker spans."""
     manual_hold: int = 600
     """For how many seconds the autoscaler changes nothing after someone else has scaled a Deployment."""
 
     def __post_init__(self) -> None:
-        require_range(self, "prefill_gpus decode_gpus", 1)
+        require_range(self, "prefill_gpus decode_gpus prefill_nnodes decode_nnodes", 1)
         require_range(self, "manual_hold", 0)
 
     @property

@@ -10,9 +10,9 @@ from operator import itemgetter
 from baton.core.beam_search import Beam, BeamSearch
 from baton.core.request import Output, Request
 from baton.text.answer import Answer
-from baton.text.tokenizer import Tokenizer
 from baton.text.turn import Turn
 from baton_router import metrics
+from baton_router.model import ServedModel
 from baton_router.serving.admission import Ticket
 from baton_router.serving.choice import Choice
 from baton_router.serving.dispatcher import Dispatcher
@@ -53,15 +53,15 @@ class BeamGeneration(Generation):
         self,
         settings: BeamSettings,
         dispatcher: Dispatcher,
-        tokenizer: Tokenizer,
+        model: ServedModel,
         requests: Iterable[Request],
         turn: Turn | None,
         max_len: int,
         ticket: Ticket,
         arrived: float,
     ) -> None:
-        super().__init__(dispatcher, tokenizer, requests, turn, max_len, ticket, arrived)
-        self._tokenizer, self._arrived = tokenizer, arrived
+        super().__init__(dispatcher, model, requests, turn, max_len, ticket, arrived)
+        self._tokenizer, self._arrived = model.tokenizer, arrived
         eos, length_penalty = settings.eos_token_ids, settings.length_penalty
         self._searches = [BeamSearch(prompt.request, eos, length_penalty, max_len) for prompt in self._prompts]
         self._steps = [[self._step(index, Beam())] for index in range(len(self._prompts))]
@@ -118,5 +118,5 @@ class BeamGeneration(Generation):
         for place, beam in enumerate(self._searches[index].finished, start=index * params.n):
             answer, logprobs = self._choices[place].answer, () if params.logprobs is None else beam.logprobs
             self.on_delta(place, answer.push(Output(0, beam.token_ids, logprobs, beam.finish, cached)))
-            metrics.REQUEST_LATENCY.observe(time.monotonic() - self._arrived)
-            metrics.FINISHED.labels(answer.finish).inc()
+            metrics.REQUEST_LATENCY.labels(self.model_name).observe(time.monotonic() - self._arrived)
+            metrics.FINISHED.labels(self.model_name, answer.finish).inc()

@@ -32,6 +32,7 @@ class Prompt:
     request: Request
     is_open_ended: bool = field(init=False)
     max_len: InitVar[int]
+    text: str
     hashes: list[bytes] = field(default_factory=list)
     keys: list[int] = field(default_factory=list)
     common_blocks: int = 0
@@ -77,6 +78,8 @@ class Choice:
         self._last_token_at = 0.0
         self._handed_off = False
         self._features = features_used(request)
+        self._model_name = dispatcher.pools.name
+        self._inter_token_latency = metrics.INTER_TOKEN_LATENCY.labels(self._model_name)
 
     @property
     def must_run_alone(self) -> bool:
@@ -107,6 +110,8 @@ class Choice:
             features=self._features,
             model=self._model if self._model and generated else prompt.model,
             holder=self._lease[0].view if self._lease else None,
+            text=prompt.text,
+            adapter=request.adapter,
         )
 
     def start_leg(self, link: WorkerLink, route: Route) -> None:
@@ -128,8 +133,8 @@ class Choice:
         self._prompt.visited.add(route.worker.address)
         kind = "prefill" if route.hand_off else "decode" if self.answer.token_ids else "both"
         if route.kept:
-            metrics.KEPT.labels(route.kept).inc()
-        metrics.LEGS.labels(route.worker.role, kind).inc()
+            metrics.KEPT.labels(self._model_name, route.kept).inc()
+        metrics.LEGS.labels(self._model_name, route.worker.role, kind).inc()
         log_request(request.log_id, "leg placed", choice=self._index, worker=link.hello.id, kind=kind)
 
     def stop(self) -> None:
@@ -145,7 +150,7 @@ class Choice:
 
     def resume(self, cause: Cause) -> None:
         self._end_leg()
-        metrics.RESUMES.labels(cause).inc()
+        metrics.RESUMES.labels(self._model_name, cause).inc()
         log_request(self.request.log_id, "resuming", choice=self._index, cause=cause, tokens=len(self.answer.token_ids))
         self._dispatcher.dispatch_soon(self)
 
@@ -170,8 +175,8 @@ class Choice:
             self._listener.on_delta(self._index, self.answer.push(output))
             if self.answer.finish:
                 self.stop()  # after a stop string, the worker would go on
-                metrics.REQUEST_LATENCY.observe(self._last_token_at - self.arrived)
-                metrics.FINISHED.labels(self.answer.finish).inc()
+                metrics.REQUEST_LATENCY.labels(self._model_name).observe(self._last_token_at - self.arrived)
+                metrics.FINISHED.labels(self._model_name, self.answer.finish).inc()
         elif output.computed_tokens:
             self._prefetch(output.computed_tokens)
         elif output.finish is Finish.HANDED_OFF:
@@ -232,7 +237,7 @@ class Choice:
 
     def _on_grammar_failure(self, message: str) -> None:
         if self._leg and LARGE_GRAMMARS not in self._leg[2].worker.features:
-            if any(LARGE_GRAMMARS in worker.features for worker in self._dispatcher.fleet.ready):
+            if any(LARGE_GRAMMARS in worker.features for worker in self._dispatcher.pools.ready):
                 self._features |= {LARGE_GRAMMARS}
                 self.resume(Cause.FAILURE)
                 return
@@ -241,7 +246,7 @@ class Choice:
 
     def _on_failure(self, error: Exception) -> None:
         if self._leg:
-            self._dispatcher.fleet.probe(self._leg[0])
+            self._dispatcher.pools.fleet.probe(self._leg[0])
         self._exclude()
         self._failures += 1
         if self._failures >= MAX_FAILURES:
@@ -257,14 +262,14 @@ class Choice:
     def _time_token(self, output: Output) -> None:
         now = time.monotonic()
         if self._last_token_at:
-            metrics.INTER_TOKEN_LATENCY.observe(now - self._last_token_at)
+            self._inter_token_latency.observe(now - self._last_token_at)
         else:
-            metrics.TIME_TO_FIRST_TOKEN.observe(now - self.arrived)
+            metrics.TIME_TO_FIRST_TOKEN.labels(self._model_name).observe(now - self.arrived)
             if self._leg:
                 self._dispatcher.learn(self._leg[2], output.cached_tokens)
         self.end_lease()
         if self._handed_off:
-            metrics.HANDOFF_TIME.observe(now - self._last_token_at)
+            metrics.HANDOFF_TIME.labels(self._model_name).observe(now - self._last_token_at)
         if self._crashes or self.excluded:
             self._dispatcher.withdraw(self)
             self._crashes, self._failures, self.excluded = 0, 0, set()

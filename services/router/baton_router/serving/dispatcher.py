@@ -12,8 +12,8 @@ from baton_router.placement.index import Popularity
 from baton_router.placement.moves import FEWEST_TOKENS_LEFT, MOVE_SECONDS, donors, settle_newcomers, would_help
 from baton_router.placement.policy import learn, place, unsupported
 from baton_router.placement.snapshot import Demand, Policy, Route, Worker
-from baton_router.workers.fleet import Fleet
 from baton_router.workers.link import WorkerLink
+from baton_router.workers.pools import Pools
 
 # Long enough for a worker on this machine to restart.
 PATIENCE_SECONDS = 30.0
@@ -45,14 +45,18 @@ class Stream(Protocol):
 
 
 class Dispatcher:
-    def __init__(self, fleet: Fleet, policy: Policy) -> None:
-        self.fleet, self._policy = fleet, policy
+    def __init__(self, pools: Pools, policy: Policy) -> None:
+        self.pools, self._policy = pools, policy
         self._random, self._popularity = random.Random(), Popularity()
         self._waiting: dict[Dispatchable, float] = {}
         """With the time at which each gives up."""
         self._alone: tuple[Dispatchable, Worker] | None = None
         self._changed, self._closed = asyncio.Event(), False
-        fleet.on_change = self._changed.set
+        self._pools_changed = False
+
+    def on_change(self) -> None:
+        self._pools_changed = True
+        self._changed.set()
 
     def common_blocks(self, keys: list[int]) -> int:
         return self._popularity.count(keys, time.monotonic())
@@ -61,7 +65,7 @@ class Dispatcher:
         if self._place(choice):
             return
         # An answer that has begun waits, since the worker that could go on with it may only be restarting.
-        if (demand := choice.demand()).is_first_leg and unsupported(self.fleet.ready, demand):
+        if (demand := choice.demand()).is_first_leg and unsupported(self.pools.ready, demand):
             choice.fail(self._no_worker(demand))
         else:
             self.dispatch_soon(choice)
@@ -89,14 +93,15 @@ class Dispatcher:
 
     def foresee(self, demand: Demand) -> WorkerLink | None:
         """Where a leg would go now."""
-        route = place(self.fleet.ready, demand, self._policy, self._random)
-        return self.fleet.links[route.worker.address] if route else None
+        route = place(self.pools.ready, demand, self._policy, self._random)
+        return self.pools.links[route.worker.address] if route else None
 
     async def rebalance(self) -> None:
         """A stream at a time, so that none waits behind another's KV."""
         while True:
             await asyncio.sleep(MOVE_SECONDS)
-            ready = self.fleet.ready
+            self._empty_draining_workers()
+            ready = self.pools.ready
             settle_newcomers(ready, has_moved=any(map(self._move_a_stream, donors(ready))))
 
     async def run(self) -> None:
@@ -119,19 +124,29 @@ class Dispatcher:
         for choice in list(self._waiting):
             choice.fail(Unavailable("The router is shutting down."))
 
+    def _empty_draining_workers(self) -> None:
+        """A leg that no other worker could go on with stays, and so does its worker."""
+        has_changed, self._pools_changed = self._pools_changed, False
+        for link in [link for link in self.pools.links.values() if link.finishes]:
+            for leg_id, leg in link.legs.items() if has_changed else ():
+                if not isinstance(leg, Stream) or _fits(leg.demand(), self.pools.serving):
+                    link.hand_back(leg_id)
+            if not (link.is_in_use or any(_fits(each.demand(), [link.view]) for each in self._waiting)):
+                link.release()
+
     def _move_a_stream(self, giver: Worker) -> bool:
         """The one with the most tokens still to come."""
-        link = self.fleet.links[giver.address]
+        link = self.pools.links[giver.address]
         streams = [(leg.tokens_left, leg_id, leg) for leg_id, leg in link.legs.items() if isinstance(leg, Stream)]
         if not streams:
             return False
         left, leg_id, stream = max(streams)
-        if moves := left >= FEWEST_TOKENS_LEFT and would_help(self.fleet.ready, giver, stream.demand(), self._policy):
+        if moves := left >= FEWEST_TOKENS_LEFT and would_help(self.pools.ready, giver, stream.demand(), self._policy):
             link.hand_back(leg_id)
         return moves
 
     def _no_worker(self, demand: Demand) -> Unavailable:
-        if lacking := ", ".join(sorted(map(given_as, unsupported(self.fleet.ready, demand)))):
+        if lacking := ", ".join(sorted(map(given_as, unsupported(self.pools.ready, demand)))):
             return Unavailable(f"No worker that is ready supports {lacking}; upgrade the workers, or leave that out.")
         return Unavailable("No worker that could go on with this request is ready.")
 
@@ -139,20 +154,31 @@ class Dispatcher:
         alone = choice.must_run_alone
         if alone and self._alone:
             return False
-        ready = [each for each in self.fleet.ready if each is not self._alone[1]] if self._alone else self.fleet.ready
-        demand, excluded = choice.demand(), choice.excluded
-        route = place(
-            [each for each in ready if each not in excluded] if excluded else ready, demand, self._policy, self._random
-        )
-        if route is None and excluded and insist:
-            route = place(ready, demand, self._policy, self._random)
+        route = self._route(choice, insist=insist)
         if route is None:
             choice.end_lease()  # a worker that is draining may have to exit before another can start
             return False
-        link = self.fleet.links[route.worker.address]
+        link = self.pools.links[route.worker.address]
         self._waiting.pop(choice, None)
         if alone:
             self._alone = choice, route.worker
             link.evict(Cause.ISOLATION)
         choice.start_leg(link, route)
         return True
+
+    def _route(self, choice: Dispatchable, *, insist: bool) -> Route | None:
+        """Workers that are on their way out get only what no other could take."""
+        pools, demand = self.pools, choice.demand()
+        taken = {self._alone[1]} if self._alone else set()
+        tiers = [pools.ready, pools.serving, pools.usable] if insist else [pools.ready]
+        tries = [(workers, taken | choice.excluded) for workers in tiers]
+        tries += [(workers, taken) for workers in tiers if insist and choice.excluded]
+        for workers, barred in tries:
+            allowed = [each for each in workers if each not in barred] if barred else workers
+            if route := place(allowed, demand, self._policy, self._random):
+                return route
+        return None
+
+
+def _fits(demand: Demand, workers: list[Worker]) -> bool:
+    return any(demand.suits(worker) and worker.max_len >= demand.total_len for worker in workers)

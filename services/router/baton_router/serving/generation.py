@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from baton.core.request import Request, split_choices
 from baton.text.answer import Answer, Delta
-from baton.text.tokenizer import Tokenizer
 from baton.text.turn import Turn
 from baton_router.errors import Cause
+from baton_router.model import ServedModel
 from baton_router.serving.admission import Ticket
 from baton_router.serving.choice import Choice, Prompt
 from baton_router.serving.dispatcher import Dispatcher
@@ -24,7 +24,7 @@ class Generation:
     def __init__(
         self,
         dispatcher: Dispatcher,
-        tokenizer: Tokenizer,
+        model: ServedModel,
         requests: Iterable[Request],
         turn: Turn | None,
         max_len: int,
@@ -32,13 +32,13 @@ class Generation:
         arrived: float,
     ) -> None:
         """It hashes the prompts, and touches nothing shared, so it can run off the event loop."""
-        self._dispatcher, self._ticket = dispatcher, ticket
-        self._prompts = [Prompt(request, max_len) for request in requests]
+        self._dispatcher, self._ticket, self.model_name = dispatcher, ticket, dispatcher.pools.name
+        self._prompts = [Prompt(request, max_len, model.text_digest) for request in requests]
         self._choices: list[Choice] = []
         self._first_choices: list[Choice] = []
         for prompt in self._prompts:
             for params in split_choices(prompt.request.params):
-                request, answer = replace(prompt.request, params=params), Answer(tokenizer, params, turn)
+                request, answer = replace(prompt.request, params=params), Answer(model.tokenizer, params, turn)
                 self._choices.append(Choice(len(self._choices), prompt, request, answer, dispatcher, self, arrived))
             self._first_choices.append(self._choices[-prompt.request.params.n])
         self._unfinished = len(self._choices)

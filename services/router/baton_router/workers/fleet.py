@@ -1,18 +1,13 @@
-"""The workers that this router knows."""
+"""The workers that this router knows, of all its models."""
 
 import asyncio
 import logging
 from collections.abc import Callable, Collection, Mapping
-from functools import partial
 from typing import Any
 
 from baton.core.errors import InvalidRequest
 from baton.core.host.network import join_address, split_address
 from baton_router import metrics
-from baton_router.errors import Unavailable
-from baton_router.model import ServedModel
-from baton_router.placement.policy import context_limit, stranded, streaming_pool
-from baton_router.placement.snapshot import Worker
 from baton_router.workers.connection import Access
 from baton_router.workers.link import WorkerLink
 from baton_router.workers.probe import probe_until_sound
@@ -27,22 +22,12 @@ _SHOWN_STATS = (
 
 
 class Fleet:
-    def __init__(self, model: ServedModel, access: Access, target_tpot: float) -> None:
+    def __init__(self, access: Access, on_hello: Callable[[WorkerLink], None], on_change: Callable[[], None]) -> None:
         self.links: dict[str, WorkerLink] = {}
-        self.ready: list[Worker] = []
-        self.max_num_seqs = 0
-        """How many choices the fleet streams at once."""
-        self.on_change: Callable[[], None] = lambda: None
-        self.wanted: dict[str, Any] | None = None
-        """The autoscaler's latest decision."""
-        self._connect = partial(
-            WorkerLink, model=model, access=access, target_tpot=target_tpot, on_change=self._refresh
-        )
-        self._roles: dict[Worker, str] = {}
+        self._access, self._on_hello, self._on_change = access, on_hello, on_change
         self._problems: dict[tuple[str, str], str] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._probes: dict[str, asyncio.Task[None]] = {}
-        self._stranded: set[Worker] = set()
 
     @property
     def problems(self) -> list[str]:
@@ -63,7 +48,7 @@ class Fleet:
         """By address. One that is no longer named finishes what it has, and goes in a later call."""
         for address, host_name in host_names.items():
             if address not in self.links:
-                self.links[address] = self._connect(address, host_name)
+                self.links[address] = WorkerLink(address, host_name, self._access, self._on_hello, self._on_change)
                 self._tasks[address] = asyncio.create_task(self.links[address].run())
         for address, link in list(self.links.items()):
             if address in host_names or link.is_in_use:
@@ -71,22 +56,14 @@ class Fleet:
                 link.set_problem("discovery", None if address in host_names else "its address is no longer listed")
             else:
                 self._remove(address)
-        self._refresh()
+        self._on_change()
 
     async def close(self) -> None:
         tasks = [*self._tasks.values()]
         for address in list(self.links):
             self._remove(address)
-        self._refresh()
+        self._on_change()
         await asyncio.gather(*tasks, return_exceptions=True)
-
-    def require_ready(self) -> None:
-        if not self.ready:
-            raise Unavailable("No worker is ready.")
-
-    def max_len(self) -> int:
-        self.require_ready()
-        return context_limit(self.ready)
 
     def probe(self, link: WorkerLink) -> None:
         address = link.view.address
@@ -113,6 +90,8 @@ class Fleet:
                 "ready": link.ready,
                 "leaving": link.leaving,
                 "problem": link.problem,
+                "model": link.hello.model or None,
+                "revision": link.hello.revision or None,
                 "weights": link.view.model.weights or None,
                 "namespace": link.view.model.kv_namespace or None,
                 "metrics_url": _metrics_url(address, link.hello.http_port),
@@ -127,25 +106,6 @@ class Fleet:
         self._tasks.pop(address).cancel()
         if probe := self._probes.pop(address, None):
             probe.cancel()
-
-    def _refresh(self) -> None:
-        known, ready = self._roles, [link for link in self.links.values() if link.ready]
-        self.ready = [link.view for link in [link for link in ready if not link.leaving] or ready]
-        self._roles = {worker: worker.role for worker in self.ready}
-        self.max_num_seqs = sum(worker.max_num_seqs for worker in streaming_pool(self.ready))
-        for role in ("prefill", "decode"):
-            pool = [worker for worker in self.ready if worker.role == role]
-            metrics.WORKERS.labels(role).set(len(pool))
-            # A newcomer starts level with its pool, or it would win every tie for a long time.
-            level = min((worker.given for worker in pool if known.get(worker) == role), default=0)
-            for worker in pool:
-                if known.get(worker) != role:
-                    worker.given, worker.is_newcomer = level, role == "decode"
-        before, self._stranded = self._stranded, set(stranded(self.ready))
-        for worker in self._stranded - before:
-            cause = "no decode worker has its weights and --dtype, and a way to get its KV"
-            log.warning("The prefill worker at %s cannot hand off: %s", worker.address, cause)
-        self.on_change()
 
 
 def _metrics_url(address: str, port: int) -> str | None:

@@ -11,12 +11,11 @@ from typing import Protocol
 from baton.core.errors import InvalidRequest
 from baton.core.host.network import split_address
 from baton.core.parallel import Split
-from baton.core.request import EngineStats, Output, Request
+from baton.core.request import Adapter, EngineStats, Output, Request
 from baton.rpc import PROTOCOL_VERSION, convert
 from baton.rpc import worker_pb2 as pb
 from baton.rpc.features import features_offered
-from baton_router.errors import Cause
-from baton_router.model import ServedModel
+from baton_router.errors import Cause, Unavailable
 from baton_router.placement.index import BlockIndex
 from baton_router.placement.snapshot import Model, Worker
 from baton_router.workers.connection import Access, Connection, WrongSecret
@@ -25,6 +24,7 @@ log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 0.2
 _STATE_PROBLEMS = {pb.DRAINING: "it is draining", pb.STUCK: "a step of its has passed --step-timeout"}
+_WAYS_OUT = ("state", "discovery")
 
 
 class Leg(Protocol):
@@ -42,9 +42,8 @@ class WorkerLink:
         self,
         address: str,
         host_name: str,
-        model: ServedModel,
         access: Access,
-        target_tpot: float,
+        on_hello: Callable[["WorkerLink"], None],
         on_change: Callable[[], None],
     ) -> None:
         self.view = Worker(address=address)
@@ -55,11 +54,13 @@ class WorkerLink:
         self.leaving = False
         """Its pod is being deleted, though it may serve on until another can take over."""
         self.problem: str | None = None
-        self._model, self._target_tpot, self._on_change = model, target_tpot, on_change
+        self._on_hello, self._on_change = on_hello, on_change
         self._connect = partial(Connection, address, host_name, access)
         self._connection = self._connect()
         self._problems: dict[str, str | None] = {}
         self._state: int = pb.SERVING
+        self._is_held = self._finishes = False
+        self._readings: dict[int, asyncio.Future[pb.AdapterReading | None]] = {}
         # No id is used twice, so nothing that a worker says of a leg that has moved is ever taken for a newer one.
         self._leg_ids = itertools.count()
         self._legs: dict[int, Leg] = {}
@@ -71,6 +72,19 @@ class WorkerLink:
     @property
     def ready(self) -> bool:
         return self.connected and not self.problem
+
+    @property
+    def finishes(self) -> bool:
+        """It is draining, and waits for `release`."""
+        return self._is_held and self._finishes
+
+    @property
+    def usable(self) -> bool:
+        """It is ready, or only on its way out."""
+        is_sound = not any(problem for source, problem in self._problems.items() if source not in _WAYS_OUT)
+        return (
+            self.connected and is_sound and (self.finishes if self._state == pb.DRAINING else self._state == pb.SERVING)
+        )
 
     @property
     def legs(self) -> Mapping[int, Leg]:
@@ -87,6 +101,8 @@ class WorkerLink:
         self._connection.send(pb.ToWorker(submit=submit))
         self._legs[leg_id], self._pending[leg_id] = leg, (uncached, loaded)
         self.view.count_leg(uncached, loaded)
+        if request.adapter:
+            self.view.adapters = {*self.view.adapters, request.adapter.digest}
         return leg_id
 
     def abort(self, leg_id: int) -> None:
@@ -104,6 +120,29 @@ class WorkerLink:
 
     def hand_back(self, leg_id: int) -> None:
         self._connection.send(pb.ToWorker(hand_back=leg_id))
+
+    def release(self) -> None:
+        self._is_held = False
+        self._connection.send(pb.ToWorker(hold=False))
+        self._on_change()
+
+    async def read_adapter(self, name: str, path: str) -> Adapter:
+        """It raises the worker's refusal."""
+        number, answered = next(self._leg_ids), asyncio.get_running_loop().create_future()
+        self._readings[number] = answered
+        asked = pb.AdapterReading(id=number, adapter=pb.Adapter(name=name, path=path))
+        self._connection.send(pb.ToWorker(read_adapter=asked))
+        if (answer := await answered) is None:
+            raise Unavailable("A worker was lost while it read the adapter; try again.")
+        if answer.HasField("refusal"):
+            raise convert.refusal_from_wire(answer.refusal)
+        return convert.adapter_from_wire(answer.adapter)
+
+    def tell_adapter_changes(self, changes: pb.AdapterChanges) -> None:
+        self._connection.send(pb.ToWorker(adapter_changes=changes))
+
+    def set_target_tpot(self, seconds: float) -> None:
+        self._connection.send(pb.ToWorker(target_tpot=seconds))
 
     def set_role(self, role: str) -> None:
         self._connection.send(pb.ToWorker(set_role=role))
@@ -156,18 +195,26 @@ class WorkerLink:
                 leg.on_output(output)
         if message.HasField("status"):
             self._recount()
+        elif message.HasField("adapter_read"):
+            self._end_reading(message.adapter_read.id, message.adapter_read)
+
+    def _end_reading(self, number: int, answer: pb.AdapterReading | None) -> None:
+        if (answered := self._readings.pop(number, None)) and not answered.done():
+            answered.set_result(answer)
 
     def _end(self, leg_id: int) -> Leg | None:
         self._pending.pop(leg_id, None)
         return self._legs.pop(leg_id, None)
 
     def _greet(self, hello: pb.Hello, status: pb.Status) -> None:
-        view, self.hello, was_connected, self.connected = self.view, hello, self.connected, True
+        view, self.hello, was_connected, old_role = self.view, hello, self.connected, self.view.role
         host, _ = split_address(view.address) or ("", 0)
-        view.model = Model(hello.weights, hello.kv_namespace or hello.namespace)
+        view.model = Model(hello.weights, hello.kv_namespace or hello.namespace, hello.tokenizer_digest)
         view.source = convert.source_from_wire(hello.source, host)
         view.split = Split(hello.tensor_parallel_size, hello.pipeline_parallel_size) if hello.first_role else None
-        self._connection.send(pb.ToWorker(target_tpot=self._target_tpot))
+        if not was_connected:
+            self._is_held = True
+            self._connection.send(pb.ToWorker(hold=True))
         view.role, view.namespace, view.max_len, view.max_num_seqs = (
             hello.role,
             hello.namespace,
@@ -175,20 +222,25 @@ class WorkerLink:
             hello.max_num_seqs,
         )
         view.shares_cores, view.features = hello.shares_cores, features_offered(hello)
+        view.lora_modules = frozenset(adapter.digest for adapter in hello.adapters)
+        view.loads_adapters = hello.loads_adapters
+        self._on_hello(self)
+        self.set_problem("hello", _find_problem(hello))
         self._take_status(status)
         self._recount()
-        self.set_problem("hello", _find_problem(hello, self._model))
-        if was_connected:
+        self.connected = True
+        if was_connected and hello.role != old_role:
             log.info("The worker %r is now in the %s pool", hello.id, hello.role)
-        elif self.ready:
+        elif self.ready and not was_connected:
             log.info("The worker %r joined", hello.id)
         self._on_change()
 
     def _take_status(self, status: pb.Status) -> None:
         self.stats = convert.stats_from_wire(status)
-        if status.state != self._state:
-            self._state = status.state
+        if (status.state, status.finishes) != (self._state, self._finishes):
+            self._state, self._finishes = status.state, status.finishes
             self.set_problem("state", _STATE_PROBLEMS.get(status.state))
+            self._on_change()
             if status.state == pb.STUCK:
                 self.evict(Cause.FREEZE)
 
@@ -209,18 +261,16 @@ class WorkerLink:
         if self.connected:
             log.warning("The worker %r is gone (%s), with %d requests", self.hello.id, cause, len(self._legs))
         self.connected, self.stats, self._state, self.view.blocks = False, EngineStats(), pb.SERVING, BlockIndex()
-        self.view.source = None
+        self.view.source, self._is_held, self._finishes = None, False, False
+        for number in list(self._readings):
+            self._end_reading(number, None)
         self.set_problem("state", None)
         self._on_change()
         self.evict(cause)
         self._connection = self._connect()
 
 
-def _find_problem(hello: pb.Hello, model: ServedModel) -> str | None:
+def _find_problem(hello: pb.Hello) -> str | None:
     if hello.protocol != PROTOCOL_VERSION:
         return f"it speaks protocol {hello.protocol}, and this router {PROTOCOL_VERSION}"
-    if hello.model != model.name:
-        return f"it serves {hello.model!r}, not {model.name!r}; give both the same --served-model-name"
-    if hello.tokenizer_digest != model.tokenizer_digest:
-        return "its tokenizer.json differs from the router's"
     return hello.problem or None

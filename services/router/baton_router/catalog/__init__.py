@@ -1,0 +1,1 @@
+"""The models and adapters that this router serves, and which of them a request is for."""

@@ -1,0 +1,94 @@
+"""The tokenizers and templates of one served name. There are several while a rollout changes them."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Coroutine
+from dataclasses import replace
+from functools import partial
+
+from baton.checkpoint.files import open_checkpoint
+from baton.config.engine import ModelChoice
+from baton.core.errors import BatonError, first_line
+from baton.rpc import worker_pb2 as pb
+from baton.rpc.served import announced_choice, text_digest
+from baton_router.catalog.settings import ModelSettings
+from baton_router.config import RouterConfig
+from baton_router.model import ServedModel
+from baton_router.preprocessing.child import ForkServer
+from baton_router.workers.link import WorkerLink
+from baton_router.workers.pools import Pools
+
+log = logging.getLogger(__name__)
+
+Spawn = Callable[[Coroutine[None, None, None]], object]
+
+_RETRY_SECONDS = 10
+_OTHER_TOKENIZER = "its tokenizer.json differs from the router's"
+
+
+def open_for_forks(choice: ModelChoice, config: RouterConfig) -> tuple[ServedModel, object]:
+    """The model, and the other objects that pass between the router and its forks by reference."""
+    model = ServedModel(choice.name, open_checkpoint(choice, weights=False), config, aliases=choice.names[1:])
+    model.warm_up()
+    return model, model.tokenizer
+
+
+class Versions:
+    def __init__(
+        self, given: ServedModel | None, settings: ModelSettings, pools: Pools, forks: ForkServer, spawn: Spawn
+    ) -> None:
+        self.given = given
+        """The one that the router's own flags name."""
+        self.by_digest = {given.text_digest: given} if given else {}
+        self._settings, self._pools, self._forks, self._spawn = settings, pools, forks, spawn
+        self._opening: dict[str, str] = {}
+        """With what is said of each one's workers meanwhile."""
+
+    def assign(self, link: WorkerLink) -> None:
+        """The worker is left out until the router has the files that go with it."""
+        hello, problem = link.hello, None
+        if model := self.by_digest.get(hello.text_digest) if hello.choice else self._stand_in(hello):
+            link.view.text = model.text_digest
+        elif not hello.choice:
+            problem = _OTHER_TOKENIZER
+        else:
+            if hello.text_digest not in self._opening:
+                self._opening[hello.text_digest] = "the router is opening its model"
+                self._spawn(self._open_until_done(hello.text_digest))
+            problem = self._opening[hello.text_digest]
+        link.set_problem("model", problem)
+
+    def _stand_in(self, hello: pb.Hello) -> ServedModel | None:
+        """For a worker that does not say where its files are, or has them where the router cannot see them."""
+        return self.given if self.given and self.given.tokenizer_digest == hello.tokenizer_digest else None
+
+    def _links(self, digest: str) -> list[WorkerLink]:
+        return [link for link in self._pools.links.values() if link.hello.text_digest == digest]
+
+    async def _open_until_done(self, digest: str) -> None:
+        while links := self._links(digest):
+            hello = links[-1].hello
+            try:
+                self.by_digest[digest] = await asyncio.to_thread(self._open, hello)
+                log.info("Opened the files of %r, as the worker %r has them", hello.model, hello.id)
+            except Exception as error:  # noqa: BLE001 - whatever a worker names, the router serves on
+                problem = f"the router cannot open its model ({first_line(error)})"
+                if stand_in := self._stand_in(hello):
+                    log.warning("The worker %r gets the router's own template, since %s", hello.id, problem)
+                    self.by_digest[digest] = stand_in
+                self._opening[digest] = f"{_OTHER_TOKENIZER}, and {problem}" if self.given else problem
+            for link in self._links(digest):
+                self.assign(link)
+            if digest in self.by_digest:
+                break
+            await asyncio.sleep(_RETRY_SECONDS)
+        del self._opening[digest]
+
+    def _open(self, hello: pb.Hello) -> ServedModel:
+        choice = replace(announced_choice(hello), download_dir=self._settings.choice.download_dir)
+        checkpoint, config = open_checkpoint(choice, weights=False), self._settings.config
+        if text_digest(checkpoint) != hello.text_digest:
+            raise BatonError(f"the files in {checkpoint.folder} are not the worker's")
+        model = ServedModel(choice.name, checkpoint, config)
+        self._forks.add([model, model.tokenizer], partial(open_for_forks, checkpoint.choice, config))
+        return model
