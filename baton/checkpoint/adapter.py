@@ -65,7 +65,8 @@ def _patterns(raw: dict[str, Any], key: str, usual_key: str, kind: Any) -> Patte
     found = []
     for name, pattern, value in [*((key, *each) for each in given.items()), (usual_key, ".*", raw.get(usual_key))]:
         if isinstance(value, bool) or not (isinstance(value, kind) and 0 < value < 2**31):
-            raise BatonError(f"{ADAPTER_CONFIG}: {name} must be a positive number, not {value!r:.40}.")
+            noun = "whole number" if kind is int else "number"
+            raise BatonError(f"{ADAPTER_CONFIG}: {name} must be a positive {noun}, not {value!r:.40}.")
         try:
             found.append((re.compile(rf"(.*\.)?({pattern})"), value))
         except re.error as error:

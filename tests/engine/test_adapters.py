@@ -170,7 +170,7 @@ def test_a_worker_that_never_loaded_it_takes_the_handoff_and_finds_it_by_its_pat
         ({"r": 64}, "its rank is 64, and --max-lora-rank is 16"),
         ({"rank_pattern": {"q_proj": 17}}, "its rank is 17"),
         ({"r": 8}, "its config the rank 8"),
-        ({"r": "16"}, "r must be a positive number"),
+        ({"r": "16"}, "r must be a positive whole number"),
         ({"lora_alpha": ...}, "lora_alpha must be a positive number"),
         ({"alpha_pattern": {"(": 2}}, "no pattern"),
         ({"use_rslora": "false"}, "use_rslora must be true or false"),

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from numbers import Integral
 from typing import Annotated, Literal
 
 from pydantic import AliasChoices, Field, StrictInt
@@ -14,6 +15,7 @@ from pydantic import AliasChoices, Field, StrictInt
 from baton.checkpoint.pooling import PoolingConfig
 from baton.core.errors import InvalidRequest
 from baton.core.request import NOT_POOLING_MESSAGE, Request
+from baton.core.sampling_params import check_number
 from baton.text.answer import Answer, Delta
 from baton.text.pooling import Cut, PoolingInputs, embedding, scores
 from baton.text.prompts import Side
@@ -74,6 +76,7 @@ class PoolingBody(QueuedBody, ABC):
         """Its requests, the start of its reply's id, and what writes the reply."""
 
     def plan(self, model: ServedModel, max_len: int) -> Plan:
+        check_number("priority", self.priority, Integral, -(2**63), 2**63 - 1)
         if not (inputs := model.pooling):
             raise InvalidRequest(NOT_POOLING_MESSAGE, "model")
         cut = inputs.cut(max_len, self.truncate_prompt_tokens, self.truncation_side, MAX_TOKENS_IN_ALL)
