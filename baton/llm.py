@@ -46,11 +46,12 @@ from baton.core.seeds import Seeds
 from baton.engine.profiler import Profiler
 from baton.engine.start import start_engine
 from baton.text.answer import Answer
-from baton.text.chat import Chat, ChatTemplate
+from baton.text.chat import Chat, ChatPrompt, ChatTemplate
 from baton.text.grammar import GrammarWriter
 from baton.text.history import Message
+from baton.text.images import Attachments, image_rules
 from baton.text.pooling import Cut, PoolingInputs, embedding, scores
-from baton.text.prompts import longest_text, truncate, with_bad_words
+from baton.text.prompts import longest_text, truncate, truncate_chat, with_bad_words
 from baton.text.tokenizer import Tokenizer
 from baton.text.turn import Thinking, Turn
 
@@ -82,6 +83,7 @@ class LLM:
         checkpoint = open_checkpoint(choice, weights=not config.dummy_weights)
         self._tokenizer = Tokenizer(checkpoint)
         self._template = ChatTemplate(self._tokenizer, chat_template)
+        self._images = image_rules(checkpoint, self._tokenizer)
         source, overrides = sampling.generation_config, sampling.override_generation_config
         max_tokens = max_new_tokens(source, overrides) or SamplingParams.max_tokens
         self._default_params = SamplingParams(**sampling_defaults(checkpoint, source, overrides), max_tokens=max_tokens)
@@ -150,8 +152,10 @@ class LLM:
         all_params = _for_each(sampling_params or self._default_params, len(conversations), "sampling_params")
         prompts = []
         for turns, params in zip(conversations, all_params, strict=True):
+            own = replace(chat, messages=turns, attachments=Attachments(self._images) if self._images else None)
             with self._longest_text(params) as longest:
-                prompts.append(self._template.encode(replace(chat, messages=turns), longest).token_ids)
+                prompt = truncate_chat(self._template.encode(own, longest), params, self._engine.limits.max_len)
+            prompts.append({"prompt_token_ids": prompt.token_ids, "chat": prompt})
         return self.generate(prompts, all_params, use_tqdm=use_tqdm, lora_request=lora_request)
 
     def embed(
@@ -271,6 +275,8 @@ class LLM:
         self, prompt: Mapping[str, Any], params: SamplingParams, priority: int, adapter: Adapter | None
     ) -> Request:
         """For all of a prompt's choices."""
+        if prompt.get("multi_modal_data"):
+            raise InvalidRequest("multi_modal_data is not supported; give images to LLM.chat.", "multi_modal_data")
         limits, is_text = self._engine.limits, not isinstance(prompt.get("prompt_token_ids"), Iterable)
         with self._longest_text(params) as longest:
             whole = self._tokenizer.encode(prompt["prompt"], longest) if is_text else list(prompt["prompt_token_ids"])
@@ -288,6 +294,7 @@ class LLM:
             cache_salt=str(prompt.get("cache_salt") or ""),
             grammar=grammar,
             adapter=adapter,
+            images=chat.images if isinstance(chat := prompt.get("chat"), ChatPrompt) else (),
         )
         limits.check(request)
         return request

@@ -239,7 +239,7 @@ def load_rank(
             lora=lora,
         )
         if shape.vision and not model.split.rank:
-            tower = load_tower(checkpoint, device.torch_device, compute_type, dummy=dummy)
+            tower = load_tower(_within(checkpoint, longest), device.torch_device, compute_type, dummy=dummy)
         if speculation:
             own = speculation.checkpoint and _within(speculation.checkpoint, longest)
             drafter = load_drafter(replace(speculation, checkpoint=own), model, ops, dummy=dummy)

@@ -88,6 +88,8 @@ def plan_capacity(
     weight_bytes += draft.weight_bytes(draft.dtype) if draft else 0
     engines *= config.ranks_per_host
     all_weights = weight_bytes * (engines if config.split.ranks > 1 else 1)
+    if model.vision:  # each engine has its own tower, in float32
+        all_weights += 4 * model.vision.num_parameters * (engines // config.ranks_per_host)
     default_blocks = max(default_bytes // pools.first_block_bytes, math.ceil(pools.max_len / BLOCK_SIZE))
     num_blocks = config.num_gpu_blocks_override or default_blocks
 
