@@ -4,6 +4,7 @@ import sys
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from baton.checkpoint.files import open_checkpoint
 from baton.core.parallel import Split
@@ -13,7 +14,7 @@ from baton.kernels.backends import create_gpu_ops
 from baton.kernels.cuda import choice
 from baton.kernels.cuda.latent.indexer import TritonIndexer
 from baton.kernels.reference import ReferenceOps
-from baton.kernels.self_check import Share
+from baton.kernels.self_check import Share, rows
 from baton.stores import open_store
 from baton.stores.interface import NO_STORE
 from tests.support.engines import hand_off, make_engine, make_request, run
@@ -92,6 +93,30 @@ def test_handoffs_between_gpu_engines_and_to_a_cpu(start, checkpoint, oracle, tm
         assert decode.stats().prompt_tokens_loaded == 48
 
 
+@pytest.mark.full
+def test_a_checkpoints_scales_keep_large_keys_and_values_within_fp8(gpu, tmp_path):
+    def logprobs():
+        settings = {"kv_cache_dtype": "fp8", "max_num_seqs": 1, "max_num_batched_tokens": 16}
+        engine = make_engine(open_checkpoint(str(folder), weights=True), on=gpu, **settings)
+        assert engine.failed_kernels == []
+        engine.add(make_request(PROMPTS[1], max_tokens=1, prompt_logprobs=0))
+        while not (outputs := engine.step()):
+            pass
+        return [each.logprob for each in outputs[0].prompt_logprobs]
+
+    folder, name = save_tiny_model(tmp_path, num_hidden_layers=1, initializer_range=0.1), "model.layers.0.self_attn"
+    usual, tensors = logprobs(), load_file(folder / "model.safetensors")
+    factors = {"q": 2**-10, "k": 2**10, "v": 2**11, "o": 2**-11}  # which leave the model as it is
+    tensors = {key: each.clone() for key, each in tensors.items()}
+    for part, factor in factors.items():
+        tensors[f"{name}.{part}_proj.weight"] *= factor
+    scales = {f"{name}.{part}_scale": torch.tensor(0.9 * factors[part]) for part in "kv"}
+    for given in ({}, scales):
+        (folder / "model.safetensors").unlink()
+        save_file(tensors | given, folder / "model.safetensors", {"format": "pt"})
+        assert (logprobs() == pytest.approx(usual, abs=1e-3)) == bool(given)
+
+
 def test_a_wrong_or_broken_kernel_is_reported_and_replaced(gpu, checkpoint, oracle, monkeypatch, caplog):
     def fail_to_compile(*_):
         raise RuntimeError("ptxas fatal\nmore")
@@ -128,6 +153,8 @@ def test_if_torchs_grouped_product_fails_our_kernel_serves_and_nothing_counts_as
 ):
     model = open_checkpoint(str(save_tiny_model(tmp_path, "MixtralForCausalLM")), weights=False).config
     monkeypatch.setattr(choice, "kernels_of", lambda _: [])
+    for module in (cuda.experts, rows):
+        monkeypatch.setattr(module, "MOST_GRAPHED_TOKENS", 0)
     monkeypatch.setattr(torch.nn.functional, "grouped_mm", lambda x, stack, offs: x @ stack[0])
     ops, failed = create_gpu_ops(gpu, torch.bfloat16, [Share(model, Split(), model.vocab_size)])
     is_tried = gpu.info.capability[0] in (9, 10)

@@ -12,6 +12,7 @@ from baton.kernels.cuda import TritonOps
 from baton.kernels.reference import ReferenceOps
 from baton.kernels.self_check import TOLERANCES, relative_error
 from baton.kernels.weight import Expert, dequantize, mxfp4_weight
+from tests.support.gpus import MetaGpu, intercept_launches
 from tests.support.kernels import check_experts, random_expert
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, about NaN
@@ -98,8 +99,9 @@ def test_experts_with_fp8_activations(gpu, group):
     ],
     ids=str,
 )
-def test_experts_on_other_ranks_add_nothing_in_a_graph(gpu, grouped_calls, storage, activation, tokens):
+def test_experts_on_other_ranks_add_nothing_in_a_graph(gpu, grouped_calls, monkeypatch, storage, activation, tokens):
     """One expert gets no token, and one token has no expert here."""
+    monkeypatch.setattr("baton.kernels.cuda.experts.MOST_GRAPHED_TOKENS", 0)
     ours, reference = both(gpu, BF16, w8a8=gpu.info.capability >= (8, 9), grouped=True)
     weights = [random_expert(storage, 48, 32, activation, biases=activation == CLAMPED) for _ in range(3)]
     experts, x, results = ours.experts(weights, 3, activation), ours.from_torch(torch.randn(tokens, 48)), []
@@ -115,6 +117,18 @@ def test_experts_on_other_ranks_add_nothing_in_a_graph(gpu, grouped_calls, stora
     assert relative_error(results[-1], expected) < (0.01 if storage == BF16 else 0.1)
     majors = (9, 10) if storage == BF16 else (9,)
     assert bool(grouped_calls.mock_calls) == (tokens > 64 and gpu.info.capability[0] in majors)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "ranks", "tile_rows"), [(1024, 1, 128), (1025, 1, None), (1025, 32, 64), (64, 4, 16), (64, 1, 64)]
+)
+def test_the_product_follows_an_experts_own_rows_and_is_never_torchs_in_a_graph(tokens, ranks, tile_rows):
+    """With no `tile_rows`, it is torch's."""
+    ops, found = TritonOps(MetaGpu(), BF16, grouped=True), []
+    experts = ops.experts([random_expert(BF16, 48, 32)] * 2, 2, ranks=ranks)
+    with intercept_launches(lambda kernel, grid, args, options: found.append((kernel.__name__, options.get("ROWS")))):
+        experts(ops.from_torch(torch.empty(tokens, 48)), *ops.top_k(ops.from_torch(torch.empty(tokens, 2)), 2, True))
+    assert dict(found).get("_multiply") == tile_rows
 
 
 @pytest.mark.parametrize("storage", ["mxfp4", *(pytest.param(each, marks=full) for each in (BF16, 32))], ids=str)

@@ -19,6 +19,7 @@ from baton.kernels.cuda.latent.indexer import Scratch, TritonIndexer
 from baton.kernels.cuda.linear import TritonLinear, place
 from baton.kernels.cuda.lora import TritonLoraLinear
 from baton.kernels.cuda.paged_kv import TritonAttention
+from baton.kernels.cuda.prompts import LongPrompts
 from baton.kernels.cuda.recurrent import TritonDeltaNet, TritonMamba2, TritonShortConv
 from baton.kernels.cuda.sampling import penalize, sample
 from baton.kernels.device import Gpu
@@ -45,14 +46,23 @@ from baton.kernels.weight import Expert, Weight
 
 class TritonOps(ReferenceOps):
     def __init__(
-        self, gpu: Gpu, dtype: torch.dtype, without: Collection[str] = (), *, w8a8: bool = False, grouped: bool = False
+        self,
+        gpu: Gpu,
+        dtype: torch.dtype,
+        without: Collection[str] = (),
+        *,
+        w8a8: bool = False,
+        grouped: bool = False,
+        long_prompts: LongPrompts | None = None,
     ) -> None:
         """The reference stands in for the kernels named in `without`.
 
         With `w8a8`, many rows are quantized to FP8 before they meet FP8 weights. With `grouped`, experts use
         torch's grouped products on many rows, where those suit.
         """
-        super().__init__(gpu.torch_device, dtype, None if "attention" in without else TritonAttention(gpu))
+        attention = None if "attention" in without else TritonAttention(gpu, long_prompts)
+        super().__init__(gpu.torch_device, dtype, attention)
+        self._long_prompts = long_prompts
         self._gpu, self._without, self._w8a8, self._grouped = gpu, without, w8a8, grouped
         self._latent_plans, self._scratch = Plans(), Scratch(gpu.torch_device)
 
@@ -87,7 +97,9 @@ class TritonOps(ReferenceOps):
     ) -> Experts:
         if "experts" in self._without:
             return super().experts(weights, count, activation)
-        return TritonExperts(weights, count, activation, self._gpu, self.dtype, w8a8=self._w8a8, grouped=self._grouped)
+        return TritonExperts(
+            weights, count, activation, self._gpu, self.dtype, ranks, w8a8=self._w8a8, grouped=self._grouped
+        )
 
     def rms_norm(self, weight: Tensor, eps: float) -> Linear:
         if "norm" in self._without:
@@ -125,7 +137,7 @@ class TritonOps(ReferenceOps):
     def latent_attention(self, weights: LatentWeights) -> LatentAttention:
         if "latent_attention" in self._without:
             return super().latent_attention(weights)
-        return TritonLatentAttention(weights, self._latent_plans, self._gpu, self.dtype)
+        return TritonLatentAttention(weights, self._latent_plans, self._gpu, self.dtype, self._long_prompts)
 
     def indexer(self, weights: IndexerWeights) -> Indexer:
         if "latent_attention" in self._without:  # each backend's attention reads only its own selections

@@ -32,6 +32,10 @@ class Launch(NamedTuple):
     least_keys: int
     tile_tokens: int
 
+    def division(self, shortest: int, most_keys: int, kv_heads: int, gpu_info: GpuInfo) -> Division:
+        parts = triton.cdiv(self.programs * gpu_info.processors, kv_heads)
+        return Division(shortest, self.longest, self.tile_tokens, most_keys, parts, self.least_keys)
+
 
 def choose_launches(
     group: int, dim: int, itemsize: int, gpu_info: GpuInfo, *, decode: bool, fp8: bool = False
@@ -51,6 +55,13 @@ def choose_launches(
     return [Launch(few, drafts, 2, 64, few), Launch(WHOLE_CONTEXT, prompts, 2, 1024, rows // group)]
 
 
+def up_to(longest: int, launches: list[Launch]) -> list[Launch]:
+    """The launches for only the sequences that have up to this many tokens."""
+    befores = [0, *(each.longest for each in launches)]
+    needed = (each for each, before in zip(launches, befores, strict=False) if before < longest)
+    return [each._replace(longest=min(each.longest, longest)) for each in needed]
+
+
 def paged_attention(
     qkv: Tensor,
     keys: Tensor,
@@ -62,13 +73,13 @@ def paged_attention(
     plan: Planner,
     gpu_info: GpuInfo,
 ) -> Tensor:
-    """A row of `qkv` begins with its queries."""
+    """A row of `qkv` begins with its queries. The result is [tokens, heads, dim]."""
     _, kv_heads, _, dim = keys.shape
     out = qkv.new_empty(len(qkv), options.heads, dim)
     arguments = qkv, as_bits(keys), as_bits(values), options.sinks, tables, last_seen, options.window, options.first
     constants = {"SCALE": options.scale, "SOFT_CAP": options.soft_cap, "WIDTH": qkv.shape[1]}
     run_launches(_attend, arguments, constants, out, kv_heads, options.window, launches, plan, gpu_info)
-    return out.flatten(1)
+    return out
 
 
 def run_launches(
@@ -84,9 +95,9 @@ def run_launches(
 ) -> None:
     """Of any kind of attention, into `out`, which is [tokens, heads, dim]."""
     (_, heads, dim), shortest, pdl = out.shape, 1, gpu_info.has_pdl
-    for longest, tiling, programs, least_keys, tile_tokens in launches:
-        parts = triton.cdiv(programs * gpu_info.processors, kv_heads)
-        jobs = plan(Division(shortest, longest, tile_tokens, most_keys, parts, least_keys))
+    for launch in launches:
+        division = launch.division(shortest, most_keys, kv_heads, gpu_info)
+        jobs, parts, tiling = plan(division), division.parts, launch.tiling
         means = out.new_empty(parts, kv_heads, tiling.rows, dim, dtype=torch.float32)
         weights, group = means.new_empty(means.shape[:-1]), heads // kv_heads
         sizes = {"KV_HEADS": kv_heads, "GROUP": group, "DIM": dim, "DIM_SPAN": tiling.columns, "ROWS": tiling.rows}
@@ -101,7 +112,7 @@ def run_launches(
         )
         span = min(_MERGE_SPAN, _MERGE_CELLS // tiling.columns)
         merge[heads, parts](means, weights, out, jobs, **sizes, SPAN=span, launch_pdl=pdl)
-        shortest = longest + 1
+        shortest = launch.longest + 1
 
 
 @triton.jit(do_not_specialize=["window", "first"])

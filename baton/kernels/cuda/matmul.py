@@ -56,12 +56,13 @@ def multiply(
     bias: Tensor | None = None,
     activation: ExpertActivation | None = None,
     routes: Routes | None = None,
+    rows_each: int = 0,
     tiling: Tiling | None = None,
 ) -> Tensor:
     """If the `activation` has a gate, that is the first half of the weight's rows. Scales lie group by group.
 
     With `routes`, `weight` and `bias` have an entry for each expert, and the result a row for each pair. Then `x` has a
-    row for each token if there is an activation, and otherwise one for each pair.
+    row for each token if there is an activation, and otherwise one for each pair. An expert can expect `rows_each`.
     """
     (x, x_scales), (values, scales), constants = _parts(x), _parts(weight), describe_activation(activation)
     outputs, inputs, experts = values.shape[-2], x.shape[1], len(routes.counts) if routes else 1
@@ -71,7 +72,7 @@ def multiply(
     if isinstance(weight, Fp8Weight) and x_scales is None:
         values = values.view(torch.int8)
 
-    tiling = tiling or choose_tiling(triton.cdiv(rows, experts), x.itemsize, values.itemsize, routed=bool(routes))
+    tiling = tiling or choose_tiling(rows_each or rows, x.itemsize, values.itemsize, routed=bool(routes))
     depth = max(32, min(tiling.depth, triton.next_power_of_2(group)))
     tables: tuple[Tensor | None, ...] = None, None
     if isinstance(weight, PackedCodes):

@@ -8,10 +8,11 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.core.cache_spec import BLOCK_SIZE, AttentionSpec
-from baton.kernels.cuda.attention import choose_launches, paged_attention
+from baton.kernels.cuda.attention import choose_launches, paged_attention, up_to
 from baton.kernels.cuda.attention_plan import Plans, last_seen_in
 from baton.kernels.cuda.common import wait_for_inputs
 from baton.kernels.cuda.narrow import as_bits, store_kv
+from baton.kernels.cuda.prompts import NO_PROMPTS, LongPrompts
 from baton.kernels.device import Gpu
 from baton.kernels.interface import AttentionOptions, Batch, LayerCache
 
@@ -19,8 +20,8 @@ _COPY_SPAN = 2048
 
 
 class TritonAttention:
-    def __init__(self, gpu: Gpu) -> None:
-        self._gpu, self._plans = gpu, Plans()
+    def __init__(self, gpu: Gpu, long_prompts: LongPrompts | None = None) -> None:
+        self._gpu, self._plans, self._long = gpu, Plans(), long_prompts
 
     def make_pool(self, spec: AttentionSpec, layers: int, blocks: int, dtype: torch.dtype) -> "TritonKV":
         return TritonKV(spec, layers, blocks, dtype, self._gpu.torch_device)
@@ -55,7 +56,14 @@ class TritonAttention:
         plan = self._plans.planner(batch, tables)
         is_decode = len(qkv) < len(batch.starts)
         launches = choose_launches(group, dim, qkv.itemsize, gpu_info, decode=is_decode, fp8=keys.itemsize == 1)
-        return paged_attention(qkv, keys, values, tables.blocks, last_seen_in(batch), options, launches, plan, gpu_info)
+        long = self._long if batch.last_seen is None else None
+        prompts, longest = long.divide_plain(batch.spans, keys, options) if long and batch.spans else NO_PROMPTS
+        last_seen, launches = last_seen_in(batch), up_to(longest, launches)
+        out = paged_attention(qkv, keys, values, tables.blocks, last_seen, options, launches, plan, gpu_info)
+        if long:
+            for prompt in prompts:
+                long.attend_plain(prompt, qkv, (keys, values), tables, options, out)
+        return out.flatten(1)
 
 
 class TritonKV:

@@ -20,6 +20,7 @@ TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
 _W8A8_ERROR = 0.1
 # A last bit of float32 can tip a key's rounding to FP8. So a few may differ, and attention feels it.
 _MOST_TIPPED, _FP8_KV_TOLERANCE = 1e-3, 3e-2
+_READ_KV = ("attention", "latent_attention", "long_prompts")
 # Each yields its results on the same small inputs every time.
 _TRIALS: dict[str, Callable[[Trial], Iterator[Tensor]]] = {
     "linear": rows.linear,
@@ -28,11 +29,12 @@ _TRIALS: dict[str, Callable[[Trial], Iterator[Tensor]]] = {
     "relu2_linear": rows.relu2_linear,
     "lora": rows.lora,
     "experts": rows.experts,
-    "grouped_mm": rows.experts,
+    "grouped_mm": rows.grouped_experts,
     "w8a8": rows.products,
     "sample": rows.sample,
     "attention": mixers.attention,
     "latent_attention": mixers.latent_attention,
+    "long_prompts": mixers.long_prompts,
     "delta_net": mixers.delta_net,
     "mamba2": mixers.mamba2,
     "short_conv": mixers.short_conv,
@@ -59,7 +61,7 @@ def kernels_of(share: Share) -> list[str]:
 
 def find_fault(name: str, ops: Ops, reference: ReferenceOps, share: Share) -> str | None:
     may_quantize = name in ("w8a8", "grouped_mm") and share.model.fp8
-    tolerance = max(TOLERANCES[reference.dtype], _FP8_KV_TOLERANCE if share.fp8_kv and "attention" in name else 0)
+    tolerance = max(TOLERANCES[reference.dtype], _FP8_KV_TOLERANCE if share.fp8_kv and name in _READ_KV else 0)
     try:
         ours, theirs = (_TRIALS[name](Trial(each, reference, share)) for each in (ops, reference))
         for actual, expected in zip(ours, theirs, strict=True):

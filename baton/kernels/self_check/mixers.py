@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from baton.checkpoint.model_config import WHOLE_CONTEXT
 from baton.core.cache_spec import BLOCK_SIZE, AttentionSpec, CacheSpec, RecurrentSpec
 from baton.kernels.interface import AttentionOptions, LayerCache
 from baton.kernels.latent import IndexerWeights, LatentWeights
@@ -36,7 +37,21 @@ def attention(trial: Trial) -> Iterator[Tensor]:
         yield from cache.pool.gather(tables.flatten().to(trial.device))
 
 
-def latent_attention(trial: Trial) -> Iterator[Tensor]:
+def long_prompts(trial: Trial) -> Iterator[Tensor]:
+    """A prompt's second chunk beside a stream, in each kind of layer."""
+    spans, layers = [(5, 6), (21, _CONTEXT - 1)], trial.model.attention.values()
+    kinds = {(len(trial.split.kv_heads(e.num_kv_heads)), e.head_dim, e.window) for e in layers if not e.latent}
+    for kv_heads, dim, window in sorted(kinds):
+        cache, tables = _random_cache(trial, AttentionSpec(kv_heads, dim), _CONTEXT)
+        batch, rotary = make_batch(tables, spans, trial.device), _rotary(trial.random(_CONTEXT, dim // 2).float())
+        options = AttentionOptions(trial.heads, 2 * dim**-0.5, window if window == WHOLE_CONTEXT else 9)
+        qkv = trial.random(len(batch.positions), (trial.heads + 2 * kv_heads) * dim)
+        yield trial.ops.attention.forward_with_rope(qkv, rotary, cache, batch, options)
+    if any(each.latent for each in layers):
+        yield from latent_attention(trial, [spans])
+
+
+def latent_attention(trial: Trial, steps: list[list[tuple[int, int]]] | None = None) -> Iterator[Tensor]:
     """With its indexer. A selection is a backend's own, so it shows only in what attention makes of it."""
     latent = next(each.latent for each in trial.model.attention.values() if each.latent)
     spec, heads, q_dim = latent.spec, trial.heads, latent.nope_dim + latent.spec.rope_dim
@@ -52,7 +67,7 @@ def latent_attention(trial: Trial) -> Iterator[Tensor]:
         # Quarter turns leave a query nothing to round, which would tip a choice among so many close scores.
         exact, norm = _rotary(angles.round() * torch.pi / 2).round(), (trial.on_host(dim), trial.on_host(dim) / 4)
         select = trial.ops.indexer(IndexerWeights(spec, latent.index_heads, latent.top_k, *norm, exact))
-    for spans in _steps(context):
+    for spans in steps or _steps(context):
         tokens = len((batch := make_batch(tables, spans, trial.device)).positions)
         widths = latent.index_heads * dim, dim, latent.index_heads, heads * q_dim, spec.rank + spec.rope_dim
         index_q, index_k, head_weights, q, kv = (trial.random(tokens, width) for width in widths)

@@ -9,7 +9,7 @@ from torch import Tensor
 from baton.checkpoint.experts_config import ClampedSwiglu, ExpertsConfig
 from baton.checkpoint.quantization import Scheme
 from baton.checkpoint.registry import SILU
-from baton.kernels.interface import Activation, Linear, Lora, Penalties, Sampling
+from baton.kernels.interface import MOST_GRAPHED_TOKENS, Activation, Linear, Lora, Penalties, Sampling
 from baton.kernels.self_check.trial import Trial, whole_groups
 from baton.kernels.weight import MXFP4_GROUP, Expert, QuantizedWeight, Weight
 
@@ -69,7 +69,11 @@ def lora(trial: Trial) -> Iterator[Tensor]:
         yield layer(trial.random(rows, width))
 
 
-def experts(trial: Trial) -> Iterator[Tensor]:
+def grouped_experts(trial: Trial) -> Iterator[Tensor]:
+    return experts(trial, MOST_GRAPHED_TOKENS + 1)
+
+
+def experts(trial: Trial, least_tokens: int = 0) -> Iterator[Tensor]:
     if not (config := trial.model.experts):
         return
     if config.sigmoid_routing:
@@ -80,10 +84,10 @@ def experts(trial: Trial) -> Iterator[Tensor]:
             chosen, shares = router(few.repeat(rows // len(few), 1))
             yield from (chosen.long(), shares)
     for scheme in [Scheme("mxfp4", MXFP4_GROUP)] if trial.model.mxfp4 else trial.schemes:
-        yield from _experts(trial, config, scheme and replace(scheme, actorder=False))
+        yield from _experts(trial, config, scheme and replace(scheme, actorder=False), least_tokens)
 
 
-def _experts(trial: Trial, config: ExpertsConfig, scheme: Scheme | None) -> Iterator[Tensor]:
+def _experts(trial: Trial, config: ExpertsConfig, scheme: Scheme | None, least_tokens: int) -> Iterator[Tensor]:
     """As many as the model has, but narrow: at full size they would be gigabytes. The last is on another rank."""
     sizes = len(trial.split.share(config.intermediate_size)), config.width
     inner, width = (whole_groups(min(size + -size % MXFP4_GROUP, 256), scheme) for size in sizes)
@@ -97,7 +101,8 @@ def _experts(trial: Trial, config: ExpertsConfig, scheme: Scheme | None) -> Iter
 
     here = max(1, config.count - 1)
     layer = trial.ops.experts((expert() for _ in range(here)), here, config.activation)
-    for tokens in (3, *(rows * config.count // config.active for rows in _ROW_COUNTS[1:])):
+    counts = 3, *(rows * config.count // config.active for rows in _ROW_COUNTS[1:])
+    for tokens in [max(least_tokens, counts[-1])] if least_tokens else counts:
         routes = trial.ops.top_k(2 * trial.random(tokens, config.count), config.active, config.normalize)
         yield layer(trial.random(tokens, width), *routes)
 

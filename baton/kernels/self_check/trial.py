@@ -85,4 +85,5 @@ def make_batch(tables: Tensor, spans: list[tuple[int, int]], device: torch.devic
     starts = torch.tensor([0] + [end - start for start, end in spans]).cumsum(0).to(device)
     own = tables.flatten().int(), torch.arange(len(spans) + 1) * tables.shape[1], slots
     positions = positions.to(device)
-    return Batch(positions * 0, positions, starts, [BlockTables(*(each.to(device) for each in own))], starts[1:] - 1)
+    placed = [BlockTables(*(each.to(device) for each in own))]
+    return Batch(positions * 0, positions, starts, placed, starts[1:] - 1, spans=[range(*span) for span in spans])

@@ -1,6 +1,7 @@
 """Attention to the latents themselves: each head's key matrix goes into its query, and its value matrix comes last.
 
 So all the heads share one key, which is also the value, and a program reads it once for as many as its tile holds.
+That takes about three times the arithmetic of keys and values, so a library attends to those for a long prompt.
 """
 
 from typing import NamedTuple
@@ -11,14 +12,15 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.checkpoint.model_config import WHOLE_CONTEXT
-from baton.kernels.cuda.attention import Launch, run_launches
+from baton.kernels.cuda.attention import Launch, run_launches, up_to
 from baton.kernels.cuda.attention_plan import Plans, read_job
 from baton.kernels.cuda.common import Tiling, product, wait_for_inputs
 from baton.kernels.cuda.latent.store import store_latents, turn
 from baton.kernels.cuda.narrow import as_bits, load_kv
+from baton.kernels.cuda.prompts import NO_PROMPTS, LongPrompts
 from baton.kernels.cuda.softmax import LOWEST, add_keys, store_results
 from baton.kernels.device import Gpu, GpuInfo
-from baton.kernels.interface import Batch, LayerCache
+from baton.kernels.interface import Batch, BlockTables, LayerCache
 from baton.kernels.latent import LatentWeights
 
 
@@ -54,21 +56,46 @@ def choose_launches(
 
 
 class TritonLatentAttention:
-    def __init__(self, weights: LatentWeights, plans: Plans, gpu: Gpu, dtype: torch.dtype) -> None:
+    def __init__(
+        self, weights: LatentWeights, plans: Plans, gpu: Gpu, dtype: torch.dtype, long: LongPrompts | None
+    ) -> None:
         self._keys, self._values = (each.to(gpu.torch_device, dtype) for each in (weights.keys, weights.values))
         self._norm, self._rotary = weights.norm.to(gpu.torch_device, torch.float32), weights.rotary
-        self._eps = weights.eps
+        self._eps, self._long = weights.eps, None if weights.first else long
         self._scale, self._first, self._plans, self._gpu_info = weights.scale, weights.first, plans, gpu.info
 
     def __call__(self, q: Tensor, kv: Tensor, cache: LayerCache, batch: Batch, selection: Positions | None) -> Tensor:
-        (heads, nope_dim, rank), tokens, gpu_info = self._keys.shape, len(q), self._gpu_info
+        (heads, nope_dim, _), gpu_info, matrices = self._keys.shape, self._gpu_info, (self._keys, self._values)
         pool, tables = cache.pool.parts[0][cache.layer], batch.tables[cache.table]
         store_latents(kv, self._norm, self._eps, self._rotary, batch.positions, tables.slots, pool, gpu_info)
         q_nope, q_rope = torch.unflatten(q, 1, (heads, -1)).tensor_split([nope_dim], dim=2)
-        q_rope = turn(q_rope, self._rotary, batch.positions, gpu_info)
-        latents = _by_head(q_nope, self._keys)
+        queries, long = (
+            (q_nope, turn(q_rope, self._rotary, batch.positions, gpu_info)),
+            None if selection else self._long,
+        )
+        prompts, longest = long.divide_latent(batch.spans, pool, *matrices) if long and batch.spans else NO_PROMPTS
+        if longest:
+            out = self._attend_absorbed(*queries, pool, tables, batch, selection, longest)
+        else:
+            out = q.new_empty(len(q), *self._values.shape[:2])
+        if long:
+            for prompt in prompts:
+                long.attend_latent(prompt, queries, pool, tables, matrices, self._scale, out)
+        return out.flatten(1)
 
-        is_decode, rope_dim = tokens < len(batch.starts), q_rope.shape[2]
+    def _attend_absorbed(
+        self,
+        q: Tensor,
+        q_rope: Tensor,
+        pool: Tensor,
+        tables: BlockTables,
+        batch: Batch,
+        selection: Positions | None,
+        longest: int,
+    ) -> Tensor:
+        """For the sequences of up to `longest` tokens."""
+        (heads, _, rank), gpu_info, latents = self._keys.shape, self._gpu_info, _by_head(q, self._keys)
+        is_decode, rope_dim = len(q) < len(batch.starts), q_rope.shape[2]
         strips, launches = choose_launches(
             heads, rank, q.itemsize, gpu_info, decode=is_decode, sparse=bool(selection), fp8=pool.itemsize == 1
         )
@@ -76,9 +103,9 @@ class TritonLatentAttention:
         arguments = q_rope, as_bits(pool), tables.blocks, *(selection or (None, None)), self._first
         constants = {"SCALE": self._scale, "TOP_K": top_k, "ROPE": rope_dim}
         constants["ROPE_SPAN"] = max(16, triton.next_power_of_2(rope_dim))
-        plan = self._plans.planner(batch, tables)
+        plan, launches = self._plans.planner(batch, tables), up_to(longest, launches)
         run_launches(_attend_latents, arguments, constants, latents, strips, top_k, launches, plan, gpu_info)
-        return _by_head(latents, self._values.mT).flatten(1)
+        return _by_head(latents, self._values.mT)
 
 
 def _by_head(x: Tensor, matrices: Tensor) -> Tensor:
