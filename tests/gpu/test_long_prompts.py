@@ -51,8 +51,8 @@ def with_library(gpu, name, room):
     return TritonOps(gpu, FP16, long_prompts=long), ReferenceOps(gpu.torch_device, FP16), calls
 
 
-@pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize(("window", "kv_type"), [(WHOLE_CONTEXT, FP16), pytest.param(20, FP8, marks=full)], ids=str)
+@pytest.mark.parametrize("name", [NAMES[0], *(pytest.param(name, marks=full) for name in NAMES[1:])])
+@pytest.mark.parametrize(("window", "kv_type"), [pytest.param(WHOLE_CONTEXT, FP16, marks=full), (20, FP8)], ids=str)
 def test_prompts_beside_streams_in_dirty_blocks_whole_and_a_head_at_a_time(gpu, name, window, kv_type):
     ours, reference, calls = with_library(gpu, name, room=2 * 2 * 64 * 45)
     steps = [{0: (0, 3), 1: (0, 41), 2: (0, 25)}, {1: (41, 70)}, {0: (3, 4), 2: (25, 55)}]

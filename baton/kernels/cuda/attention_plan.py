@@ -35,16 +35,16 @@ Planner = Callable[[Division], Tensor]
 
 
 class Plans:
-    """Keeps each for as long as its step's tables live."""
+    """Keeps each for as long as its step's batch lives. Tables may serve several steps, with new values."""
 
     def __init__(self) -> None:
-        self._plans: WeakKeyDictionary[BlockTables, dict[Division, Tensor]] = WeakKeyDictionary()
+        self._plans: WeakKeyDictionary[Batch, dict[tuple[BlockTables, Division], Tensor]] = WeakKeyDictionary()
 
     def planner(self, batch: Batch, tables: BlockTables) -> Planner:
         def plan(division: Division) -> Tensor:
-            if division not in (plans := self._plans.setdefault(tables, {})):
-                plans[division] = _plan_attention(batch, tables, division)
-            return plans[division]
+            if (tables, division) not in (plans := self._plans.setdefault(batch, {})):
+                plans[tables, division] = _plan_attention(batch, tables, division)
+            return plans[tables, division]
 
         return plan
 
