@@ -31,7 +31,7 @@ WORKERS = """
     --speculative-config.method ngram --speculative-config.num_speculative_tokens 1"""
 MODELS = """--served-model-name a b --hf-overrides '{"head_dim": 1}' --tokenizer org/other --download-dir /models"""
 NO_EFFECT = """
-    --enable-auto-tool-choice --trust-remote-code --language-model-only --mm-encoder-tp-mode data --block-size 128
+    --enable-auto-tool-choice --trust-remote-code --mm-encoder-tp-mode data --block-size 128
     --moe-backend triton --compilation-config '{"custom_ops": ["all"]}' --swap-space 4
     --enable-chunked-prefill --tokenizer-mode mistral --linear-backend cutlass --config-format mistral
     --mm-processor-cache-type shm --all2all-backend naive --kernel-config.enable_flashinfer_autotune False
@@ -39,7 +39,7 @@ NO_EFFECT = """
     --attention-config.use_trtllm_attention true --distributed-executor-backend mp --mamba-backend triton
     --mamba-cache-mode align --max-cudagraph-capture-size 64 --mm-processor-cache-gb 32 --video-pruning-rate 0.75
     --additional-config '{"a": true}' --dcp-comm-backend a2a --disable-cascade-attn --disable-custom-all-reduce
-    --disable-log-requests --enable-mamba-cache-stochastic-rounding --limit-mm-per-prompt.video 0
+    --disable-log-requests --enable-mamba-cache-stochastic-rounding
     --mamba-cache-philox-rounds 5 --mamba-ssu-algorithm horizontal --media-io-kwargs '{"video": {"fps": 1}}'
     --mm-encoder-attn-backend TORCH_SDPA --uvicorn-log-level warning --enable-prompt-tokens-details"""
 REFUSED = """
@@ -163,11 +163,11 @@ def test_data_parallel_workers_may_have_prefill_workers_beside_them():
 
 
 def test_all_problems_come_at_once_and_none_guesses_at_a_name():
-    line = "serve --max-model-length 9 --enable-lora --dtype int3 --port 70000 --max-num-seqs 0 --threads 0 -dp 2"
+    line = "serve --max-model-length 9 --enable-sleep-mode --dtype int3 --port 70000 --max-num-seqs 0 --threads 0 -dp 2"
     line += " --decode 3 --tool-call-parser xlam --worker-id w --hf-overrides [] --root-path"
     found = problems(line, BATON_SEED="x")
     assert [problem.split()[0] for problem in found] == [
-        *("--max-model-length", "--worker-id", "--data-parallel-size", "BATON_SEED:", "--enable-lora", "--dtype"),
+        *("--max-model-length", "--worker-id", "--data-parallel-size", "BATON_SEED:", "--enable-sleep-mode", "--dtype"),
         *("--tool-call-parser", "--hf-overrides", "--root-path", "--port", "--max-num-seqs", "--threads"),
     ]
     assert found[:2] == [

@@ -46,6 +46,8 @@ def read_settings(settings: Mapping[str, Any], flags: Mapping[str, Flag], source
         if not (flag := flags.get(name)):
             reading.unknown += [name] * is_safe_to_show(name)
             reading.problems += [f"{source} has a key that names no flag."] * (not is_safe_to_show(name))
+        elif isinstance(value, list | dict) and flag.takes in (Takes.ONE, Takes.NOTHING) and not keys:
+            reading.problems.append(f"{source}: {name} takes one value.")
         elif value is not None and (value != [] or flag.name not in VERBATIM):
             items = value if isinstance(value, list) and value and flag.takes is Takes.SEVERAL else [value]
             texts = tuple(item if isinstance(item, str) else json.dumps(item) for item in items)
