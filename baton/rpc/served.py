@@ -7,6 +7,7 @@ from pathlib import Path
 import xxhash
 
 from baton.checkpoint.files import Checkpoint, read_text
+from baton.checkpoint.parse.vision import PROCESSOR_FILES as IMAGE_FILES
 from baton.checkpoint.pooling import FILES as POOLING_FILES
 from baton.config.engine import ModelChoice
 from baton.rpc import worker_pb2 as pb
@@ -15,6 +16,7 @@ _READ_AT_THE_EDGE = [
     *("config.json", "generation_config.json", "tokenizer_config.json", "special_tokens_map.json"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
     *POOLING_FILES,
+    *IMAGE_FILES,
 ]
 
 

@@ -57,6 +57,10 @@ class Client:
         with self._open(path, None, _GET_SECONDS) as response:
             return json.load(response)
 
+    def post(self, path: str, body: dict[str, Any]) -> Any:
+        with self._open(path, json.dumps(body).encode(), None) as response:
+            return json.load(response)
+
     def stream(self, path: str, body: dict[str, Any]) -> Iterator[Any]:
         with self._open(path, json.dumps(body | {"stream": True}).encode(), None) as response:
             for line in response:

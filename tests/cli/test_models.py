@@ -35,7 +35,9 @@ def test_a_further_model_has_its_own_flags_and_inherits_only_what_fits_any(tmp_p
 
     (tmp_path / "config").write_text(CONFIG)
     assert parse_command("serve", "--config", tmp_path / "config", *OUTSIDE).arguments == first
-    assert parse_command("serve", *OUTSIDE, "org/a", "--models", json.dumps(OWN), "--models", "org/c").arguments == first
+    assert (
+        parse_command("serve", *OUTSIDE, "org/a", "--models", json.dumps(OWN), "--models", "org/c").arguments == first
+    )
 
 
 @pytest.mark.parametrize(
@@ -63,7 +65,9 @@ def test_a_small_model_takes_a_small_part_of_the_emptiest_gpu():
 
 
 def test_models_that_fit_one_at_a_time_are_refused_together(tiny_model, monkeypatch):
-    first = parse_command("serve", tiny_model, json.dumps({"model": str(tiny_model), "served-model-name": "b"})).arguments
+    first = parse_command(
+        "serve", tiny_model, json.dumps({"model": str(tiny_model), "served-model-name": "b"})
+    ).arguments
     keys = "model", "fleet", "http", "engine", "scaling"
     launches = [serve.Launch(*map(each.get, keys)) for each in (first, *first["models"])]
     monkeypatch.setattr(serve, "free_memory", lambda: 3 * 2**30)

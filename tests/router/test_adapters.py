@@ -96,7 +96,10 @@ def test_every_api_takes_an_adapter_as_its_model(rig, path, body):
 
 
 def test_every_router_sees_a_load_and_an_unload_and_a_restarted_worker_learns_of_them(rig):
-    assert rig.post(LOAD, lora_name="new", lora_path="second") == (200, "Success: LoRA adapter 'new' added successfully.")
+    assert rig.post(LOAD, lora_name="new", lora_path="second") == (
+        200,
+        "Success: LoRA adapter 'new' added successfully.",
+    )
     eventually(lambda: parents(rig.other) == {"tiny": None, "first": "tiny", "new": "tiny"})
     assert (rig.ask("new"), rig.ask("new", rig.other)) == (200, 200)
     assert ({each.adapter.path for each in rig.loader.submits}, rig.fixed.submits) == ({"second"}, [])
@@ -106,11 +109,13 @@ def test_every_router_sees_a_load_and_an_unload_and_a_restarted_worker_learns_of
         rig.loader.crash()
 
     rig.loader.call(restart)
-    eventually(lambda: rig.router.log.count("'loader' joined") == 2 and rig.loader.hello.adapter_changes.changes)
+    eventually(lambda: all(each.log.count("'loader' joined") == 2 for each in (rig.router, rig.other)))
+    eventually(lambda: rig.loader.hello.adapter_changes.changes)
     assert (rig.ask("new"), rig.ask("first"), rig.plain.submits) == (200, 200, [])
 
     assert rig.post(LOAD, lora_name="new", lora_path="first", load_inplace=True)[0] == 200
-    assert (rig.ask("new"), rig.loader.submits[-1].adapter.path) == (200, "first")
+    rig.loader.submits = rig.fixed.submits = submits = []
+    assert (rig.ask("new"), {each.adapter.path for each in submits}) == (200, {"first"})
     assert [rig.post(UNLOAD, lora_name=name)[0] for name in ("new", "first", "new", "tiny")] == [200, 200, 404, 400]
     eventually(lambda: parents(rig.other) == {"tiny": None})
     assert (rig.ask("new"), rig.ask("first", rig.other)) == (404, 404)
@@ -162,7 +167,9 @@ def test_placement_prefers_a_worker_with_the_adapter_on_its_device_unless_that_i
 def test_peers_agree_on_the_changes_in_whatever_order_they_hear_of_them():
     random = Random(0)
     changes = [
-        Change(adapter=pb.Adapter(name=f"{random.randrange(2500)}"), time=random.randrange(99), is_unloaded=index % 9 > 0)
+        Change(
+            adapter=pb.Adapter(name=f"{random.randrange(2500)}"), time=random.randrange(99), is_unloaded=index % 9 > 0
+        )
         for index in range(4000)
     ]
     first, second = pb.AdapterChanges(changes=changes[:2000]), pb.AdapterChanges(changes=changes[2000:])

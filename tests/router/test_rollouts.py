@@ -27,7 +27,12 @@ class Rollout:
     def add(self, name, folder, weights, token, *, names=("chat",), announces=True, ready=True):
         checkpoint = open_checkpoint(ModelChoice(str(folder), served_model_name=names), weights=False)
         [worker] = self._stack.enter_context(scripted_workers(checkpoint, 1, announces=announces))
-        worker.hello.id, worker.hello.model, worker.hello.weights, worker.script = name, names[0], weights, [token] * LENGTH
+        worker.hello.id, worker.hello.model, worker.hello.weights, worker.script = (
+            name,
+            names[0],
+            weights,
+            [token] * (LENGTH + 1),
+        )
         self._workers.append(worker)
         if ready:
             self.join(name)

@@ -1,6 +1,7 @@
 """Workers that only emit tokens: the real gRPC service over a scripted engine, for faults and for benchmarks."""
 
 import asyncio
+import functools
 import threading
 from contextlib import contextmanager
 from dataclasses import replace
@@ -116,6 +117,14 @@ class ScriptedWorker:
         return Output(request.id, new, [] if width is None else [logprobs_of(token, width) for token in new], finish)
 
 
+@functools.cache
+def _shared_loop():
+    """gRPC's poller stumbles over several loops in one process."""
+    loop = uvloop.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
+
+
 @contextmanager
 def scripted_workers(checkpoint, count, **options):
     workers = [ScriptedWorker(checkpoint, f"decode-{index}", **options) for index in range(count)]
@@ -128,12 +137,11 @@ def scripted_workers(checkpoint, count, **options):
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    thread = threading.Thread(target=lambda: uvloop.run(main()), daemon=True)
-    thread.start()
+    running = asyncio.run_coroutine_threadsafe(main(), _shared_loop())
     for _ in workers:
         started.acquire()
     try:
         yield workers
     finally:
         workers[0].call(stop.set)
-        thread.join()
+        running.result()

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 
 from baton.checkpoint.files import Checkpoint
 from baton.checkpoint.generation_config import max_new_tokens, sampling_defaults
@@ -11,11 +12,13 @@ from baton.core.request import Adapter
 from baton.rpc.served import text_digest
 from baton.text.chat import Chat, ChatTemplate
 from baton.text.grammar import GrammarWriter
+from baton.text.images import image_rules
 from baton.text.pooling import PoolingInputs
 from baton.text.tokenizer import MAX_TOKENIZED, Tokenizer
 from baton.text.turn import Turn
 from baton_router.config import RouterConfig
 from baton_router.preprocessing.budget import compiling
+from baton_router.preprocessing.fetching import fetch_image
 
 
 class ServedModel:
@@ -40,6 +43,7 @@ class ServedModel:
         self.max_new_tokens = max_new_tokens(config.generation_config, overrides)
         self.generates, pooling = checkpoint.config.generates, checkpoint.config.pooling
         self.pooling = PoolingInputs(self.tokenizer, pooling, self.vocab_size) if pooling else None
+        self.images = image_rules(checkpoint, self.tokenizer, partial(fetch_image, config.allowed_media_domains))
         self._grammars = GrammarCompiler(checkpoint, sandboxed=True)
 
     def warm_up(self) -> None:

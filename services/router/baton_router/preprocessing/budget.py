@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from baton.core.errors import InvalidRequest
+from baton.core.errors import BatonError, InvalidRequest
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,7 @@ class Budget:
     seconds: float
     grammar_seconds: float
     memory: int
+    may_fetch: bool = False
 
     def refusal(self, grammar_field: str | None) -> InvalidRequest:
         limits = f"{self.grammar_seconds if grammar_field else self.seconds:.0f} s of CPU or {self.memory >> 20} MiB"
@@ -25,6 +26,10 @@ class Budget:
             message = f"{grammar_field} is too complex: compiling it takes over {limits}."
             return InvalidRequest(message, grammar_field, "invalid_grammar")
         return InvalidRequest(f"The request is too large: reading it takes over {limits}.", code="request_too_large")
+
+
+class MustFetch(BatonError):
+    """The job has to wait for another server, so it starts again in the queue for such jobs."""
 
 
 _running: tuple[Budget, Callable[[str | None], None]] | None = None
@@ -57,6 +62,11 @@ def compiling(field: str) -> Iterator[None]:
     with _timer(signal.ITIMER_VIRTUAL, budget.grammar_seconds):
         yield
     on_grammar(None)
+
+
+def before_fetching() -> None:
+    if _running and not _running[0].may_fetch:
+        raise MustFetch
 
 
 @contextmanager

@@ -9,8 +9,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
 
+from baton.text.images import MAX_REQUEST_BYTES
 from baton_router.errors import Overloaded, Unavailable
-from baton_router.preprocessing.budget import Budget
+from baton_router.preprocessing.budget import Budget, MustFetch
 from baton_router.preprocessing.child import Child, ForkServer, Killed
 
 Result = TypeVar("Result")
@@ -20,6 +21,7 @@ GRAMMAR_SECONDS = 1.0
 # Nothing tells a costly grammar from a cheap one but compiling it, so a first try gets only this long.
 FIRST_TRY_GRAMMAR_SECONDS = 0.05
 COSTLY_AT_ONCE = 2
+FETCHING_AT_ONCE = 4
 MAX_WAITING = 1024
 
 
@@ -58,6 +60,7 @@ class ProcessPool:
     def __init__(self, forks: ForkServer, at_once: int) -> None:
         self._forks, self._most_idle = forks, 2 * at_once
         self._small, self._medium, self._costly = _Queue(at_once), _Queue(at_once), _Queue(COSTLY_AT_ONCE)
+        self._fetching = _Queue(FETCHING_AT_ONCE)
         self._idle: list[Child] = []
         self._lock = threading.Lock()
         """Held while a child passes between the idle ones and an attempt, so that a kill hits no other's job."""
@@ -66,14 +69,24 @@ class ProcessPool:
 
     async def run(self, job: Callable[[], Result], size: int, max_len: int) -> Result:
         """`size` is the bytes of the request's body. Cancelling it kills the job."""
+        try:
+            return await self._run_without_fetching(job, size, max_len)
+        except MustFetch:
+            budget = replace(budget_for(size + MAX_REQUEST_BYTES, max_len), may_fetch=True)
+            return await self._last_try(self._fetching, job, budget, keep=False)
+
+    async def _run_without_fetching(self, job: Callable[[], Result], size: int, max_len: int) -> Result:
         budget, is_large = budget_for(size, max_len), size > MEDIUM_BYTES
         if not is_large:
             queue = self._small if size <= SMALL_BYTES else self._medium
             with suppress(Killed):
                 return await self._attempt(queue, job, replace(budget, grammar_seconds=FIRST_TRY_GRAMMAR_SECONDS))
+        # A child that has had a large body would keep its memory. Any other keeps a grammar for the next request.
+        return await self._last_try(self._costly, job, budget, keep=not is_large)
+
+    async def _last_try(self, queue: _Queue, job: Callable[[], Result], budget: Budget, *, keep: bool) -> Result:
         try:
-            # A child that has had a large body would keep its memory. Any other keeps a grammar for the next request.
-            return await self._attempt(self._costly, job, budget, keep=not is_large)
+            return await self._attempt(queue, job, budget, keep=keep)
         except Killed as killed:
             self._require_open()
             raise budget.refusal(killed.grammar_field) from None
@@ -87,7 +100,7 @@ class ProcessPool:
     async def _attempt(self, queue: _Queue, job: Callable[[], Result], budget: Budget, *, keep: bool = True) -> Result:
         self._require_open()
         # A last try is in a new child, so that only the job itself can be why it dies.
-        self._attempts.add(attempt := _Attempt(is_fresh=queue is self._costly, keep=keep))
+        self._attempts.add(attempt := _Attempt(is_fresh=queue in (self._costly, self._fetching), keep=keep))
         try:
             return await queue.run(partial(self._wait, attempt, job, budget))
         except asyncio.CancelledError:
