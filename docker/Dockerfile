@@ -7,11 +7,13 @@ ARG BASE=python:3.11-slim-bookworm
 
 # A stage of its own, so that a change elsewhere in pyproject.toml installs nothing again.
 FROM ${BASE} AS requirements
-# The worker's extras, with spaces between them. nixl is for RDMA and NVLink between workers.
-ARG EXTRAS=lmcache
+ARG DEVICE=cuda
+# The worker's extras, with spaces between them: by default lmcache, and for cuda flashinfer. nixl is another.
+ARG EXTRAS
 WORKDIR /source
 COPY pyproject.toml docker/requirements.py ./
-RUN python3 requirements.py slim > slim.txt && python3 requirements.py worker $EXTRAS > worker.txt
+RUN python3 requirements.py slim > slim.txt \
+    && python3 requirements.py worker ${EXTRAS:-lmcache $(test "$DEVICE" = cpu || echo flashinfer)} > worker.txt
 
 FROM ${BASE} AS slim-build
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
@@ -33,6 +35,11 @@ RUN case "$DEVICE" in \
     && /opt/baton/bin/pip install -c constraints.txt ${index:+--index-url "$index"} --no-deps torch
 COPY --from=requirements /source/worker.txt ./
 RUN /opt/baton/bin/pip install -c constraints.txt -r worker.txt
+# FlashInfer's compiled kernels come from its own index, since the image has no nvcc. They take gigabytes.
+RUN if [ -x /opt/baton/bin/flashinfer ]; then \
+      cuda=$(/opt/baton/bin/python -c 'import torch; print(torch.version.cuda)') \
+      && /opt/baton/bin/flashinfer install-jit-cache-wheel --cuda-version "$cuda"; \
+    fi
 
 # Baton's own code is a last small layer, so that a change to it moves no gigabytes.
 FROM slim-build AS code

@@ -11,7 +11,7 @@ from baton.config.values import COUNTS
 from baton.core.errors import BatonError
 from baton.worker.config import WorkerConfig
 from baton_kvstore.config import KVStoreConfig
-from baton_router.config import RouterConfig
+from baton_router.config import EACH_MODELS, MODELS_OWN, RouterConfig
 
 # The chart sets these itself, or cannot serve with them: a kubelet's gRPC probe does not speak TLS.
 NOT_FOR_USERS = {
@@ -142,6 +142,23 @@ def pool():
     return extended(schema, enabled=SWITCH, nnodes=whole(1) | {"maximum": 99}, strategy=MAP, schedulerName=NAME)
 
 
+def further_models():
+    own = {name.replace("_", "-") for name in (*MODELS_OWN, *EACH_MODELS)}
+    model = loose(
+        **MODEL,
+        **MODEL_LATER,
+        workers=loose(flags=WORKER_FLAGS, shmSize=SHM_SIZE),
+        router=loose(
+            flags=loose(**{name: schema for name, schema in flags(RouterConfig)["properties"].items() if name in own})
+        ),
+        autoscaler=loose(enabled=SWITCH, gpuBudget=whole(1, optional=True)),
+        prefill=POOL,
+        decode={"allOf": [POOL, DECODE]},
+    )
+    keys = {"pattern": "^[a-z]([a-z0-9-]{0,28}[a-z0-9])?$"}
+    return MAP | {"propertyNames": keys, "additionalProperties": model | {"required": ["model"]}}
+
+
 def values():
     definitions = {"workerFlags": flags(WorkerConfig, EngineConfig, ModelChoice), "pool": pool() | {"required": []}}
     whole_pool = {"required": pool()["required"]}
@@ -193,7 +210,7 @@ def values():
         monitoring=record(podMonitor=SWITCH, alerts=SWITCH, dashboards=SWITCH, labels=LABELS),
     )
     schema = extended(schema, **MODEL_LATER, gitops=SWITCH, weights=VOLUME, adapters=VOLUME, commonLabels=LABELS)
-    schema["properties"]["global"] = MAP  # Helm adds it to a subchart
+    schema = extended(schema, models=further_models(), **{"global": MAP})  # Helm adds the last to a subchart
     return {"$schema": "http://json-schema.org/draft-07/schema#", **schema, "definitions": definitions}
 
 

@@ -3,6 +3,4 @@
 # BUILD_ARGS go to the build, as in "--build-arg BASE=...".
 set -euo pipefail
 cd "$(dirname "$0")/.."
-export BUILDAH_ISOLATION=${BUILDAH_ISOLATION:-chroot}
-REGISTRY=localhost TAG=check IMAGES="slim worker-cpu" BUILDER=buildah PUSH=no scripts/build_images.sh
-.venv/bin/pytest tests/images/check_images.py
+REQUIRE_CLUSTER=1 .venv/bin/pytest -m full tests/images/test_images.py

@@ -18,7 +18,11 @@ PACKAGES = {
     "cluster": ["bubblewrap", "etcd", "kubernetes-server 1.34.*", "kubernetes-client 1.34.*", "kubernetes-helm 4.*"],
 }
 # What only `make test-full` needs.
-FULL_PACKAGES = {"oldest-python": ["python 3.11.*"], "newest-python": ["python 3.15.*"]}
+FULL_PACKAGES = {
+    "oldest-python": ["python 3.11.*"],
+    "newest-python": ["python 3.15.*"],
+    "lint": ["actionlint", "shellcheck"],
+}
 
 
 async def install_from_conda_forge(packages: dict[str, list[str]]) -> None:

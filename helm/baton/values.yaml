@@ -16,6 +16,15 @@ device: cuda
 # What a worker asks the scheduler for, such as nvidia.com/mig-3g.40gb.
 gpuResource: nvidia.com/gpu
 
+# Further models behind the same routers, by a short name that goes into their objects' names. Each takes the values
+# above, and workers.flags, workers.shmSize, router.flags, autoscaler.enabled, autoscaler.gpuBudget, prefill and decode.
+# It has a prefill pool only if `prefill` is given. Its pools start from those below, without their counts, sizes, flags
+# and resources.
+models: {}
+#   embed:
+#     model: sentence-transformers/all-MiniLM-L6-v2
+#     decode: {replicas: 2}
+
 # For Argo CD, Flux or `helm template`. The manifests then hold each pool's `replicas`, unless the autoscaler sets it,
 # and there are no hooks. It needs existingSecret.
 gitops: false

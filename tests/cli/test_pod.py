@@ -44,17 +44,12 @@ def test_the_variables_that_kubernetes_sets_for_a_service_are_no_settings(monkey
         ("prefill-0 ready, decode-0 ready", set()),
         ("decode-0 loading", set()),
         ("decode-0 leaving, embed-decode-0 ready", {"decode-0", "embed-decode-0"}),
-        ("decode-0 leaving busy, decode-1 ready, decode-2 ready", set()),
-        ("decode-0 leaving busy old, prefill-0 leaving old, decode-1 ready, decode-2 ready", {"decode-0"}),
-        ("decode-0 leaving busy old, prefill-0 ready old, decode-1 ready", set()),
-        ("prefill-0 leaving busy, decode-0 leaving busy", {"decode-0"}),
     ],
 )
 def test_a_worker_stays_only_while_nobody_else_could_serve(fleet, staying):
     workers = [
         {"id": name, "role": name.split("-")[-2], "ready": state != "loading", "leaving": state == "leaving"}
-        | {"running": rest.count("busy"), "waiting": 0, "model": "model", "weights": "old" in rest}
-        for name, state, *rest in map(str.split, fleet.split(","))
+        for name, state in map(str.split, fleet.split(","))
     ]
     assert {worker["id"] for worker in workers if must_stay(worker["id"], workers)} == staying
 

@@ -19,10 +19,10 @@ def network():
         unavailable("only root can make the cluster's namespaces and run pods as another user")
     with ExitStack() as stack:
         try:
-            stack.enter_context(new_namespace())
+            outer = stack.enter_context(new_namespace())
         except OSError as error:
             unavailable(f"this machine allows no network namespace ({error})")
-        yield Network()
+        yield Network(outer)
 
 
 @pytest.fixture(scope="package")

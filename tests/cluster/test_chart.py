@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from baton import BatonError
-from baton.config.engine import ModelChoice
+from baton.config.engine import EngineConfig, ModelChoice
 from baton_cli.flags.parse import parse
 from baton_cli.main import app
 from tests.cluster.support.programs import CHART, ROOT, find, render, run, selects, template
@@ -165,6 +165,8 @@ def test_a_worker_over_pods_shares_out_its_gpus_and_its_pods_reach_each_other():
     rules = {rule["resources"][0]: rule.get("resourceNames") for rule in find(objects, "Role", "router")["rules"]}
     assert (rules["statefulsets/scale"], rules["deployments/scale"]) == (["baton-decode-x2"], ["baton-prefill"])
     assert container(objects, "counts")["args"] == ["baton-prefill=1"]
+    cluster = parsed_flags(objects, "router")["cluster"]
+    assert (cluster.decode_gpus, cluster.decode_nnodes) == (16, 2)
 
 
 def test_no_request_passes_a_limit_or_reserves_disk_for_weights_on_a_volume():
@@ -212,6 +214,41 @@ def test_the_operators_own_values_reach_their_objects():
     (claim,) = find(objects, "StatefulSet", "kvstore")["spec"]["volumeClaimTemplates"]
     assert claim["spec"]["resources"]["requests"]["storage"] == "10Gi"
     assert {"--disk-path=/disk/blocks", "--disk-size=9200MiB"} <= set(container(objects, "kvstore")["args"])
+
+
+def test_each_model_has_its_own_pools_flags_and_scaling_behind_the_same_routers():
+    embed = {"model": "org/embed", "device": "cpu", "autoscaler": {"enabled": True, "gpuBudget": 3}}
+    embed |= {"decode": {"nodeSelector": {"kind": "cpu"}}, "servedModelName": "$(HOME)"}
+    code = {"model": "org/code", "revision": "abc", "router": {"flags": {"tool-call-parser": "hermes"}}}
+    code |= {"prefill": {"replicas": 0}, "decode": {"replicas": 2}}
+    code |= {"workers": {"flags": {"enable-lora": True, "lora-modules": ["a=/adapters/a", "b=/adapters/b"]}}}
+    first = {"tensorParallelSize": 8, "nodeSelector": {"pool": "big"}, "flags": {"max-num-seqs": 7}}
+    objects = render(
+        {"decode": first, "models": {"embed": embed, "code": code}, "autoscaler": {"manualHoldSeconds": 0}}
+    )
+    pools = {each["metadata"]["name"].removeprefix("baton-"): each for each in objects if each["kind"] == "Deployment"}
+    assert set(pools) == {"router", "prefill", "decode", "code-prefill", "code-decode", "embed-decode"}
+    for pool in pools.values():
+        selector = pool["spec"]["selector"]["matchLabels"]
+        assert [each for each in pools.values() if selects(selector, each["spec"]["template"])] == [pool]
+    assert {"baton-code-decode=2", "baton-code-prefill=0"} <= set(container(objects, "counts")["args"])
+
+    specs = {name: pod_specs([pools[f"{name}-decode"]])["decode"] for name in ("code", "embed")}
+    assert (specs["code"]["nodeSelector"], specs["embed"]["nodeSelector"]) == ({"pool": "big"}, {"kind": "cpu"})
+    assert specs["embed"]["containers"][0]["image"].endswith("worker-cpu:0.1.0")
+    worker = parsed_flags([pools["code-decode"]], "decode")
+    assert (worker["engine"].tensor_parallel_size, worker["engine"].max_num_seqs) == (1, EngineConfig.max_num_seqs)
+    assert worker["engine"].lora_modules == ("a=/adapters/a", "b=/adapters/b")
+
+    router = parsed_flags(objects, "router")
+    code, embed = router["models"]
+    assert code["model"] == worker["model"] == ModelChoice("org/code", revision="abc", served_model_name=("org/code",))
+    assert (code["http"].tool_call_parser, router["http"].tool_call_parser) == ("hermes", None)
+    assert [each["scaling"].autoscale for each in (router, code, embed)] == [False, False, True]
+    assert (embed["model"].name, embed["scaling"].gpu_budget, embed["scaling"].max_prefill) == ("$(HOME)", 3, 0)
+    assert (embed["cluster"].scale_deployments, embed["cluster"].manual_hold) == ("baton-embed", 0)
+    named = {name for rule in find(objects, "Role", "router")["rules"] for name in rule.get("resourceNames", ())}
+    assert named == {"baton-embed-decode", "baton-embed-autoscaler"}
 
 
 def test_values_reach_the_commands_as_they_were_written():
@@ -329,6 +366,11 @@ def test_a_route_has_no_timeout_and_leads_to_the_routers():
         ("weights.hostPath=/a,weights.existingClaim=b", "weights takes existingClaim or hostPath"),
         ("image.digests.slim=latest", "digests/slim"),
         (r"commonLabels.app\.kubernetes\.io/name=a", "sets the label app.kubernetes.io/name"),
+        ("model=a,models.b.model=a", "models.b is served as"),
+        ("models.b.model=a,models.b.router.flags.drain-seconds=9", "drain-seconds"),
+        ("models.B.model=a", "'B'"),
+        ("models.b.model=a,models.b.autoscaler.enabled=true", "models.b.autoscaler.gpuBudget"),
+        ("models.b.model=a,models.b.decode.nnodes=2", "models.b.decode.nnodes"),
         ("ingress.enabled=true", "ingress.host"),
         ("httpRoute.enabled=true", "httpRoute.parentRefs"),
     ],
@@ -362,7 +404,7 @@ def test_promtool_fires_each_alert_and_the_docs_explain_each(tmp_path):
     (tmp_path / "tests.yaml").write_text(json.dumps({"rule_files": ["alerts.yaml"], "tests": tests}))
     assert "SUCCESS" in run("promtool", "test", "rules", tmp_path / "tests.yaml")
     assert set(cases) == set(rules)
-    assert all(f"`{name}`" in (ROOT / "docs/kubernetes.md").read_text() for name in rules)
+    assert all(f"`{name}`" in (ROOT / "docs/alerts.md").read_text() for name in rules)
 
 
 def test_the_schema_and_the_dashboards_are_current(tmp_path):

@@ -10,9 +10,11 @@ import subprocess
 import sys
 import tempfile
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
+from tests.cluster.support.programs import ROOT, program, unavailable
+
 STORAGE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "baton-tests", "images")
 BUILDAH = ["buildah", f"--root={STORAGE}", "--storage-driver=overlay"]
 BASE, TAG, NAMES = "localhost/debian-python", "check", ("slim", "worker-cpu")
@@ -22,8 +24,12 @@ def buildah(*args):
     return subprocess.check_output([*BUILDAH, *map(str, args)], text=True).strip()
 
 
+@cache
 def build():
     """Layers are kept, so only the first build takes minutes."""
+    if os.geteuid():
+        unavailable("only root can build the images")
+    program("buildah")
     settings = _pip_settings()
     if BASE not in buildah("images", "--format={{.Name}}").split():
         _build_base(settings)
@@ -55,7 +61,7 @@ def _build_base(pip_settings):
     """Debian 12 with Python, which trusts and installs from what this machine does."""
     with tempfile.TemporaryDirectory() as folder:
         options = ["--variant=minbase", "--include=python3-venv,ca-certificates"]
-        subprocess.run(["debootstrap", *options, "bookworm", root := Path(folder, "root")], check=True)
+        subprocess.run([program("debootstrap"), *options, "bookworm", root := Path(folder, "root")], check=True)
         shutil.rmtree(root / "var/cache/apt")
         shutil.copy(ssl.get_default_verify_paths().cafile, root / "etc/authorities.pem")
         lines = [f"{key} = {value}\n" for key, value in (pip_settings | {"cert": "/etc/authorities.pem"}).items()]
@@ -65,7 +71,3 @@ def _build_base(pip_settings):
         buildah("add", container, root, "/")
         buildah("config", "--env=PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", container)
         buildah("commit", "--rm", container, BASE)
-
-
-if __name__ == "__main__":
-    build()

@@ -12,6 +12,7 @@ import jsonschema
 import pytest
 import torch
 import yaml
+from transformers import BertConfig
 
 from baton import BatonError
 from baton.kernels.reference import ReferenceOps
@@ -163,6 +164,12 @@ def test_a_local_plan_ends_with_a_command_that_serve_takes(baton):
     assert (given["fleet"].prefill, given["engine"].max_num_seqs) == (1, 8)
     assert given["fleet"].kv.endswith("max_size=2048MiB")
     assert (result["is_estimate"], result["helm_values"]) == (False, None)
+
+
+def test_an_encoder_is_refused(baton):
+    BertConfig(architectures=["BertModel"]).save_pretrained("bert")
+    with pytest.raises(BatonError, match="for models that generate text"):
+        baton("plan bert --gpu l4 --decode 1")
 
 
 def test_a_plan_needs_no_torch():

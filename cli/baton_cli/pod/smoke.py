@@ -1,7 +1,8 @@
-"""`helm test`, as `python -m baton_cli.pod.smoke URL`: one completion, long enough to be handed off."""
+"""`helm test`, as `python -m baton_cli.pod.smoke URL`: one request to each model."""
 
 import os
 import sys
+from typing import Any
 
 from baton.core.errors import BatonError
 from baton_cli.client import Client
@@ -15,8 +16,30 @@ def check(client: Client) -> str:
     fleet = client.get("/fleet")
     if problems := fleet["problems"] + [f"{w['id']}: {w['problem']}" for w in fleet["workers"] if w["problem"]]:
         raise BatonError("; ".join(problems))
-    room = (client.get("/v1/models")["data"][0]["max_model_len"] or sys.maxsize) - _ANSWER_TOKENS
+    cards = {card["id"]: card for card in client.get("/v1/models")["data"]}
+    names = [model["name"] for model in fleet["models"]]
+    for name in names:
+        try:
+            _ask(client, cards[name])
+        except BatonError as error:
+            raise BatonError(f"{name}: {error}") from error
+    return f"{', '.join(names)} answered, with {sum(worker['ready'] for worker in fleet['workers'])} workers ready."
+
+
+def _ask(client: Client, card: dict[str, Any]) -> None:
+    if "generate" in card["tasks"]:
+        _complete(client, card)
+    elif "embed" in card["tasks"]:
+        client.post("/v1/embeddings", {"model": card["id"], "input": "a test"})
+    else:
+        client.post("/v1/rerank", {"model": card["id"], "query": "a test", "documents": ["a test"]})
+
+
+def _complete(client: Client, card: dict[str, Any]) -> None:
+    """Its prompt is long enough to be handed off."""
+    room = (card["max_model_len"] or sys.maxsize) - _ANSWER_TOKENS
     body = {
+        "model": card["id"],
         "prompt": list(range(min(_PROMPT_TOKENS, room))),
         "max_tokens": _ANSWER_TOKENS,
         "ignore_eos": True,
@@ -26,7 +49,6 @@ def check(client: Client) -> str:
     *_, last = client.stream("/v1/completions", body)
     if (tokens := last["usage"]["completion_tokens"]) != _ANSWER_TOKENS:
         raise BatonError(f"the answer has {tokens} tokens, not {_ANSWER_TOKENS}.")
-    return f"{last['model']} answered, with {sum(worker['ready'] for worker in fleet['workers'])} workers ready."
 
 
 if __name__ == "__main__":

@@ -1,8 +1,7 @@
-"""A worker's preStop hook, `python -m baton_cli.pod.stand_in URL SECONDS`: it serves on while no other could.
+"""A worker's preStop hook, `python -m baton_cli.pod.stand_in URL SECONDS`: a model's last worker serves on.
 
 With no GPU to spare, an upgrade must stop a pool's old pod before it can start the new one. The two Deployments do so
-at the same moment, which would leave a small fleet with no worker while the model loads. And after a change of model,
-the last old worker's streams have nowhere to go.
+at the same moment, which would leave a small fleet with no worker while the model loads.
 """
 
 import os
@@ -24,15 +23,11 @@ _AGREEING_POLLS = 3
 
 def must_stay(own_id: str, workers: Sequence[Mapping[str, Any]]) -> bool:
     """When all of a model's ready workers are leaving, one stays: a decode worker if there is one."""
-    ready = {each["id"]: each for each in workers if each["ready"] and _pools_of(each["id"]) == _pools_of(own_id)}
-    if own_id not in ready:
-        return False
+    ready = [worker for worker in workers if worker["ready"] and _pools_of(worker["id"]) == _pools_of(own_id)]
     # The router may not have heard yet that this one is leaving, and then the others are counting on it.
-    remaining = {name for name, each in ready.items() if not each["leaving"]}
-    remaining = remaining or {max(ready, key=lambda name: (ready[name]["role"] == "decode", name))}
-    own, others = ready[own_id], [ready[name] for name in remaining - {own_id}]
-    has_its_like = any(all(each.get(key) == own.get(key) for key in ("model", "weights")) for each in others)
-    return not others or (not has_its_like and bool(own["running"] or own["waiting"]))
+    if remaining := {worker["id"] for worker in ready if not worker["leaving"]}:
+        return remaining == {own_id}
+    return own_id == max(((worker["role"] == "decode", worker["id"]) for worker in ready), default=(0, None))[1]
 
 
 def _pools_of(pod: str) -> str:

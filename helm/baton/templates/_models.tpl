@@ -64,12 +64,18 @@ A value that release 0.1 lacked may be missing in any template, since `helm upgr
 {{ ternary (list $names) $names (kindIs "string" $names) | toJson }}
 {{- end }}
 
-{{/* Takes a model. */}}
-{{- define "baton.modelFlags" -}}
+{{/* Takes a model. The flags that choose it, as a JSON map. */}}
+{{- define "baton.modelChoice" -}}
 {{- $flags := dict "model" .model "revision" .revision "hf-overrides" .hfOverrides }}
 {{- range $name, $value := merge $flags (dict "tokenizer" .tokenizer "tokenizer-revision" .tokenizerRevision) }}
-{{- with $value }}{{ include "baton.flags" (dict $name .) }}{{ end }}
+{{- if not $value }}{{ $_ := unset $flags $name }}{{ end }}
 {{- end }}
+{{- toJson $flags }}
+{{- end }}
+
+{{/* Takes a model. */}}
+{{- define "baton.modelFlags" -}}
+{{- include "baton.flags" (include "baton.modelChoice" . | fromJson) }}
 {{- range include "baton.modelNames" . | fromJsonArray }}
 {{- include "baton.flags" (dict "served-model-name" .) }}
 {{- end }}
@@ -77,12 +83,15 @@ A value that release 0.1 lacked may be missing in any template, since `helm upgr
 
 {{/* Takes a model. The router's flags for its autoscaler, as a JSON map. */}}
 {{- define "baton.scalingFlags" -}}
-{{- $flags := dict "autoscale" true "scale-deployments" .name "gpu-budget" .autoscaler.gpuBudget "min-prefill" 0 "max-prefill" 0 }}
+{{- $flags := dict }}
+{{- if (.autoscaler).enabled }}
+{{- $flags = dict "autoscale" true "scale-deployments" .name "gpu-budget" .autoscaler.gpuBudget "min-prefill" 0 "max-prefill" 0 }}
 {{- range $role, $pool := .pools }}
 {{- $_ := set $flags (printf "min-%s" $role) $pool.minReplicas }}
 {{- $_ = set $flags (printf "max-%s" $role) $pool.maxReplicas }}
 {{- $_ = set $flags (printf "%s-gpus" $role) $pool.gpus }}
 {{- if gt (int $pool.nnodes) 1 }}{{ $_ = set $flags (printf "%s-nnodes" $role) $pool.nnodes }}{{ end }}
+{{- end }}
 {{- end }}
 {{- toJson $flags }}
 {{- end }}

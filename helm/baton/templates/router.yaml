@@ -3,13 +3,13 @@
 {{- $scheme := include "baton.scheme" . }}
 {{- $flags := dict "host" "0.0.0.0" "port" 8000 "drain-seconds" 30 "workers" (printf "k8s:%s-workers:50051" $name) }}
 {{- $flags = mergeOverwrite $flags (dict "target-ttft" .Values.targets.ttft "target-tpot" .Values.targets.tpot) $router.flags }}
-{{- $first := include "baton.models" . | fromJsonArray | first }}
+{{- $models := include "baton.models" . | fromJsonArray }}
+{{- $first := first $models }}
 {{- with .Values.autoscaler }}
-{{- if .enabled }}
-{{- $flags = merge $flags (dict "autoscale-period" .periodSeconds "scale-down-delay" .scaleDownDelaySeconds "manual-hold" .manualHoldSeconds) }}
+{{- $times := dict "autoscale-period" .periodSeconds "scale-down-delay" .scaleDownDelaySeconds "manual-hold" .manualHoldSeconds }}
+{{- range $models }}{{ if (.autoscaler).enabled }}{{ $flags = merge $flags $times }}{{ end }}{{ end }}
+{{- end }}
 {{- $flags = mergeOverwrite $flags (include "baton.scalingFlags" $first | fromJson) }}
-{{- end }}
-{{- end }}
 apiVersion: v1
 kind: Service
 metadata:
@@ -42,6 +42,12 @@ spec:
           args:
             {{- include "baton.modelFlags" $first | trim | nindent 12 }}
             {{- include "baton.flags" $flags | trim | nindent 12 }}
+            {{- range rest $models }}
+            {{- $own := dict "served-model-name" (include "baton.modelNames" . | fromJsonArray) }}
+            {{- $own = merge $own (include "baton.modelChoice" . | fromJson) (include "baton.scalingFlags" . | fromJson) }}
+            {{- range $flag, $value := (.router).flags }}{{ $_ := set $own $flag $value }}{{ end }}
+            {{- include "baton.flags" (dict "models" $own) | trim | nindent 12 }}
+            {{- end }}
           env:
             {{- include "baton.modelEnv" . | nindent 12 }}
             {{- range $router.env }}

@@ -43,12 +43,23 @@ def _raise_link(links, name, address):
 class Network:
     """Make it within a new namespace."""
 
-    def __init__(self):
-        self._numbers = itertools.count(256)
+    def __init__(self, outer):
+        self._outer, self._numbers = outer, itertools.count(256)
         with IPRoute() as links:
             # With no address of its own, a bridge takes that of a pod, and changes it when the pod goes.
             links.link("add", ifname="pods", kind="bridge", address="02:00:00:00:00:01")
             _raise_link(links, "pods", NODE_IP)
+
+    @contextmanager
+    def outside(self):
+        """Moves this thread back to the machine's own network for a while, as to install packages."""
+        own = os.open("/proc/thread-self/ns/net", os.O_RDONLY)
+        try:
+            _check(_libc.setns(self._outer, _CLONE_NEWNET))
+            yield
+        finally:
+            _check(_libc.setns(own, _CLONE_NEWNET))
+            os.close(own)
 
     @contextmanager
     def pod(self):

@@ -13,7 +13,10 @@ import yaml
 ROOT = Path(__file__).parents[3]
 CHART = ROOT / "helm/baton"
 PATH = os.pathsep.join(
-    [*(str(Path(sys.prefix, "servers", part)) for part in ("cluster/bin", "prometheus/usr/bin")), os.environ["PATH"]]
+    [
+        *(str(Path(sys.prefix, "servers", part)) for part in ("cluster/bin", "lint/bin", "prometheus/usr/bin")),
+        os.environ["PATH"],
+    ]
 )
 # So that nothing outlives a test run that is killed.
 WITH_PARENT = ["setpriv", "--pdeathsig", "KILL"]

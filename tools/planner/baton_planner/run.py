@@ -50,6 +50,8 @@ def run_plan(question: Question, output: OutputConfig, values_path: str | None) 
     inputs = [("MODEL", model.model), *(("--profile", path) for path in question.hardware.profile)]
     check_output(output, question.workload.dataset_path, [("--helm-values", values_path)], inputs)
     checkpoint = _open(model)
+    if not checkpoint.config.generates:
+        raise BatonError(f"{model.name} gives embeddings or scores, and `baton plan` is for models that generate text.")
     setup = make_setup(checkpoint.config, question.hardware, question.tuning, asked_sizes(question.fleet))
     wanted = choose_fleets(question.fleet, setup, targets)
     if values_path is not None and setup.is_local:
@@ -102,6 +104,7 @@ def _open(model: ModelChoice) -> Checkpoint:
             folder,
             with_quantization(parse_model_config(raw, model.model_impl), model.quantization),
             find_tokenizer(model),
+            model,
         )
     return open_checkpoint(model, weights=False)
 

@@ -1,4 +1,4 @@
-"""`make check-images` runs this, once it has built the slim and CPU images."""
+"""The slim and CPU images, outside a cluster."""
 
 import shutil
 import signal
@@ -10,26 +10,27 @@ import psutil
 import pytest
 
 from baton.core.host.network import reserve_port
+from tests.images.build import BUILDAH, NAMES, TAG, build, buildah
 from tests.support.fleet import Process, Router, eventually
 from tests.support.tiny import random_tokens
 
-
-def buildah(*args):
-    return subprocess.check_output(["buildah", *args], text=True).strip()
+pytestmark = [pytest.mark.full, pytest.mark.timeout(3600)]  # a first run builds them
 
 
 @pytest.fixture(scope="module")
 def run_in(tiny_model):
     """The start of a command in each image, as the image's own user."""
+    build()
     with ExitStack() as stack:
         model = stack.enter_context(tempfile.TemporaryDirectory())
         shutil.copytree(tiny_model, model, dirs_exist_ok=True)
         subprocess.run(["chmod", "-R", "a+rX", model], check=True)
         commands = {}
-        for image in ("slim", "worker-cpu"):
-            container = buildah("from", "--pull-never", f"localhost/baton-{image}:check")
+        for image in NAMES:
+            container = buildah("from", "--pull-never", f"localhost/baton-{image}:{TAG}")
             stack.callback(buildah, "rm", container)
-            commands[image] = ["buildah", "run", "--network=host", f"--volume={model}:/model:ro", container, "--"]
+            options = ["--isolation=chroot", "--network=host", f"--volume={model}:/model:ro"]
+            commands[image] = [*BUILDAH, "run", *options, container, "--"]
         yield commands
 
 
