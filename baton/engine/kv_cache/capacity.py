@@ -58,12 +58,12 @@ class _Pools:
         self._block_bytes = [max(sizes) for sizes in zip(*self._by_stage, strict=True)]
         self._by_stage[0][0] += sum(group.block_bytes(config.kv_dtype) for group in draft.cache_groups) if draft else 0
         self.first_block_bytes = max(sizes[0] for sizes in self._by_stage)
-        self.max_len = longest_request(config, model)
+        self.max_len, self._span = longest_request(config, model), model.longest_image_span
 
     def capacity(self, num_blocks: int) -> Capacity:
         longest, sizes = math.ceil(self.max_len / BLOCK_SIZE), []
         for group, size in zip(self._groups[1:], self._block_bytes[1:], strict=True):
-            fewest, others = _fewest_blocks(group, num_blocks), len(self._groups) - 1
+            fewest, others = _fewest_blocks(group, num_blocks, self._span), len(self._groups) - 1
             share = max(num_blocks * self._block_bytes[0] / others, num_blocks * fewest * size / 2 / longest)
             sizes.append(max(fewest, min(num_blocks, int(min(share, self._most_for_others / others) // size))))
         return Capacity(num_blocks, min(self.max_len, num_blocks * BLOCK_SIZE), tuple(sizes))
@@ -193,12 +193,13 @@ def pool_configs(model: ModelConfig, capacity: Capacity, kv_dtype: str) -> tuple
     return tuple(pools)
 
 
-def _fewest_blocks(group: CacheGroup, num_blocks: int) -> int:
+def _fewest_blocks(group: CacheGroup, num_blocks: int, span: int) -> int:
     """For one request of any length that the first pool can hold."""
     if isinstance(group.spec, RecurrentSpec):
         return _FEWEST_STATES
-    if isinstance(group.spec, SlidingWindowSpec):  # a window, and as much again for a chunk
-        return min(num_blocks, 2 * window_blocks(group.spec.window, BLOCK_SIZE))
+    if isinstance(group.spec, SlidingWindowSpec):  # a window, and as much again for a chunk, or an image's whole span
+        window = group.spec.window
+        return min(num_blocks, window_blocks(window, BLOCK_SIZE) + window_blocks(max(window, span), BLOCK_SIZE))
     return num_blocks
 
 
