@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -13,8 +14,10 @@ import pytest
 from baton import StructuredOutputsParams
 from baton.rpc import worker_pb2
 from baton.rpc.features import features_offered
+from tests.support.adapters import save_adapter
 from tests.support.fleet import BATON, WORKER_SECRET, Process, eventually, start_router
-from tests.support.tiny import random_tokens
+from tests.support.images import picture, save_vision_model, user
+from tests.support.tiny import random_tokens, save_tiny_model
 
 pytestmark = pytest.mark.full
 
@@ -42,10 +45,11 @@ def commands(old_python):
 @pytest.fixture(scope="module")
 def start_worker(commands, tiny_model, tmp_path_factory):
     flags = "--dtype", "float32", "--kv", tmp_path_factory.mktemp("kv").as_uri()
-    return lambda age, role: Process(
+    return lambda age, role, *more: Process(
         role,
         tiny_model,
         *flags,
+        *more,
         "--worker-id",
         f"{role}-{age}",
         command=commands[age],
@@ -127,3 +131,33 @@ def test_a_grammar_past_an_older_workers_limits_goes_on_on_a_newer_one(route, co
 def test_an_older_router_understands_a_newer_workers_refusal(route):
     with pytest.raises(openai.BadRequestError, match="too complex"):
         route("old", "decode-new").complete([5], **AMBIGUOUS)
+
+
+def test_an_older_worker_is_never_given_an_adapter(route, start_worker, tiny_model, tmp_path):
+    flags = "--enable-lora", "--lora-modules", f"tuned={save_adapter(tiny_model, tmp_path)}"
+    body = USUAL | {"model": "tuned", "prompt": random_tokens(40, 0), "n": 4}
+    with start_worker("new", "decode", *flags) as tuned:
+        router = route("new", "prefill-old", "decode-old", also=[tuned])
+        with router.counting() as growth:
+            assert router.call("/v1/completions", body)[1]["model"] == "tuned"
+        assert {name for name, grown in growth.items() if grown["prompt_tokens_computed"]} == {"decode-new"}
+    eventually(lambda: not router.workers()["decode-new"]["ready"])
+    status, refusal = router.call("/v1/completions", body)
+    assert (status, "has the adapter 'tuned'" in refusal["error"]["message"]) == (503, True)
+
+
+def test_nor_an_image(commands, tmp_path):
+    """It has a text model with the same name and tokenizer, since the release could load no vision tower."""
+    seeing, blind = tmp_path / "seeing", save_tiny_model(tmp_path / "blind", vocab_size=320)
+    save_vision_model(seeing, "Idefics3")
+    shutil.copy(seeing / "tokenizer.json", blind)
+    named, env = ("--served-model-name", "tiny"), {"BATON_WORKER_SECRET": WORKER_SECRET}
+    with (
+        Process("decode", blind, *named, command=commands["old"], env=env) as old,
+        start_router(seeing, old.address, flags=named) as router,
+    ):
+        router.wait_for_log("joined")
+        status, refusal = router.call("/v1/chat/completions", {"messages": [user("a", picture(0))], "max_tokens": 2})
+        assert (status, "supports images" in refusal["error"]["message"]) == (503, True)
+        assert router.call("/v1/chat/completions", {"messages": [user("a")], "max_tokens": 2})[0] == 200
+        assert router.total("generated_tokens") <= 2

@@ -155,3 +155,21 @@ def test_an_answer_waits_for_its_own_weights_while_others_share_their_name(rig, 
     assert text + "".join(chunk.choices[0].text for chunk in stream) == colocated([5], **params)[0].text
     assert rig.shown("decode-1")["generated_tokens"] == 0
     assert rig.shown("decode-0")["weights"] != rig.shown("decode-1")["weights"]
+
+
+@pytest.mark.full
+def test_the_last_worker_of_a_revision_finishes_its_stream_and_then_exits(rig, tmp_path, colocated):
+    other = save_tiny_model(tmp_path / "other", seed=1)
+    tokenizer = other / "tokenizer.json"
+    tokenizer.write_text(tokenizer.read_text().replace('"</s>"', '"<end>"'))
+    rig.start("prefill-0", "decode-0")
+    prompt, params = random_tokens(100, seed=0), LONG | {"max_tokens": 6000}
+    stream = rig.router.complete(prompt, stream=True, **params)
+    text = "".join(next(stream).choices[0].text for _ in range(5))
+    for name in ("decode-0", "prefill-0"):
+        rig.workers[name].popen.terminate()
+    rig.start("decode-1", model=other)
+    assert rig.router.complete([5], max_tokens=3, ignore_eos=True).usage.completion_tokens == 3
+    assert text + "".join(chunk.choices[0].text for chunk in stream) == colocated(prompt, **params)[0].text
+    assert [rig.workers[name].popen.wait(120) for name in ("decode-0", "prefill-0")] == [0, 0]
+    assert rig.shown("decode-1")["generated_tokens"] == 3

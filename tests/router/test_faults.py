@@ -113,6 +113,8 @@ def test_a_client_that_stops_reading_is_paused_and_loses_nothing(start, text):
         eventually(lambda: len(worker.submits) >= 16 and not worker.requests)
         eventually(lambda: router.metrics()["baton_choices_in_progress"] == 1)
         assert router.complete([6], max_tokens=5).choices[0].text == text(5)
+        worker.call(worker.service.drain)  # it is the only one, so it must wait for this client
+        eventually(lambda: router.workers()["decode-0"]["problem"])
 
         texts = [""] * 16
         for line in client.makefile("rb"):

@@ -50,6 +50,8 @@ class Dispatcher:
         self._random, self._popularity = random.Random(), Popularity()
         self._waiting: dict[Dispatchable, float] = {}
         """With the time at which each gives up."""
+        self.paused: set[Dispatchable] = set()
+        """Those that will want a worker when their clients have caught up."""
         self._alone: tuple[Dispatchable, Worker] | None = None
         self._changed, self._closed = asyncio.Event(), False
         self._pools_changed = False
@@ -131,8 +133,11 @@ class Dispatcher:
             for leg_id, leg in link.legs.items() if has_changed else ():
                 if not isinstance(leg, Stream) or _fits(leg.demand(), self.pools.serving):
                     link.hand_back(leg_id)
-            if not (link.is_in_use or any(_fits(each.demand(), [link.view]) for each in self._waiting)):
+            if not (link.is_in_use or any(self._needs(each, link) for each in (*self._waiting, *self.paused))):
                 link.release()
+
+    def _needs(self, choice: Dispatchable, link: WorkerLink) -> bool:
+        return _fits(demand := choice.demand(), [link.view]) and not _fits(demand, self.pools.serving)
 
     def _move_a_stream(self, giver: Worker) -> bool:
         """The one with the most tokens still to come."""

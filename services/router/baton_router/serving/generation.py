@@ -86,6 +86,7 @@ class Generation:
         while self._unfinished or self._deltas:
             if self.paused_at and not (self._deltas or self._error):
                 self.paused_at = None
+                self._dispatcher.paused.difference_update(self._choices)
                 self._ticket.hold(self._unfinished)
                 for choice in self._choices:
                     if not choice.answer.finish:
@@ -107,6 +108,7 @@ class Generation:
         """Its choices point back at it, and would otherwise be freed only by a full garbage collection."""
         self.stop()
         self._ticket.hold(0)
+        self._dispatcher.paused.difference_update(self._choices)
         self._choices, self._first_choices, self._error = [], [], None
 
     def on_accepted(self) -> None:
@@ -120,6 +122,7 @@ class Generation:
         if len(self._deltas) > MAX_UNSENT_TOKENS + len(self._choices) and self._being_read:
             self.paused_at = time.monotonic()
             self.stop()
+            self._dispatcher.paused.update(choice for choice in self._choices if not choice.answer.finish)
             self._ticket.hold(1)  # it costs the workers nothing now, so it must not keep others out
         self.nudge()
 
