@@ -49,10 +49,11 @@ def announced_names(hello: pb.Hello) -> list[str]:
 
 
 def text_digest(checkpoint: Checkpoint) -> str:
-    """Of the files by which a request becomes tokens and parameters, wherever they lie."""
+    """Of what turns a request into tokens and parameters, wherever its files lie."""
     files = [path for pattern in _READ_AT_THE_EDGE for path in sorted(checkpoint.folder.glob(pattern))]
     texts = {str(path.relative_to(checkpoint.folder)): read_text(path) for path in files}
-    return xxhash.xxh3_64_hexdigest(json.dumps([checkpoint.tokenizer_digest, texts]).encode())
+    parts = [checkpoint.tokenizer_digest, texts, checkpoint.given.mm_processor_kwargs or {}]
+    return xxhash.xxh3_64_hexdigest(json.dumps(parts, sort_keys=True).encode())
 
 
 def _pinned(name: str, folder: Path) -> tuple[str, str | None]:
