@@ -4,6 +4,8 @@ import base64
 import copy
 import io
 import json
+import struct
+import zlib
 
 import numpy as np
 import torch
@@ -114,6 +116,13 @@ def picture(seed, width=50, height=30):
 def file_of(image, format="PNG", **options):
     image.save(file := io.BytesIO(), format, **options)
     return file.getvalue()
+
+
+def png_of_size(width, height):
+    """Its header says so, and its pixels are too few."""
+    data = file_of(picture(0))
+    header = b"IHDR" + struct.pack(">II", width, height) + data[24:29]
+    return data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:]
 
 
 def data_url(image):

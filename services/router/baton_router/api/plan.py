@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from pydantic_core import to_json
 
 from baton.core.errors import InvalidRequest, answer_too_long, context_length_exceeded
-from baton.core.request import NOT_GENERATING_MESSAGE, Limits, Request
+from baton.core.request import NOT_GENERATING_MESSAGE, Image, Limits, Request
 from baton.core.sampling_params import SamplingParams
 from baton.text.answer import Answer, Delta
 from baton.text.prompts import with_bad_words
@@ -65,7 +65,13 @@ class PlannedBody(GenerationBody, ABC):
         return with_bad_words(params, model.tokenizer)
 
     def request(
-        self, token_ids: list[int], field: str, params: SamplingParams, model: ServedModel, max_len: int
+        self,
+        token_ids: list[int],
+        field: str,
+        params: SamplingParams,
+        model: ServedModel,
+        max_len: int,
+        images: tuple[Image, ...] = (),
     ) -> Request:
         length, wanted = len(token_ids), params.max_tokens or max(params.min_tokens, 1)
         if length + wanted > max_len:
@@ -83,6 +89,7 @@ class PlannedBody(GenerationBody, ABC):
             params=params,
             priority=self.priority,
             cache_salt=self.cache_salt,
+            images=images,
         )
         Limits(max_len, model.vocab_size).check(request)
         return request

@@ -1,7 +1,7 @@
 """/v1/chat/completions. Its body is also what the other chat APIs are translated to."""
 
 from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, Self
 
 from pydantic import Field
 
@@ -11,10 +11,11 @@ from baton.core.sampling_params import MAX_LOGPROBS
 from baton.text.answer import Answer, Delta
 from baton.text.chat import Chat, ChatPrompt
 from baton.text.history import plain_text
+from baton.text.images import Attachments
 from baton.text.message import Kind, Part, Piece
-from baton.text.prompts import longest_text, truncate
+from baton.text.prompts import longest_text, truncate_chat
 from baton.text.turn import Thinking, Turn
-from baton_router.api.bodies import Items, Json
+from baton_router.api.bodies import Items, Json, unsupported
 from baton_router.api.choices import ChoicesBody, ChoicesWriter
 from baton_router.api.plan import Plan, encode_json
 from baton_router.api.tools import ToolFields
@@ -34,6 +35,8 @@ class ChatBody(ChoicesBody, ToolFields):
     chat_template_kwargs: Json = Field(default_factory=dict)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+
+    _attachments: Attachments | None = None
 
     @property
     def max_tokens_field(self) -> str:
@@ -55,10 +58,10 @@ class ChatBody(ChoicesBody, ToolFields):
         scores_prompt = self.echo and not self.stream and self.prompt_logprobs is None
         params = self.params_with_logprobs(model, logprobs, logprobs if scores_prompt else None, **own)
         prompt, (shape, shape_field) = self.prompt(model, max_len), self.shape()
-        token_ids = truncate(prompt.token_ids, params, max_len, self.truncation_side)
-        if cut_max_tokens and len(token_ids) + (params.max_tokens or 0) > max_len:
+        prompt = truncate_chat(prompt, params, max_len, self.truncation_side)
+        if cut_max_tokens and len(prompt.token_ids) + (params.max_tokens or 0) > max_len:
             params = replace(params, max_tokens=None)
-        request = self.request(token_ids, "messages", params, model, max_len)
+        request = self.request(prompt.token_ids, "messages", params, model, max_len, prompt.images)
         turn = Turn(thinking=prompt.thinking, reasoning=model.template.reasoning, shape=shape, shape_field=shape_field)
         turn = self.with_calls(turn, model.template.call_format)
         if shape and self.continue_final_message and turn.thinking is not Thinking.BEGUN:
@@ -77,15 +80,33 @@ class ChatBody(ChoicesBody, ToolFields):
             variables=variables | self.chat_template_kwargs,
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
+            attachments=self._attachments or new_attachments(model),
         )
         with longest_text(max_len, must_fit=must_fit and self.truncate_prompt_tokens is None) as longest:
-            return model.template.encode(chat, longest)
+            prompt = model.template.encode(chat, longest)
+        if prompt.images and (self.model_extra or {}).get("mm_processor_kwargs"):
+            raise unsupported("mm_processor_kwargs")
+        return prompt
+
+    def with_attachments(self, attachments: Attachments | None) -> Self:
+        """For a chat that was translated, whose messages have these images' marks."""
+        self._attachments = attachments
+        return self
+
+    def rough_size(self, message: Json) -> int:
+        """In characters, of which a token has about four."""
+        text = str(message)
+        return len(text) + (4 * self._attachments.count_tokens(text) if self._attachments else 0)
 
     def echoed_text(self) -> str:
         """The last message's, if the answer has its role."""
         last, opens_turn = self.messages[-1], self.add_generation_prompt and not self.continue_final_message
         is_echoed = self.echo and (last.get("role") == "assistant" or not opens_turn)
-        return plain_text(last.get("content") or "", "messages") if is_echoed else ""
+        return plain_text(last.get("content") or "", "messages", lambda *_: "") if is_echoed else ""
+
+
+def new_attachments(model: ServedModel) -> Attachments | None:
+    return Attachments(model.images) if model.images else None
 
 
 class ChatWriter(ChoicesWriter):

@@ -12,7 +12,7 @@ from pydantic_core import from_json
 from baton.core.errors import InvalidRequest
 from baton.core.request import Finish, Request
 from baton.text.answer import Answer, Delta
-from baton.text.history import plain_text
+from baton.text.history import Attach, plain_text
 from baton.text.message import Kind, Part
 from baton_router.api.bodies import Items, Json, Object
 from baton_router.api.errors import anthropic_error_body
@@ -69,15 +69,16 @@ class MessagesBody(TranslatedBody):
     """Where the beta had `output_config.format`."""
     thinking: Json | None = None
 
-    def chat_fields(self) -> Json:
+    def chat_fields(self, attach: Attach | None) -> Json:
         if "thread" in (self.model_extra or {}):
             message = "thread is not supported; send the whole conversation without it."
             raise InvalidRequest(message, "thread", "thread_unsupported_request")
         blocks = [{"text": self.system}] if isinstance(self.system, str) else self.system
-        system = plain_text([block for block in blocks if not str(block.get("text")).startswith(_BILLING)], "system")
+        blocks = [block for block in blocks if not str(block.get("text")).startswith(_BILLING)]
+        system = plain_text(blocks, "system", attach)
         messages: list[Json] = [{"role": "system", "content": system}] if system else []
         for index, each in enumerate(self.messages):
-            _add_message(messages, each, f"messages[{index}].content")
+            _add_message(messages, each, f"messages[{index}].content", attach)
         last, choice, format = messages[-1] if messages else {}, self.tool_choice, self.output_config.format
         format = format or self.output_format
         thinking = {"enable_thinking": self.thinking.get("type") != "disabled"} if self.thinking else {}
@@ -106,10 +107,12 @@ class MessagesBody(TranslatedBody):
         return MessagesWriter(model.name, request)
 
 
-def _add_message(messages: list[Json], message: InputMessage, field: str) -> None:
+def _add_message(messages: list[Json], message: InputMessage, field: str, attach: Attach | None) -> None:
     # Clients put what a result cannot hold, such as a PDF, beside it.
     has_results = any(block.get("type") == "tool_result" for block in message.blocks)
-    for kind, group in groupby(message.blocks, lambda block: block.get("type")):
+    for kind, group in groupby(
+        message.blocks, lambda block: "text" if block.get("type") == "image" else block.get("type")
+    ):
         run, is_own = list(group), message.role == "assistant"
         if kind in TOOL_CHANGES or kind in _HOSTED_BLOCKS or hosted_kind(kind):
             continue
@@ -120,15 +123,15 @@ def _add_message(messages: list[Json], message: InputMessage, field: str) -> Non
                 add_call(messages, block.get("id"), block.get("name"), block.get("input"))
         elif kind == "tool_result":
             for block in run:
-                text = plain_text(with_references_as_text(block.get("content") or ""), field, is_result=True)
+                text = plain_text(with_references_as_text(block.get("content") or ""), field, attach, is_result=True)
                 text = "Error: " * bool(block.get("is_error")) + text
                 messages.append({"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": text})
         elif is_own:
-            assistant_turn(messages)["content"] += plain_text(run, field)
+            assistant_turn(messages)["content"] += plain_text(run, field, attach)
         elif messages and messages[-1]["role"] == message.role:
-            messages[-1]["content"] += f"\n{plain_text(run, field, is_result=has_results)}"
+            messages[-1]["content"] += f"\n{plain_text(run, field, attach, is_result=has_results)}"
         else:
-            messages.append({"role": message.role, "content": plain_text(run, field, is_result=has_results)})
+            messages.append({"role": message.role, "content": plain_text(run, field, attach, is_result=has_results)})
 
 
 class MessagesWriter(PartsWriter):

@@ -7,7 +7,8 @@ from pydantic import Field
 
 from baton.core.request import Request
 from baton.core.sampling_params import MAX_LOGPROBS
-from baton.text.history import plain_text
+from baton.text.history import Attach, plain_text
+from baton.text.prompts import keep_tokens
 from baton_router.api.bodies import Items, Json, Object, unsupported
 from baton_router.api.plan import Writer
 from baton_router.api.routes.chat import ChatBody
@@ -62,11 +63,11 @@ class ResponsesBody(TranslatedBody):
         later = {f"input[{i}].tools": item.get("tools") for i, item in items if item.get("type") in _ITEMS_WITH_TOOLS}
         return Functions({"tools": self.tools} | later)
 
-    def chat_fields(self) -> Json:
+    def chat_fields(self, attach: Attach | None) -> Json:
         messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
         items = [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
         for index, item in enumerate(items):
-            _add_item(messages, item, f"input[{index}]", self._functions)
+            _add_item(messages, item, f"input[{index}]", self._functions, attach)
         format = self.text.format
         return {
             "messages": messages,
@@ -94,25 +95,26 @@ class ResponsesBody(TranslatedBody):
 
 class InputTokensBody(ResponsesBody):
     def answer(self, model: ServedModel, max_len: int) -> Json:
-        with self.as_chat() as chat:
+        with self.as_chat(model) as chat:
             chat = self.fitted(chat, model, max_len)
-            count = len(chat.prompt(model, max_len, must_fit=False).token_ids)
-        limit = chat.truncate_prompt_tokens or 0
-        return {"object": "response.input_tokens", "input_tokens": min(count, limit) if limit > 0 else count}
+            prompt = chat.prompt(model, max_len, must_fit=False)
+        if (limit := chat.truncate_prompt_tokens or 0) > 0:
+            prompt = keep_tokens(prompt, limit, chat.truncation_side)
+        return {"object": "response.input_tokens", "input_tokens": len(prompt.token_ids)}
 
 
-def _add_item(messages: list[Json], item: Json, field: str, functions: Functions) -> None:
+def _add_item(messages: list[Json], item: Json, field: str, functions: Functions, attach: Attach | None) -> None:
     kind = item.get("type") or "message"
     if kind in ("function_call", "custom_tool_call"):
         arguments = item.get("arguments") if kind == "function_call" else {CUSTOM_INPUT: item.get("input") or ""}
         add_call(messages, item.get("call_id"), functions.name(item), arguments)
     elif kind in ("function_call_output", "custom_tool_call_output"):
-        text = plain_text(item.get("output") or "", field, is_result=True)
+        text = plain_text(item.get("output") or "", field, attach, is_result=True)
         messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": text})
     elif kind == "reasoning":
         assistant_turn(messages)["reasoning"] += plain_text(item.get("content") or item.get("summary") or "", field)
     elif kind == "message":
-        _add_message(messages, item.get("role"), plain_text(item.get("content") or "", field), field)
+        _add_message(messages, item.get("role"), plain_text(item.get("content") or "", field, attach), field)
     elif not (kind in _ITEMS_WITH_TOOLS or hosted_kind(kind)):  # a hosted tool's calls are left out, as the tool is
         raise unsupported(field, f"the type {kind!r}")
 

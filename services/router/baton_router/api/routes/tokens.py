@@ -56,5 +56,5 @@ class DetokenizeBody(Body):
 
 class CountTokensBody(MessagesBody):
     def answer(self, model: ServedModel, max_len: int) -> Json:
-        with self.as_chat() as chat:
+        with self.as_chat(model) as chat:
             return {"input_tokens": len(chat.prompt(model, max_len, must_fit=False).token_ids)}

@@ -10,10 +10,11 @@ from pydantic import Field
 from baton.core.errors import InvalidRequest
 from baton.core.request import Request
 from baton.text.answer import Answer, Delta
+from baton.text.history import Attach
 from baton.text.message import Part
 from baton_router.api.bodies import Json, unsupported
 from baton_router.api.plan import Plan, PlannedBody, Writer, encode_json
-from baton_router.api.routes.chat import ChatBody
+from baton_router.api.routes.chat import ChatBody, new_attachments
 from baton_router.model import ServedModel
 
 
@@ -26,7 +27,7 @@ class TranslatedBody(PlannedBody, ABC):
     chat_template_kwargs: Json = Field(default_factory=dict)
 
     @abstractmethod
-    def chat_fields(self) -> Json: ...
+    def chat_fields(self, attach: Attach | None) -> Json: ...
 
     @abstractmethod
     def chat_tools(self) -> dict[str, Json]:
@@ -40,21 +41,23 @@ class TranslatedBody(PlannedBody, ABC):
         return chat
 
     def plan(self, model: ServedModel, max_len: int) -> Plan:
-        with self.as_chat() as chat:
+        with self.as_chat(model) as chat:
             chat = self.fitted(chat, model, max_len)
             request, turn = chat.request_and_turn(model, max_len, cut_max_tokens=self.cuts_max_tokens)
         return Plan([request], self.writer(model, request), turn)
 
     @contextmanager
-    def as_chat(self) -> Iterator[ChatBody]:
+    def as_chat(self, model: ServedModel) -> Iterator[ChatBody]:
         if self.n not in (None, 1):
             raise unsupported("n")
         shared = {name: getattr(self, name) for name in ("priority", "cache_salt", "chat_template_kwargs")}
-        tools = self.chat_tools()
-        own = {name: value for name, value in self.chat_fields().items() if value is not None}
+        tools, attachments = self.chat_tools(), new_attachments(model)
+        fields = self.chat_fields(attachments.attach if attachments else None)
+        own = {name: value for name, value in fields.items() if value is not None}
         own["tools"] = list(tools.values())
         try:
-            yield ChatBody.parse((self.model_extra or {}) | self.sampling_fields() | shared | own)
+            chat = ChatBody.parse((self.model_extra or {}) | self.sampling_fields() | shared | own)
+            yield chat.with_attachments(attachments)
         except InvalidRequest as error:
             names = {**self.own_names, **{f"tools[{index}]": field for index, field in enumerate(tools)}}
             if not (error.param and (name := names.get(error.param))):

@@ -18,16 +18,15 @@ def truncated(chat: ChatBody, model: ServedModel, max_len: int) -> ChatBody:
     while length > room:
         rest = chat.messages[opening:]
         # Where that share falls short, the next count corrects it. Aiming a little low keeps the counts few.
-        if len(kept := _newest(rest, 0.95 * room / length)) == len(rest):
+        if len(kept := _newest(rest, [*map(chat.rough_size, rest)], 0.95 * room / length)) == len(rest):
             return chat.model_copy(update={"truncate_prompt_tokens": room})
         chat = chat.model_copy(update={"messages": chat.messages[:opening] + kept})
         length = _length(chat, model, max_len)
     return chat
 
 
-def _newest(messages: list[Json], share: float) -> list[Json]:
+def _newest(messages: list[Json], sizes: list[int], share: float) -> list[Json]:
     """Those that make up at most this share of the text, or else the fewest that keep a result with its call."""
-    sizes = [len(str(message)) for message in messages]
     excess, start = (1 - share) * sum(sizes), 0
     for index, message in enumerate(messages):
         if message["role"] != "tool":
