@@ -29,7 +29,10 @@ class LoadAdapterBody(UnloadAdapterBody):
     load_inplace: bool = False
 
 
-ADAPTER_BODIES = {"/v1/load_lora_adapter": LoadAdapterBody, "/v1/unload_lora_adapter": UnloadAdapterBody}
+ADAPTER_BODIES: dict[str, type[Body]] = {
+    "/v1/load_lora_adapter": LoadAdapterBody,
+    "/v1/unload_lora_adapter": UnloadAdapterBody,
+}
 
 
 def add_model_routes(app: FastAPI, catalog: Catalog, bodies: Bodies) -> None:
