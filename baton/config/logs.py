@@ -2,12 +2,16 @@
 
 import json
 import logging
+import re
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Literal
 
 _PACKAGES = ("baton", "baton_bench", "baton_cli", "baton_kvstore", "baton_planner", "baton_router")
+_PLAIN_VALUE = re.compile(r"[\w.,:/@+-]+", re.ASCII)
 _requests = logging.getLogger("baton.requests")
+access_log = logging.getLogger("baton.access")
+"""For the one line that ends a request."""
 notices = logging.getLogger("baton.notices")
 """For what requests can cause again and again. Each message is logged once, so none may quote a request."""
 _noticed: set[str] = set()
@@ -25,7 +29,18 @@ notices.addFilter(_is_first)
 @dataclass(frozen=True, kw_only=True)
 class LogConfig:
     log_format: Literal["text", "json"] = "text"
-    """With json each line is an object, and every request is logged under its id."""
+    """With json each line is an object, and each step of a request is logged too, under its id."""
+    disable_uvicorn_access_log: bool = False
+    """Leave out the router's line at the end of each request."""
+
+
+class _TextFormatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        fields = (
+            f"{name}={value if _PLAIN_VALUE.fullmatch(str(value)) else json.dumps(value)}"
+            for name, value in getattr(record, "fields", {}).items()
+        )
+        return " ".join([super().formatMessage(record), *fields])
 
 
 class _JsonFormatter(logging.Formatter):
@@ -42,12 +57,12 @@ class _JsonFormatter(logging.Formatter):
 
 def set_up_logging(config: LogConfig, service: str, *, with_time: bool = True) -> None:
     handler, as_json = logging.StreamHandler(), config.log_format == "json"
-    as_text = logging.Formatter("%(asctime)s %(message)s" if with_time else "%(message)s", "%H:%M:%S")
+    as_text = _TextFormatter("%(asctime)s %(message)s" if with_time else "%(message)s", "%H:%M:%S")
     handler.setFormatter(_JsonFormatter(service) if as_json else as_text)
     logging.basicConfig(handlers=[handler], force=True)
     for package in _PACKAGES:
         logging.getLogger(package).setLevel(logging.INFO)
-    _requests.disabled = not as_json
+    _requests.disabled, access_log.disabled = not as_json, config.disable_uvicorn_access_log
 
 
 def log_request(request_id: str, message: str, **fields: object) -> None:

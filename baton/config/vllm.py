@@ -78,9 +78,10 @@ NO_EFFECT = {
     "the router is one process, with its own limits": """
         api-server-count= disable-frontend-multiprocessing tokenizer-pool-size= h11-max-incomplete-event-size=
         h11-max-header-count= shutdown-timeout= fail-on-environ-validation""",
-    "requests are logged only with --log-format json, and never their text": """
+    "a trace always has each phase of its request": "collect-detailed-traces=...",
+    "one line ends each request, and its text is never logged": """
         disable-log-requests enable-log-requests enable-log-outputs enable-log-deltas max-log-len= uvicorn-log-level=
-        disable-uvicorn-access-log disable-access-log-for-endpoints= log-config-file= log-error-stack""",
+        disable-access-log-for-endpoints= log-config-file= log-error-stack""",
     "the statistics are always at /metrics": """
         disable-log-stats aggregate-engine-logging enable-server-load-tracking show-hidden-metrics-for-version=
         kv-cache-metrics kv-cache-metrics-sample= cudagraph-metrics enable-mfu-metrics""",
@@ -125,7 +126,6 @@ REFUSED = {
     "the router serves its routes over HTTP on --host and --port; put a proxy in front of it for more": """
         uds= grpc middleware= disable-fastapi-docs enable-offline-docs""",
     "certificates are read once; restart the router when they change": "enable-ssl-refresh",
-    "there are no traces; use /metrics and --log-format json": "otlp-traces-endpoint= collect-detailed-traces=...",
 }
 
 OTHER_VALUES = {

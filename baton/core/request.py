@@ -181,6 +181,17 @@ class Output:
     """Why it was refused."""
 
 
+@dataclass(frozen=True, slots=True)
+class Start:
+    """A request has been given its first step."""
+
+    request_id: int
+    queue_seconds: float
+    """Since it arrived."""
+    load_seconds: float
+    """The part of that in which its KV was on its way."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class EngineStats:
     running: int = 0

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from baton.checkpoint.grammar import GrammarCompiler
 from baton.core.errors import InvalidRequest
-from baton.core.request import EngineStats, Finish, Limits, Output, Request
+from baton.core.request import EngineStats, Finish, Limits, Output, Request, Start
 from baton.engine.adapters.library import AdapterLibrary, AdapterWeights
 from baton.engine.compute_rate import ComputeRate
 from baton.engine.connector.handoffs import Handoffs, progress
@@ -47,8 +47,20 @@ class EngineEvents:
     """What has happened, besides tokens, since it was last asked for."""
 
     cache_changes: dict[bytes, bool]
-    queue_seconds: list[float]
-    """How long each request that has just begun had waited."""
+    starts: list[Start]
+
+    @property
+    def queue_seconds(self) -> list[float]:
+        return [start.queue_seconds for start in self.starts]
+
+
+@dataclass(slots=True)
+class _Wait:
+    """Of a request that has not had a step yet."""
+
+    since: float
+    load_began: float = 0
+    load_seconds: float = 0
 
 
 class Engine:
@@ -92,8 +104,8 @@ class Engine:
         self._busy_since = self._streamed_at = 0.0
         self._ticks_in_flight: deque[int] = deque()
         self._idle = True
-        self._queued_at: dict[int, float] = {}
-        self._queue_seconds: deque[float] = deque(maxlen=4096)
+        self._waits: dict[int, _Wait] = {}
+        self._starts: deque[Start] = deque(maxlen=4096)
 
     @property
     def has_requests(self) -> bool:
@@ -108,10 +120,10 @@ class Engine:
     def set_target_tpot(self, seconds: float) -> None:
         self._scheduler.pace.target = seconds
 
-    def add(self, request: Request) -> None:
+    def add(self, request: Request, arrived: float | None = None) -> None:
         """The request must have passed `limits.check`, and have an id that is not in use."""
         if not request.load_only:
-            self._queued_at[request.id] = time.monotonic()
+            self._waits[request.id] = _Wait(arrived or time.monotonic())
         (self._guides.submit if request.grammar else self._schedule)(request)
 
     def abort(self, request_id: int) -> None:
@@ -119,14 +131,14 @@ class Engine:
         self._scheduler.abort(request_id)
         self._guides.cancel(request_id)
         self._handoffs.forget(request_id)
-        self._queued_at.pop(request_id, None)
+        self._waits.pop(request_id, None)
 
     def hand_back(self, request_id: int) -> None:
         """Stop it, so that it can go on elsewhere. A later step says when its KV can be had."""
         if request := self._guides.cancel(request_id):
             self._scheduler.ended.append((request, Finish.HANDED_BACK))
         self._scheduler.hand_back(request_id)
-        self._queued_at.pop(request_id, None)
+        self._waits.pop(request_id, None)
 
     def reset(self) -> None:
         """Forget every request and cached block. After a step is cut short, blocks may be cached but not computed."""
@@ -134,7 +146,7 @@ class Engine:
         self._launched.clear()
         self._ticks_in_flight.clear()
         self._transfers.start_load_kv(ConnectorMeta([each.request.id for each in self._scheduler.running]), 0)
-        self._queued_at.clear()
+        self._waits.clear()
         self._refused.clear()
         for request_id in list(self._guides.waiting):
             self._guides.cancel(request_id)
@@ -147,6 +159,8 @@ class Engine:
         ticks.now += 1
         for request_id, num_tokens in self._transfers.get_finished():
             self._scheduler.finish_load(request_id, num_tokens)
+            if wait := self._waits.get(request_id):
+                wait.load_seconds += time.monotonic() - wait.load_began
         for request, guide in self._guides.collect() if self._guides.waiting else ():
             self._schedule(request, guide)
         refused, self._refused = self._refused, []
@@ -160,9 +174,9 @@ class Engine:
         self._streamed_at *= not self._idle
         if not (self._in_flight or self._launched):
             self._busy_since = time.monotonic()
-        for chunk in chunks if self._queued_at else ():
-            if (queued_at := self._queued_at.pop(chunk.sequence.request.id, None)) is not None:
-                self._queue_seconds.append(time.monotonic() - queued_at)
+        for chunk in chunks if self._waits else ():
+            if wait := self._waits.pop(request_id := chunk.sequence.request.id, None):
+                self._starts.append(Start(request_id, time.monotonic() - wait.since, wait.load_seconds))
 
         # The device gets this step's forward pass before the host waits for the last step's tokens. They are needed
         # for the sample, though: penalties count them.
@@ -198,8 +212,8 @@ class Engine:
         )
 
     def take_events(self) -> EngineEvents:
-        events = EngineEvents(self._scheduler.kv_cache.take_changes(), list(self._queue_seconds))
-        self._queue_seconds.clear()
+        events = EngineEvents(self._scheduler.kv_cache.take_changes(), list(self._starts))
+        self._starts.clear()
         return events
 
     def _start_scheduling(self, config: SchedulerConfig) -> None:
@@ -215,6 +229,9 @@ class Engine:
         in_flight.extend([ticks.now] * launches)
         ticks.landed = in_flight[0] - 1 if in_flight else ticks.now
         if meta.loads or meta.saves or self._transfers.busy:
+            for load in meta.loads:
+                if wait := self._waits.get(load.request_id):
+                    wait.load_began = time.monotonic()
             self._transfers.start_load_kv(meta, ticks.now)
             self._transfers.wait_for_save(meta, ticks.now)
             self._transfers.advance(ticks.landed)
@@ -246,7 +263,7 @@ class Engine:
         return self.adapters.weights(request.adapter) if self.adapters and request.adapter else None
 
     def _refuse(self, output: Output) -> None:
-        self._queued_at.pop(output.request_id, None)
+        self._waits.pop(output.request_id, None)
         self._refused.append(output)
 
     def _land(self) -> list[Output]:
