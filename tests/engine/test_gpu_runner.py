@@ -3,7 +3,9 @@
 import inspect
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -16,7 +18,7 @@ from baton.engine.graphs import graph_sizes
 from baton.engine.inputs import StepLimits
 from baton.engine.sampling.sampler import Sampler
 from baton.engine.transfer.messages import Fetch, Find, Save
-from baton.kernels.device import GpuInfo, open_device
+from baton.kernels.device import Gpu, GpuInfo, open_device
 from baton.stores import open_store
 from baton.stores.interface import Chain
 from tests.support.engines import block_bytes, make_engine, make_request, read_blocks, run
@@ -133,6 +135,22 @@ def test_a_steady_step_is_graphs_and_a_fixed_handful_of_kernels(
             assert (gpu.timeline.count("graph"), len(gpu.operations), len(waits)) == expected
             assert gpu.timeline[: waits[0]].count("graph") == min(4, expected[0])
             engine.reset()
+
+
+def test_while_drafts_would_not_pay_a_step_is_launched_before_the_last_one_is_read(start, tiny_checkpoint, tmp_path):
+    head = save_random_head(tmp_path, "eagle3", tiny_checkpoint.config)
+    engine = start(gpu := MetaGpu(), speculative_config={"method": "eagle3", "model": str(head), "adaptive": False})
+    engine._speculator._plan = lambda chunks, *_: [0] * len(chunks)
+    with gpu.watch():
+        engine.add(make_request([2] * 4, max_tokens=100))
+        engine.step()
+        for _ in range(20):  # through the end of a block, where the head stores its KV
+            before = len(gpu.timeline)
+            engine.step()
+            step = gpu.timeline[before:]
+            assert step[:2] == ["upload", "graph"]
+            assert all(event[1] < before for event in step if event[0] == "wait")
+    assert gpu.timeline.count("graph") == 2 + 20 + 1
 
 
 def test_graphs_are_captured_on_the_engines_own_stream_and_can_be_released(start):
@@ -261,6 +279,18 @@ def test_running_out_of_memory_at_start_is_one_line(start, monkeypatch):
     monkeypatch.setattr(MetaGpu, "peak_bytes", overflow)
     with pytest.raises(BatonError, match=r"lower --max-num-batched-tokens \(32\)"):
         start(MetaGpu())
+
+
+def test_memory_that_cannot_be_pinned_is_one_line(monkeypatch):
+    monkeypatch.setattr(FakeCuda, "cudart", lambda _: SimpleNamespace(cudaHostRegister=lambda *_: 2))
+    with pytest.raises(BatonError, match=r"^CUDA cannot pin 3 MiB of host memory \(error 2\)\.$"):
+        MetaGpu().pin(np.empty(3 * 2**20, np.uint8))
+
+
+def test_a_gpu_is_taken_where_there_is_one(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(Gpu, "cuda", FakeCuda(H100))
+    assert (open_device("auto").info, isinstance(open_device("cpu"), Gpu)) == (H100, False)
 
 
 def test_cuda_without_a_gpu():

@@ -1,11 +1,15 @@
 """These run on a GPU under `make gpu-check`, and otherwise in Triton's interpreter, in a process of their own."""
 
+import threading
+from contextlib import nullcontext
+
 import pytest
 import torch
 
 from baton.checkpoint.files import open_checkpoint
 from baton.kernels.device import Gpu
 from tests.support.gpus import InterpretedGpu
+from tests.support.libraries import on_the_cpu
 from tests.support.oracle import Oracle
 from tests.support.tiny import save_tiny_model
 
@@ -18,16 +22,20 @@ def quick_interpreter(monkeypatch):
     from triton.runtime import interpreter
 
     patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
+    lock = threading.Lock()
 
     def patch_once(function):
         if function.__module__ not in patched:
             patched[function.__module__] = patch(function)
         return patched[function.__module__]
 
+    def launch_alone(*args, **options):
+        with lock:  # the patches are global, and blocks are copied on other threads
+            patched.clear()
+            return launch(*args, **options)
+
     monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
-    monkeypatch.setattr(
-        interpreter.GridExecutor, "__call__", lambda *args, **kw: patched.clear() or launch(*args, **kw)
-    )
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_alone)
 
 
 @pytest.fixture(autouse=True)
@@ -45,6 +53,12 @@ def interpreter_rounds(monkeypatch):
         return own(values, source, target, rounding)
 
     monkeypatch.setattr(interpreter, "_convert_float", convert)
+
+
+@pytest.fixture(autouse=True)
+def attention_libraries():
+    with nullcontext() if torch.cuda.is_available() else on_the_cpu():
+        yield
 
 
 @pytest.fixture

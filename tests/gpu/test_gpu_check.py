@@ -20,10 +20,21 @@ SPARSE = QWEN_35B_A3B | SMALL | {"num_hidden_layers": 2, "layer_types": ["linear
 SPARSE |= {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 SPARSE |= {"linear_num_key_heads": 1, "linear_num_value_heads": 1, "linear_key_head_dim": 16}
 SPARSE |= {"linear_value_head_dim": 16, "shared_expert_intermediate_size": 16}
-SIZES = Sizes(DENSE, SPARSE, batches=(2,), context=16, steps=3, prompt=16, long_prompt=16, repeats=1, blocks=32)
+LATENT = OTHER_FAMILIES["latent"] | {"num_attention_heads": 2, "num_key_value_heads": 2, "kv_lora_rank": 16}
+SIZES = Sizes(
+    DENSE, SPARSE, latent=LATENT, batches=(2,), context=16, steps=3, prompt=16, long_prompt=16, repeats=1, blocks=32
+)
 # The others differ from these only in their weights.
 FINDINGS = {"kernels-fp8": 1, "layers": 3, "bf16": 6, "experts": 3, "speculation": 1, "sampling": 2, "handoff": 2}
-FINDINGS |= {"tiles": 6, "kernels-fp8-kv": 1, "nvfp4": 3, "kernels-lora": 1}
+FINDINGS |= {
+    "tiles": 6,
+    "kernels-fp8-kv": 1,
+    "nvfp4": 3,
+    "kernels-lora": 1,
+    "lora": 3,
+    "handoff-files": 2,
+    "libraries": 3,
+}
 
 
 @pytest.mark.parametrize("name", FINDINGS)

@@ -24,7 +24,6 @@ from baton_bench.gpu_check.models import LLAMA_8B, OTHER_FAMILIES
 from tests.support.engines import make_engine, make_request, run
 from tests.support.gpus import A100, H100
 from tests.support.kernels import check_attention
-from tests.support.libraries import on_the_cpu
 from tests.support.oracle import Oracle
 from tests.support.tiny import random_tokens, save_tiny_model
 
@@ -33,20 +32,11 @@ IS_REAL, FP16, full = torch.cuda.is_available(), torch.float16, pytest.mark.full
 NAMES = ["FLASH_ATTN", *["FLASHINFER"] * (not IS_REAL or bool(importlib.util.find_spec("flashinfer")))]
 
 
-@pytest.fixture(autouse=True)
-def stand_ins():
-    if IS_REAL:
-        yield
-    else:
-        with on_the_cpu():
-            yield
-
-
 def with_library(gpu, name, room):
     """Ours, which gives the library every sequence of 20 tokens that fits; the reference; and the library's calls."""
     library = libraries.LIBRARIES[name](gpu.torch_device)
     calls = mock.Mock(wraps=library, has_narrow_values=library.has_narrow_values)
-    long = replace(LongPrompts.create(calls, room, FP16, gpu.torch_device, 1), limits=Limits(room, 20, 0))
+    long = replace(LongPrompts.create(calls, room, FP16, gpu), limits=Limits(room, 20, 0))
     long.buffer.fill_(torch.nan)
     return TritonOps(gpu, FP16, long_prompts=long), ReferenceOps(gpu.torch_device, FP16), calls
 

@@ -17,9 +17,12 @@ from baton.kernels.interface import LayerCache
 from baton.kernels.latent import IndexerWeights, LatentWeights
 from baton.kernels.self_check import make_batch
 from baton.layers.weights.sources import DummyWeights
+from baton_bench.gpu_check.models import LLAMA_8B, QWEN_35B_A3B
 from tests.support import shapes
 from tests.support.engines import block_bytes, make_engine, make_request, read_blocks, shape_only_checkpoint
-from tests.support.gpus import A100, B200, GIB, GPUS, H100, L4, MetaGpu, check_fit, compile_launches
+from tests.support.gpus import A100, B200, GIB, GPUS, H100, L4, MetaGpu, check_fit, compile_launches, spilled_bytes
+from tests.support.kernels import make_sampling
+from tests.support.libraries import scaled_grouped_mm_without_values
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux only")
 
@@ -72,11 +75,7 @@ def expert_cases():
 
 @pytest.mark.parametrize(("gpu_info", "dtype", "storage"), list(expert_cases()))
 def test_so_do_those_for_experts_and_fp8_with_no_wait_for_the_gpu(gpu_info, dtype, storage, tmp_path, monkeypatch):
-    def scaled_grouped_mm(x, weights, x_scales, _, scales, __, *, offs, use_fast_accum):
-        """Only its older form takes tensors with no values."""
-        return torch._scaled_grouped_mm(x, weights, x_scales, scales, offs, out_dtype=torch.bfloat16)
-
-    monkeypatch.setattr(torch.nn.functional, "scaled_grouped_mm", scaled_grouped_mm)
+    monkeypatch.setattr(torch.nn.functional, "scaled_grouped_mm", scaled_grouped_mm_without_values)
     checkpoint = shape_only_checkpoint(tmp_path, **EXPERTS, quantization_config=STORAGES[storage])
     compiled = compile_and_check(checkpoint, gpu_info, dtype)
     names = {kernel.name for kernel in compiled}
@@ -122,9 +121,18 @@ LATENT = {"_store", "_turn", "_attend_latents", "_route_by_sigmoid", "_multiply"
 INDEXED = LATENT | {"_find_owners", "_score", "select_best"}
 CONV = {"conv_prompts", "conv_streams"}
 SCAN = CONV | {"scan_prompts", "scan_streams", "gated_norm", "_activate", "_place_pairs", "_spread"}
+QWEN_LAYERS = {"num_hidden_layers": 2, "layer_types": QWEN["layer_types"]}
+# None of their kernels may spill on any of the GPUs.
+TUNED = "llama-8b", "qwen3.5-35b-a3b", "gpt-oss-20b", "deepseek-v3"
 # Each is made only when its test runs, and has some of the kernels that it must launch.
 LARGE = {
-    "deepseek-v3": (lambda: rank_of(shapes.DEEPSEEK_V3, 1, 8, *HEADS, "moe_intermediate_size", **SPARSE), LATENT),
+    "llama-8b": (lambda: LLAMA_8B | {"num_hidden_layers": 1}, KERNELS | {"_gather"}),
+    "qwen3.5-35b-a3b": (lambda: QWEN_35B_A3B | QWEN_LAYERS, KERNELS | {"delta_prepare", "scan_prompts", "_spread"}),
+    "gpt-oss-20b": (lambda: rank_of(shapes.GPT_OSS_120B, 2, 1, num_local_experts=32), {"_attend", "_multiply"}),
+    "deepseek-v3": (
+        lambda: rank_of(shapes.DEEPSEEK_V3, 1, 8, *HEADS, "moe_intermediate_size", **SPARSE),
+        LATENT | {"_gather"},
+    ),
     "deepseek-v3.2": (lambda: rank_of(shapes.DEEPSEEK_V32, 1, 1, **SPARSE), INDEXED),
     "glm-5": (
         lambda: rank_of(
@@ -163,9 +171,11 @@ def test_so_do_those_of_large_models_at_their_real_widths(gpu_info, name, tmp_pa
     monkeypatch.setattr(start, "load_model", load_unwatched)
     make_config, expected = LARGE[name]
     (tmp_path / "config.json").write_text(json.dumps(make_config()))
-    compiled = compile_and_check(open_checkpoint(str(tmp_path), weights=False), gpu_info, "bfloat16")
+    compiled = compile_and_check(open_checkpoint(str(tmp_path), weights=False), gpu_info, "bfloat16", library=True)
     grouped = set() if gpu_info.has_pdl else {"_place_pairs", "_spread"}
     assert {kernel.name for kernel in compiled} >= expected - grouped
+    if name in TUNED:
+        assert [(kernel.name, size) for kernel in compiled if (size := spilled_bytes(kernel))] == []
 
 
 def test_so_do_the_indexer_and_attention_that_follows_it():
@@ -186,22 +196,41 @@ def test_so_do_the_indexer_and_attention_that_follows_it():
     check_fit(compiled, H100, "bfloat16")
 
 
+@pytest.mark.full
+def test_the_sampler_reads_16_bytes_at_a_time_even_from_an_odd_vocabulary():
+    from baton.kernels.cuda.sampling import sample
+
+    with compile_launches(H100) as compiled:
+        sample(torch.empty(2, 151669, device="meta"), make_sampling(2, device="meta"))
+    check_fit(compiled, H100, "bfloat16")
+    ptx = compiled.pop().asm["ptx"]
+    assert ptx.count("ld.global.v4.b32") >= 16
+    assert ptx.count("ld.global.b32") < 8
+
+
 def takes_fp8_activations(gpu_info, dtype):
     return gpu_info.capability >= (8, 9) and dtype == "bfloat16"
 
 
-def compile_and_check(checkpoint, gpu_info, dtype, **options):
+def compile_and_check(checkpoint, gpu_info, dtype, library=False, **options):
+    """With `library`, long prompts go to torch's attention."""
     from baton.kernels.cuda import TritonOps
+    from baton.kernels.cuda.prompts import ROOM, LongPrompts
+    from baton.kernels.cuda.prompts.libraries import FlashAttention
 
-    gpu = MetaGpu(gpu_info)
-    ops = TritonOps(gpu, getattr(torch, dtype), w8a8=takes_fp8_activations(gpu_info, dtype), grouped=True)
+    gpu, long = MetaGpu(gpu_info), None
+    if library:
+        long = LongPrompts.create(FlashAttention(gpu.torch_device), ROOM, getattr(torch, dtype), gpu)
+    ops = TritonOps(
+        gpu, getattr(torch, dtype), w8a8=takes_fp8_activations(gpu_info, dtype), grouped=True, long_prompts=long
+    )
     with gpu.watch_ops(strict=False), compile_launches(gpu_info) as compiled:
         settings = {"dtype": dtype, "load_format": "dummy", "num_gpu_blocks_override": 4000, "max_num_seqs": 128}
         engine = make_engine(checkpoint, ops=ops, on=gpu, enforce_eager=True, **settings, **options)
         cache = engine._executor.runner.cache.groups[0]
         cache.write([3], read_blocks(cache, [1], gpu))
         at_start = set(compiled)
-        for count, length in [(1, 1), (1, 16), (3, 17), (1, 100), (15, 32), (16, 700), (128, 2)]:
+        for count, length in [(1, 1), (1, 16), (3, 17), (1, 100), (15, 32), (16, 700), (1, 2500), (128, 2)]:
             for index in range(count):
                 engine.add(make_request([index] * length, max_tokens=3, temperature=index % 2, presence_penalty=0.1))
             while engine.has_requests:

@@ -93,7 +93,10 @@ def test_nor_does_attention_over_fp8_kv(gpu_info):
 @on_each_gpu
 @pytest.mark.parametrize(("heads", "is_sparse"), [(16, False), (128, True)])
 def test_nor_do_latent_attention_and_the_indexer(gpu_info, heads, is_sparse):
-    with compiling(gpu_info, "bfloat16", "_store", "_attend_latents", *["_score"] * is_sparse) as (ops, empty):
+    with compiling(gpu_info, "bfloat16", "_store", "_attend_latents", *["_score", "select_best"] * is_sparse) as (
+        ops,
+        empty,
+    ):
         spec, rotary, matrices = LatentSpec(512, 64, 128), empty(2**14, 64).float(), empty(2, heads, 128, 512)
         attend = ops.latent_attention(LatentWeights(spec, empty(512), *matrices, rotary, 0.1))
         select = ops.indexer(IndexerWeights(spec, 64, 2048, empty(128), empty(128), rotary))

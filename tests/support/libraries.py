@@ -1,4 +1,4 @@
-"""Stand-ins on a CPU for the attention libraries' kernels, with the checks that their sources make."""
+"""Stand-ins on a CPU for the libraries' GPU kernels, with the checks that their sources make."""
 
 import sys
 from contextlib import contextmanager
@@ -7,6 +7,11 @@ from types import SimpleNamespace
 
 import torch
 from torch.nn import functional
+
+
+def scaled_grouped_mm_without_values(x, weights, x_scales, _, scales, __, *, offs, use_fast_accum):
+    """Only its older form takes tensors with no values."""
+    return torch._scaled_grouped_mm(x, weights, x_scales, scales, offs, out_dtype=torch.bfloat16)
 
 
 def _attend(q, k, v, scale, behind):

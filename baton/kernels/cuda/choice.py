@@ -73,7 +73,7 @@ def open_library(name: str, gpu: Gpu, reference: ReferenceOps, shares: list[Shar
     except Exception as error:  # noqa: BLE001 - it may fail to load in any way
         fault: str | None = first_line(error)
     else:
-        long = LongPrompts.create(library, room, reference.dtype, gpu.torch_device, gpu.info.processors)
+        long = LongPrompts.create(library, room, reference.dtype, gpu)
         ops = TritonOps(gpu, reference.dtype, long_prompts=replace(long, limits=Limits(room, 2, 0)))
         if not (fault := _first_fault("long_prompts", ops, reference, shares)):
             return long

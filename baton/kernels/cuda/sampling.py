@@ -66,14 +66,14 @@ def _sample(
     SPAN: tl.constexpr,
 ) -> None:
     index = tl.program_id(0).to(tl.int64)
-    row, temperature = logits + index * SIZE, tl.load(temperatures + index)
+    row = logits + index * SIZE // 4 * 4, (index * SIZE % 4).to(tl.int32) if SIZE % 4 else 0
+    temperature = tl.load(temperatures + index)
 
     # Each lane's two largest.
     best, winners = tl.full([SPAN], -_INFINITY, tl.float32), tl.zeros([SPAN], tl.int32)
     second = best
-    for start in range(0, SIZE, SPAN):
-        ids = start + tl.arange(0, SPAN)
-        values = tl.load(row + ids, ids < SIZE, -_INFINITY)
+    for start in range(0, SIZE + row[1], SPAN):
+        ids, values = _read(row, start, SIZE, SPAN)
         values = tl.where(values != values, _INFINITY, values)  # NaN wins, so that it is noticed
         second = tl.maximum(second, tl.minimum(best, values))
         best, winners = tl.maximum(best, values), tl.where(values > best, ids, winners)
@@ -88,13 +88,22 @@ def _sample(
         token, total = _draw(row, peak, temperature, cut, seed, SIZE, SPAN)
         is_settled = top_p >= 1
         while not is_settled:
-            gap = peak - tl.load(row + token)
+            gap = peak - tl.load(logits + index * SIZE + token)
             is_settled = gap <= 0
             if not is_settled:
                 is_settled = _weight_within(row, peak, 1 / temperature, _below(gap), SIZE, SPAN) < top_p * total
             if not is_settled:
                 token = _draw(row, peak, temperature, _below(gap), seed, SIZE, SPAN)[0]
     tl.store(tokens + index, token.to(tl.int64))
+
+
+@triton.jit
+def _read(row: tl.tuple, start: tl.tensor, SIZE: tl.constexpr, SPAN: tl.constexpr) -> tl.tuple:
+    """Token ids and their logits, 16 bytes at a time. A `row` is the border before it, and how far past that it is."""
+    border, skipped = row
+    at = start + tl.arange(0, SPAN)
+    ids, values = at - skipped, tl.load(border + at, at < (SIZE + skipped + 3) // 4 * 4, -_INFINITY)
+    return ids, tl.where((ids >= 0) & (ids < SIZE), values, -_INFINITY) if SIZE % 4 else values
 
 
 @triton.jit
@@ -105,20 +114,19 @@ def _below(gap: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _weight_within(
-    row: tl.tensor, peak: tl.tensor, coldness: tl.tensor, cut: tl.tensor, SIZE: tl.constexpr, SPAN: tl.constexpr
+    row: tl.tuple, peak: tl.tensor, coldness: tl.tensor, cut: tl.tensor, SIZE: tl.constexpr, SPAN: tl.constexpr
 ) -> tl.tensor:
     """The summed weight of the tokens whose gap is at most `cut`. With no coldness, that is their count."""
     sums = tl.zeros([SPAN], tl.float32)
-    for start in range(0, SIZE, SPAN):
-        ids = start + tl.arange(0, SPAN)
-        gaps = peak - tl.load(row + ids, ids < SIZE, -_INFINITY)
+    for start in range(0, SIZE + row[1], SPAN):
+        gaps = peak - _read(row, start, SIZE, SPAN)[1]
         sums += tl.where((gaps <= cut) & (gaps < _INFINITY), tl.exp(-gaps * coldness), 0.0)
     return tl.sum(sums)
 
 
 @triton.jit
 def _top_k_cut(
-    row: tl.tensor,
+    row: tl.tuple,
     peak: tl.tensor,
     first_gaps: tl.tensor,
     second_gaps: tl.tensor,
@@ -148,7 +156,7 @@ def _top_k_cut(
 
 @triton.jit
 def _draw(
-    row: tl.tensor,
+    row: tl.tuple,
     peak: tl.tensor,
     temperature: tl.tensor,
     cut: tl.tensor,
@@ -159,9 +167,9 @@ def _draw(
     """The best-scoring of the tokens within `cut`, and their summed weight."""
     best, winners = tl.full([SPAN], -_INFINITY, tl.float32), tl.zeros([SPAN], tl.int32)
     sums = tl.zeros([SPAN], tl.float32)
-    for start in range(0, SIZE, SPAN):
-        ids = start + tl.arange(0, SPAN)
-        gaps = peak - tl.load(row + ids, ids < SIZE, -_INFINITY)
+    for start in range(0, SIZE + row[1], SPAN):
+        ids, values = _read(row, start, SIZE, SPAN)
+        gaps = peak - values
         bits = _mix(_mix(ids.to(tl.uint32) ^ seed.to(tl.uint32)) ^ (seed >> 32).to(tl.uint32))
         u = tl.minimum((bits.to(tl.float32) + 0.5) * (1 / 4294967296), _LARGEST_UNIFORM)
         # -log(1 - u), by its series where 1 - u would lose u's digits.

@@ -82,7 +82,13 @@ def _keep_best(listed: tl.tensor, count: tl.tensor, TOP_K: tl.constexpr, ROOM: t
         higher = tl.sum((values >= (cut + step).to(tl.int32)).to(tl.int32))
         cut, reaching = tl.where(higher >= TOP_K, cut + step, cut), tl.where(higher >= TOP_K, higher, reaching)
         step //= 2
-    is_above, is_tied = values > cut.to(tl.int32), values == cut.to(tl.int32)
-    fits = tl.cumsum(is_tied.to(tl.int32)) <= TOP_K - tl.sum(is_above.to(tl.int32))
-    kept = is_above | (is_tied & fits)
-    return _append(listed, tl.load(listed + each, kept), kept), cut.to(tl.int32)
+    least = cut.to(tl.int32)
+    kept, ties = tl.zeros([], tl.int32), TOP_K - tl.sum((values > least).to(tl.int32))
+    for base in range(0, count, ROOM // 4):  # all of them at once would not fit the registers
+        some = base + tl.arange(0, ROOM // 4)
+        entries = tl.load(listed + some, some < count, 0)
+        scores = (entries >> 32).to(tl.int32)
+        is_above, is_tied = (some < count) & (scores > least), (some < count) & (scores == least)
+        kept += _append(listed + kept, entries, is_above | (is_tied & (tl.cumsum(is_tied.to(tl.int32)) <= ties)))
+        ties -= tl.sum(is_tied.to(tl.int32))
+    return kept, least

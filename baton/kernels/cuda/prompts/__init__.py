@@ -17,6 +17,7 @@ from torch import Tensor
 from baton.checkpoint.model_config import WHOLE_CONTEXT
 from baton.kernels.cuda.prompts.gather import gather
 from baton.kernels.cuda.prompts.libraries import Library
+from baton.kernels.device import Gpu
 from baton.kernels.interface import AttentionOptions, BlockTables
 
 _WIDEST_HEAD = 256
@@ -77,11 +78,9 @@ class LongPrompts:
     limits: Limits
 
     @classmethod
-    def create(
-        cls, library: Library, room: int, dtype: torch.dtype, device: torch.device, processors: int
-    ) -> "LongPrompts":
-        buffer = torch.empty(room + 3 * _ALIGNMENT, dtype=dtype, device=device)
-        return cls(library, buffer, Limits(room, _LEAST_TOKENS, _TILE_ROWS * processors))
+    def create(cls, library: Library, room: int, dtype: torch.dtype, gpu: Gpu) -> "LongPrompts":
+        buffer = torch.empty(room + 3 * _ALIGNMENT, dtype=dtype, device=gpu.torch_device)
+        return cls(library, buffer, Limits(room, _LEAST_TOKENS, _TILE_ROWS * gpu.info.processors))
 
     def divide_plain(self, spans: Sequence[range], keys: Tensor, options: AttentionOptions) -> tuple[list[Prompt], int]:
         _, kv_heads, _, dim = keys.shape

@@ -20,9 +20,10 @@ from baton.core.request import Request
 from baton.core.sampling_params import SamplingParams
 from baton.engine.engine import Engine
 from baton.engine.start import start_engine
+from baton.engine.transfer.messages import PeerConfig
 from baton.kernels.device import Gpu
 from baton.stores.interface import NO_STORE, Store
-from baton_bench.gpu_check.models import LLAMA_8B, QWEN_35B_A3B, Config
+from baton_bench.gpu_check.models import LLAMA_8B, OTHER_FAMILIES, QWEN_35B_A3B, Config
 
 
 class Finding(NamedTuple):
@@ -50,6 +51,7 @@ class Sizes:
     repeats: int = 16
     blocks: int | None = None
     """By default a pool takes all the memory that it may, as a worker's does."""
+    latent: Config = field(default_factory=OTHER_FAMILIES["latent"].copy)
 
 
 @dataclass
@@ -81,14 +83,22 @@ class Bench:
             for number in range(self.sizes.repeats):
                 call(number)
 
-        replay, times = self.gpu.capture(work), []
+        return self._median_seconds(self.gpu.capture(work)) / self.sizes.repeats
+
+    def eager_seconds(self, call: Callable[[], object]) -> float:
+        """For one call that cannot be in a graph, and that takes far longer than its launches."""
+        call()
+        return self._median_seconds(lambda: [call() for _ in range(self.sizes.repeats)]) / self.sizes.repeats
+
+    def _median_seconds(self, work: Callable[[], object]) -> float:
+        times = []
         for _ in range(3):
             self.gpu.record().synchronize()
             start = time.perf_counter()
-            replay()
+            work()
             self.gpu.record().synchronize()
             times.append(time.perf_counter() - start)
-        return median(times) / self.sizes.repeats
+        return median(times)
 
     def save_config(self, model: Config) -> Path:
         (folder := self.scratch / str(next(self._ids))).mkdir()
@@ -100,10 +110,10 @@ class Bench:
         usual |= {"max_num_batched_tokens": self.sizes.long_prompt, "num_gpu_blocks_override": self.sizes.blocks}
         return EngineConfig(**usual | settings)
 
-    def start(self, folder: Path, store: Store = NO_STORE, **settings: Any) -> Engine:
+    def start(self, folder: Path, store: Store = NO_STORE, peers: PeerConfig | None = None, **settings: Any) -> Engine:
         config = self.config(**settings)
         checkpoint = open_checkpoint(str(folder), weights=not config.dummy_weights)
-        engine = start_engine(checkpoint, config, store, device=self.gpu)
+        engine = start_engine(checkpoint, config, store, device=self.gpu, peers=peers)
         if engine.failed_kernels:
             raise BatonError(f"these kernels failed their check: {', '.join(engine.failed_kernels)}.")
         return engine
@@ -111,8 +121,9 @@ class Bench:
     def tokens(self, count: int) -> list[int]:
         return self._random.choices(range(self.sizes.dense["vocab_size"]), k=count)
 
-    def add(self, engine: Engine, prompt: list[int], *, hand_off: bool = False, **params: Any) -> int:
+    def add(self, engine: Engine, prompt: list[int], leg: Mapping[str, Any] = {}, **params: Any) -> int:
+        """The `leg` has more fields of the request."""
         params.setdefault("temperature", 0)
         sampling, request_id = SamplingParams(ignore_eos=True, **params), next(self._ids)
-        engine.add(Request(id=request_id, token_ids=prompt, prompt_len=len(prompt), params=sampling, hand_off=hand_off))
+        engine.add(Request(id=request_id, token_ids=prompt, prompt_len=len(prompt), params=sampling, **leg))
         return request_id

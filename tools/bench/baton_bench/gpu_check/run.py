@@ -1,5 +1,6 @@
 """Runs each section in a process of its own, since a fault on a GPU spoils all that its process does afterwards."""
 
+import importlib
 import json
 import logging
 import multiprocessing
@@ -29,10 +30,10 @@ REPORT, FORMAT_VERSION = "report.json", 1
 SECTION_SECONDS = 600
 
 
-def _sweep_tiles(bench: Bench) -> Iterator[Finding]:
-    from baton_bench.gpu_check.tiles import sweep_tiles  # it needs Triton, whose lack the other sections report
-
-    return sweep_tiles(bench)
+def _with_triton(module: str, name: str, bench: Bench) -> Iterator[Finding]:
+    """A section that imports Triton, whose lack the others report."""
+    section: Section = getattr(importlib.import_module(f"{__package__}.{module}"), name)
+    return section(bench)
 
 
 # These time nothing and mostly wait for the compiler, so they run side by side.
@@ -56,8 +57,11 @@ SECTIONS: dict[str, Section] = CHECKS | {
     "experts": partial(time_model, kind="sparse", storage={}),
     "speculation": time_speculation,
     "sampling": time_sampling,
-    "handoff": check_handoff,
-    "tiles": _sweep_tiles,
+    "lora": partial(_with_triton, "libraries", "time_lora"),
+    "handoff": partial(check_handoff, is_direct=True),
+    "handoff-files": partial(check_handoff, is_direct=False),
+    "libraries": partial(_with_triton, "libraries", "time_libraries"),
+    "tiles": partial(_with_triton, "tiles", "sweep_tiles"),
 }
 
 
