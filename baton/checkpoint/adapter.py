@@ -17,7 +17,7 @@ _NO_BEARING |= {"lora_dropout", "fan_in_fan_out", "megatron_core", "qalora_group
 # The other ways to initialize, such as PiSSA, change the base model's weights too.
 _HARMLESS: dict[str, tuple[object, ...]] = {
     "bias": ("none",),
-    "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),
+    "init_lora_weights": (True, "gaussian", "eva", "nora", "orthogonal"),
 }
 
 Patterns = tuple[tuple[re.Pattern[str], float], ...]

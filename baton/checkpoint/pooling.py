@@ -46,6 +46,9 @@ def parse_pooling(read: Read, raw: Fields, plain: PoolingConfig, overrides: Fiel
         require_supported("message format", form, ("flat", "structured") if plain.task == "embed" else ["none"])
         config = replace(config, message_format=form)
     modules = _modules(read(FILES[0], list))
+    if whole.get("truncate_dim") or (plain.task == "score" and _default_prompt(whole)):
+        what = "truncate_dim" if whole.get("truncate_dim") else "a reranker's default_prompt_name"
+        raise BatonError(f"{FILES[2]}: {what} is not supported; remove it, and let requests say it.")
     if plain.task == "score":
         config = replace(config, use_activation=_has_sigmoid(raw, whole))
     elif modules:

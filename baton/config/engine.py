@@ -175,8 +175,8 @@ class EngineConfig:
     """The most adapters in one step. Requests for others wait."""
     max_lora_rank: int = 16
     """The highest rank of an adapter. Room for --max-loras of that rank is kept on the device."""
-    max_cpu_loras: int | None = None
-    """How many adapters stay in host memory; others are read again when they are needed. By default, --max-loras."""
+    max_cpu_loras: int = 16
+    """How many adapters stay in host memory while no request uses them. Others are read again when needed."""
     tensor_parallel_size: int = 1
     """Split every layer over this many devices. On a CPU, a device is a process."""
     pipeline_parallel_size: int = 1
@@ -230,7 +230,7 @@ class EngineConfig:
             raise BatonError(f"--gpu-memory-utilization must be above 0 and at most 1, not {share!r}.")
         _require_choices(self)
         require_range(self, "max_loras max_lora_rank", 1, 512)
-        require_range(self, "max_cpu_loras", self.max_loras)
+        require_range(self, "max_cpu_loras", 1)
         object.__setattr__(self, "lora_modules", as_tuple(self.lora_modules))
         if (parse_lora_modules(self.lora_modules) or self.lora_dir) and not self.enable_lora:
             raise BatonError("--lora-modules and --lora-dir need --enable-lora.")

@@ -28,6 +28,8 @@ def read_keywords(
             if vllm := VLLM_FLAGS.get(flag(name)) or (_lacks(name, value) and VLLM_VALUES[flag(name)]):
                 if value is not None and value is not False:
                     log.warning("%s", vllm.check(name, value))
+            elif name == "allowed_media_domains":
+                log.warning("%s has no effect: LLM fetches no images; give it data URLs or PIL images", name)
             elif name not in _OWNERS:
                 raise BatonError(f"LLM has no setting {name!r}; docs/settings.md lists those that it has.")
             elif flag(name) in COUNTS and value is not None:

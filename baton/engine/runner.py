@@ -68,6 +68,7 @@ class Runner:
         self._lora, self.adapters = lora, ActiveAdapters(lora.slots if lora else 0)
         self.images = ImageEncoder(tower, device) if tower else None
         self._image_rows: ImageRows | None = None
+        self._tower_runs = 0
         self._fields = token_fields(model.config)
         if lora:
             self._fields["token_slots"] = lambda chunk, _: self.adapters.slot_of(chunk)
@@ -82,9 +83,9 @@ class Runner:
             self.fill_slot(slot, adapter.matrices)
             is_typical = False
         if self.images:
-            runs = self.images.runs
             self.set_image_rows(self.images.rows(chunks))
-            is_typical &= runs == self.images.runs
+            is_typical &= self._tower_runs == self.images.runs
+            self._tower_runs = self.images.runs
         padding = None if self._image_rows else self._graphs.padding(tokens, len(chunks))
         with self._device.nvtx_range("inputs"):
             samples, scored = self._inputs.upload(chunks, padding)

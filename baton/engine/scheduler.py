@@ -257,7 +257,8 @@ class Scheduler:
         tokens = self.config.token_budget - len(ready)
         if pulled := [each for each in (*ready[-1:], *self.waiting[:1]) if each.will_be_pulled]:
             half = (pulled[0].num_tokens - pulled[0].num_computed) // 2
-            tokens = min(tokens, max(half, _HANDOFF_TOKENS))
+            spans = [end - start for each in (*ready, *self.waiting) for start, end in each.both_ways]
+            tokens = min(tokens, max(half, _HANDOFF_TOKENS, *spans))
         if self.pace.target < math.inf:
             streams = [each for each in ready if each.num_tokens - each.num_computed == 1]
             if streams and (self.waiting or len(streams) < len(ready)):
@@ -304,14 +305,15 @@ class Scheduler:
         """Start waiting sequences in order. One that is waiting for a load counts as running, and lets others by."""
         places = min(self.config.max_num_seqs, self.config.token_budget) - len(self.running)
         adapters_wait = False
-        for sequence in self.waiting[:places]:
-            if not budget.most(0) or (ahead_of and sequence.sort_key > ahead_of.sort_key):
+        for sequence in self.waiting[:] if places > 0 and budget.most(0) else ():
+            if not (places and budget.most(0)) or (ahead_of and sequence.sort_key > ahead_of.sort_key):
                 break
-            # One that was preempted may still have a token in flight.
-            if len(sequence.token_ids) < sequence.num_tokens or sequence.awaits_mask:
-                continue
             # Once one waits for a slot, so do all adapters behind it, or none might ever come free.
             if sequence.adapter and (adapters_wait := adapters_wait or not self._has_slot(sequence)):
+                continue
+            places -= 1
+            # One that was preempted may still have a token in flight.
+            if len(sequence.token_ids) < sequence.num_tokens or sequence.awaits_mask:
                 continue
             # A hit never covers the last token, whose logits are needed, nor any whose logprob or state is.
             most = sequence.num_tokens - 1 if sequence.prompt_logprobs is None and not sequence.request.pooling else 0

@@ -125,6 +125,10 @@ def start_engine(
                 f"({config.max_num_batched_tokens}), --max-num-seqs ({config.max_num_seqs}) or "
                 f"--gpu-memory-utilization ({config.gpu_memory_utilization:g})."
             ) from error
+        # A pipeline's first stage, or a runner with a draft head, never sees the last hidden states.
+        can_pool = bool(model.pooling) and config.pipeline_parallel_size == 1 and not speculation
+        if model.pooling and not can_pool and (checkpoint.given.convert == "embed" or not own.model.generates):
+            raise BatonError("embeddings need --pipeline-parallel-size 1, and no --speculative-config.")
         adapters = None
         if config.enable_lora:
             adapters = AdapterLibrary(checkpoint.given, config, own.lora_shapes, own.model.renames)
@@ -168,8 +172,6 @@ def start_engine(
         max_adapters=config.max_loras,
         both_ways="prompts" if model.family.is_encoder else "images" if model.longest_image_span else "nothing",
     )
-    # A pipeline's first stage, or a runner with a draft head, never sees the last hidden states.
-    can_pool = bool(model.pooling) and config.pipeline_parallel_size == 1 and not speculation
     return Engine(
         executor,
         scheduling,

@@ -110,7 +110,8 @@ class PoolingInputs:
 
     def _encode(self, text: str, cut: Cut, field: str) -> list[int]:
         try:
-            with longest_text(cut.longest, must_fit=not cut.side) as longest:
+            # These tokenizers drop whitespace, so a text's length says little of its tokens.
+            with longest_text(cut.longest, must_fit=False) as longest:
                 text = text.lower() if self.config.lower_case else text
                 return self._tokenizer.encode(text, longest, add_special_tokens=False)
         except InvalidRequest as error:

@@ -8,7 +8,9 @@ from safetensors.torch import load_file, save_file
 
 from baton import LLM, BatonError, LoRARequest, SamplingParams
 from baton.checkpoint.files import open_checkpoint
+from baton.engine.adapters.active import ActiveAdapters
 from baton.engine.adapters.library import AdapterWeights
+from baton.engine.sequence import Chunk
 from baton.kernels.reference import ReferenceOps
 from baton.kernels.weight import dequantize
 from baton.models.loader import make_builder
@@ -225,6 +227,42 @@ def test_an_adapter_given_as_the_model_gets_the_command_that_would_serve_it(tiny
         BatonError, match=f"baton serve {tiny_model} --enable-lora --lora-modules all={adapters['all']}`"
     ):
         LLM(adapters["all"])
+
+
+def test_requests_share_one_copy_of_an_adapter_that_has_left_the_cache(tiny_checkpoint, adapters):
+    modules = [f"{name}={folder}" for name, folder in adapters.items()]
+    library = make_engine(tiny_checkpoint, enable_lora=True, lora_modules=modules, max_cpu_loras=1).adapters
+    assert len({library.weights(each) for each in [*library.listed.values()] * 3}) == len(adapters)
+
+
+def test_an_adapter_outlives_a_change_to_a_copy_of_it(tiny_checkpoint, copy):
+    library = make_engine(tiny_checkpoint, enable_lora=True, lora_dir=str(copy.parent), max_cpu_loras=1).adapters
+    first, _, _ = (library.load(name, name) for name in ("all", "copy", "some"))
+    edit_json(copy / "adapter_config.json", lora_alpha=1)
+    assert library.weights(first).digest == first.digest
+
+
+def test_a_fill_that_is_interrupted_leaves_no_two_adapters_in_one_slot():
+    active, scheduler = ActiveAdapters(2), make_scheduler()
+
+    def chunks(names):
+        return [
+            Chunk(replace(scheduler.add(make_request([5])), adapter=AdapterWeights(n, {})), 0, 1, True) for n in names
+        ]
+
+    for name in "ab":
+        list(active.place(chunks(name)))
+    next(active.place(chunks("c")))
+    list(active.place(chunks("bc")))
+    assert active.slots == {"b": 1, "c": 0}
+
+
+def test_the_base_model_passes_adapters_that_wait_for_a_slot():
+    scheduler = make_scheduler(max_num_seqs=2, max_adapters=1)
+    for name in "abbb":
+        scheduler.add(make_request([5])).adapter = AdapterWeights(name, {})
+    scheduler.add(base := make_request([5]))
+    assert base in [request for request, _, _ in step(scheduler)]
 
 
 def test_an_engine_without_lora_refuses_an_adapter(tiny_llm, adapters):

@@ -1,6 +1,9 @@
+from dataclasses import replace
+
 import pytest
 
 from baton.core.cache_spec import AttentionSpec, SlidingWindowSpec
+from baton.core.request import Image
 from baton.engine.kv_cache.block_pool import BlockPool, Ticks
 from baton.engine.kv_cache.groups import PoolConfig
 from baton.engine.scheduler import Scheduler, SchedulerConfig
@@ -44,6 +47,12 @@ def test_a_long_prompt_goes_in_chunks_beside_running_streams_even_if_it_outranks
     assert step(scheduler) == [(stream, 4, 5), (long, 0, 63)]
     assert step(scheduler) == [(long, 63, 126), (stream, 5, 6)]
     assert step(scheduler) == [(long, 126, 150), (stream, 6, 7)]
+
+
+def test_a_handoffs_halving_steps_still_fit_an_image_that_attends_both_ways():
+    request = replace(make_request([5] * 1200, hand_off=True, lease=True), images=(Image(b"", b"", ((10, 1130),)),))
+    scheduler = make_scheduler(request, token_budget=2048, both_ways="images")
+    assert [step(scheduler)[0][1:] for _ in range(3)] == [(0, 10), (10, 1131), (1131, 1200)]
 
 
 def test_a_handoffs_last_chunk_is_not_reported_as_a_stream():

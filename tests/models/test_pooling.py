@@ -1,6 +1,7 @@
 import itertools
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,8 +10,10 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from baton import LLM, BatonError, PoolingParams, SamplingParams
 from baton.checkpoint.files import open_checkpoint
 from baton.config.engine import ModelChoice
+from baton.stores import open_store
 from baton.text.pooling import fit_pair
 from tests.support.encoders import LONGEST, _tokenizer, save_embedder, save_encoder, texts
+from tests.support.engines import make_engine, make_request, run
 from tests.support.tiny import edit_json, save_tiny_model
 
 full = pytest.mark.full
@@ -49,6 +52,19 @@ def test_an_encoder_never_reuses_a_prefix_whose_kv_depended_on_what_followed(emb
     [start] = texts(34)
     both = [f"{start} stop", f"{start} wait"]
     close([embed(llm, each)[0] for each in both], SentenceTransformer(str(embedder)).encode(both))
+
+
+def test_a_text_of_few_tokens_fits_however_much_whitespace_it_has(llm):
+    close(embed(llm, "a" + " " * 10000 + "baton", truncate_prompt_tokens=None), embed(llm, "a baton"))
+
+
+def test_pooling_saves_no_kv_since_it_could_never_load_it(tiny_model, tmp_path):
+    checkpoint = open_checkpoint(ModelChoice(str(tiny_model), convert="embed"), weights=True)
+    engine = make_engine(checkpoint, open_store(tmp_path.as_uri()))
+    run(engine, replace(make_request([5] * 100), pooling=True))
+    assert (engine.stats().prompts, engine._transfers.saves_begun) == (1, 0)
+    run(engine, make_request([6] * 100))
+    assert engine._transfers.saves_begun
 
 
 def test_dimensions_cut_a_vector_before_it_is_normalized(embedder, llm):

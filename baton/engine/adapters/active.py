@@ -19,7 +19,8 @@ class ActiveAdapters:
         for digest in wanted.keys() & self.slots.keys():
             self.slots.move_to_end(digest)
         for digest in wanted.keys() - self.slots.keys():
-            slot = len(self.slots) if len(self.slots) < self._count else self.slots.popitem(last=False)[1]
+            free = set(range(self._count)).difference(self.slots.values())
+            slot = min(free) if free else self.slots.popitem(last=False)[1]
             yield slot, wanted[digest]
             self.slots[digest] = slot
 

@@ -8,6 +8,7 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -50,8 +51,10 @@ class AdapterLibrary:
         self._root = Path(config.lora_dir).expanduser().resolve() if config.lora_dir else None
         if self._root and not self._root.is_dir():
             raise BatonError(f"--lora-dir {config.lora_dir} is not a folder.")
-        self._folders: dict[str, Path] = {}
+        self._folders: dict[Adapter, Path] = {}
         self._recent: OrderedDict[str, AdapterWeights] = OrderedDict()
+        self._in_memory: WeakValueDictionary[str, AdapterWeights] = WeakValueDictionary()
+        """Also those that only requests still hold."""
         self._lock = threading.Lock()
         for name, source in parse_lora_modules(config.lora_modules).items():
             self._list(self.open(name, source))
@@ -62,7 +65,9 @@ class AdapterLibrary:
 
     def open(self, name: str, source: str) -> Adapter:
         """From any folder or hub name, so the caller must be trusted."""
-        return Adapter(name, self._read(name, find_adapter(source, self._model.download_dir)).digest)
+        adapter = Adapter(name, self._read(name, folder := find_adapter(source, self._model.download_dir)).digest)
+        self._folders[adapter] = folder
+        return adapter
 
     def load(self, name: str, path: str) -> Adapter:
         """List one from within --lora-dir, in place of any with that name."""
@@ -79,10 +84,9 @@ class AdapterLibrary:
 
     def weights(self, adapter: Adapter) -> AdapterWeights:
         with self._lock:
-            if adapter.digest in self._recent:
-                self._recent.move_to_end(adapter.digest)
-                return self._recent[adapter.digest]
-        if not (folder := self._folders.get(adapter.digest) or (adapter.path and self._within_root(adapter.path))):
+            if weights := self._in_memory.get(adapter.digest):
+                return self._keep(weights)
+        if not (folder := self._within_root(adapter.path) if adapter.path else self._folders.get(adapter)):
             raise InvalidRequest(f"This worker lacks the adapter {adapter.name!r}, or has another of that name.")
         if (weights := self._read(adapter.name, folder)).digest != adapter.digest:
             raise InvalidRequest(f"The files of the adapter {adapter.name!r} have changed; load it again.")
@@ -123,9 +127,13 @@ class AdapterLibrary:
             digest.update(f"{key} {[*matrix.shape]}".encode() + matrix.numpy().tobytes())
         weights = AdapterWeights(digest.hexdigest()[:32], matrices)
         with self._lock:
-            self._folders[weights.digest], self._recent[weights.digest] = folder, weights
-            if len(self._recent) > (self._config.max_cpu_loras or self._config.max_loras):
-                self._recent.popitem(last=False)
+            return self._keep(self._in_memory.setdefault(weights.digest, weights))
+
+    def _keep(self, weights: AdapterWeights) -> AdapterWeights:
+        self._recent[weights.digest] = weights
+        self._recent.move_to_end(weights.digest)
+        if len(self._recent) > self._config.max_cpu_loras:
+            self._recent.popitem(last=False)
         return weights
 
     def _matrices(self, tensors: Mapping[str, StoredTensor], config: AdapterConfig) -> dict[str, Tensor]:

@@ -69,6 +69,8 @@ class SchedulerConnector:
     def get_num_new_matched_tokens(self, sequence: Sequence, num_local: int) -> int | None:
         """The source is asked first, and the store only if that lacks some. The source is dropped if it is not used."""
         request, first, end = sequence.request, num_local // self._size, (len(sequence.token_ids) - 1) // self._size
+        if request.pooling:  # it takes no hits, so it asks for nothing and saves nothing
+            return 0
         pulled = self._reach(sequence, sequence.source, first, end) if sequence.source and first < end else first
         if pulled is None:
             return None
@@ -86,7 +88,7 @@ class SchedulerConnector:
         self._peer_lookups.pop(sequence, None)
         if lookup := self._store_lookups.pop(sequence, None):
             self._progress[sequence] = _Progress(lookup.job.result or [b""] * len(groups), lookup.tick, start)
-        elif self._places.has_store:  # a pool has all its blocks, and offered them to the store when they came there
+        elif self._places.has_store and not request.pooling:  # a pool has all its blocks, and has offered them before
             self._progress[sequence] = _Progress([b"\1" * end] * len(groups), next(self._ticks), start)
         if num_external:
             transfers = []

@@ -23,6 +23,8 @@ class MultiprocExecutor(Executor):
         weakref.finalize(self, processes.close)
 
     def forward(self, chunks: list[Chunk]) -> Step:
+        if self.runner.images:  # the tower shows the watchdog no progress, so it runs first
+            self.runner.images.rows(chunks)
         with self._processes.waiting():
             return super().forward(chunks)
 
