@@ -81,7 +81,7 @@ class Scheduler:
         # EOS is how a grammar ends, so there it cannot be ignored.
         eos = () if params.ignore_eos and not guide else self.config.eos_token_ids
         stop_ids = frozenset(params.stop_token_ids or ()).union(eos)
-        sequence = Sequence(request, token_ids, sort_key, stop_ids, *_last_token(request, self.config.max_len), guide)
+        sequence = Sequence(request, token_ids, sort_key, stop_ids, *_last_token(request, self.config), guide)
         sequence.block_hashes += block_hashes
         if self.config.both_ways != "nothing":
             spans = [span for image in request.images for span in image.spans]
@@ -415,12 +415,14 @@ class Scheduler:
         sequence.num_computed, sequence.loading, sequence.proposer_state = 0, False, None
 
 
-def _last_token(request: Request, max_len: int) -> tuple[int, Finish]:
+def _last_token(request: Request, config: SchedulerConfig) -> tuple[int, Finish]:
     """The length at which the request ends here if nothing stops it sooner, and why."""
-    next_length = len(request.token_ids) + 1
+    next_length, max_len, size = len(request.token_ids) + 1, config.max_len, config.block_size
     asked = request.prompt_len + (request.params.max_tokens or max_len)
     if request.pooling:
         return next_length, Finish.STOP
-    if request.hand_off and next_length < asked:
-        return next_length, Finish.HANDED_OFF
+    # Only whole blocks pass on, so it fills the last one that has an image's tokens. The next leg then runs no tower.
+    images_end = math.ceil(request.images[-1].spans[-1][1] / size) * size if request.images else 0
+    if request.hand_off and (length := max(next_length, min(images_end + 1, max_len))) < asked:
+        return length, Finish.HANDED_OFF
     return max(next_length, min(asked, max_len)), Finish.LENGTH

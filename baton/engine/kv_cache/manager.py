@@ -166,6 +166,8 @@ class KVCacheManager:
         request, size, tokens = sequence.request, self.block_size, sequence.token_ids
         # Its twin, a retry or its next leg has all the prompt. That leg has one more token, too.
         ends = {request.prompt_len - 1, request.prompt_len - 1 + request.hand_off}
+        if request.hand_off and request.images:  # it may go on to the end of a block
+            ends.add(sequence.final_length - 1)
         if self._caching:
             # Another chat has the same system prompt, and the next turn the same messages.
             turns = [index + 1 for index in range(request.prompt_len) if tokens[index] in self._turn_ends]
