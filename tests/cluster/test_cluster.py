@@ -173,9 +173,8 @@ def test_steady_load_changes_nothing_and_every_dashboard_query_has_data(release,
             patiently(lambda: query("count(count_over_time(up[1m]) > 4)") == [targets])
             assert query("sum(up)") == [targets] == [6]
             job = f"{release.space.name}/{NAME}"
-            assert not [
-                each for each in queries if not query(each.replace("$job", job).replace("$__rate_interval", "1m"))
-            ]
+            filled = [each.replace("$job", job).replace("$model", ".+") for each in queries]
+            assert not [each for each in filled if not query(each.replace("$__rate_interval", "1m"))]
             alerts = (CHART / "files/alerts.yaml").read_text()
             assert not [name for name in set(re.findall(r"baton_\w+", alerts)) if not query(name)]
         assert (release.counts(), release.events()) == ((1, 2), [])

@@ -15,7 +15,7 @@ from tests.cluster.support.image import Image
 from tests.cluster.support.kubelet import Kubelet
 from tests.cluster.support.programs import ROOT, template
 from tests.cluster.support.release import NAME, Release, patiently
-from tests.images.build import NAMES, STORAGE, build, mounted
+from tests.images.build import NAMES, POD_CACHE, build, mounted
 from tests.support.adapters import save_adapter
 from tests.support.command import run_command
 from tests.support.encoders import save_encoder
@@ -86,8 +86,7 @@ def new_release(images, control_plane, network, models, old_sources, tmp_path_fa
         kubelet = Kubelet(control_plane.namespace(namespace), network, tmp_path_factory.mktemp("kubelet"), pull)
         claims = writable_folder(kubelet.folder / "claims")
         (claims / "models").symlink_to(models)
-        # It keeps the compiled kernels for the next run.
-        (claims / "cache").symlink_to(writable_folder(STORAGE.with_name(f"pods-{images['worker-cpu'].user}")))
+        (claims / "cache").symlink_to(writable_folder(POD_CACHE))
         try:
             yield Release(kubelet)
         finally:
@@ -116,9 +115,17 @@ def workers(release):
     return {each["id"]: each for each in release.client().get("/fleet")["workers"]}
 
 
+def pipe_to_kubectl(release, plan, verb, *settings):
+    values = VALUES | {"gitops": True, "existingSecret": f"{NAME}-keys", "weights": {"existingClaim": "models"}}
+    changes = ",".join(["model=/models/first", "device=cpu", "router.replicas=1", *settings])
+    manifests = template(values, "--namespace", release.space.name, "--values", plan, "--set", changes)
+    return release.space.kubectl(verb, "-f", "-", stdin=manifests)
+
+
 class TestUpgrades:
     @pytest.fixture(scope="class")
-    def installed(self, new_release, old_sources):
+    @staticmethod
+    def installed(new_release, old_sources):
         mount = {"name": "models", "mountPath": "/old-models", "readOnly": True}
         values = VALUES | {"model": "/old-models/first", "image": VALUES["image"] | {"tag": LAST_RELEASE}}
         values |= {"extraVolumes": [{"name": "models", "persistentVolumeClaim": {"claimName": "models"}}]}
@@ -173,7 +180,9 @@ class TestUpgrades:
         assert Counter(each["model"] for each in workers(release).values()) == {"chat": 2, "embedder": 2, "reranker": 1}
         assert {event["involvedObject"]["name"] for event in release.events()} == {f"{NAME}-embedder-decode"}
         router = release.kubelet.running("router")[0]
-        assert router.container.exec(["python", "-m", "baton_cli.pod.smoke", "http://127.0.0.1:8000"]).wait() == 0
+        assert (
+            router.container.exec(["python", "-m", "baton_cli.pod.smoke", f"http://{router.address}:8000"]).wait() == 0
+        )
         assert "chat, embedder, reranker answered" in router.log
         tuned = release.client().post(
             "/v1/completions", STREAM | {"model": "tuned", "temperature": 0, "max_tokens": 20}
@@ -185,7 +194,8 @@ class TestAWorkerOverTwoPods:
     """Its values are `baton plan`'s, and only `helm template` and `kubectl apply` ever see them."""
 
     @pytest.fixture(scope="class")
-    def plan(self, models, tmp_path_factory):
+    @staticmethod
+    def plan(models, tmp_path_factory):
         path = tmp_path_factory.mktemp("plan") / "values.yaml"
         fleet = "--prefill 1 --prefill-gpus 1 --decode 1 --decode-gpus 2 --gpu h100 --gpus-per-host 1"
         load = "--num-prompts 9 --request-rate 1 --random-input-len 100 --random-output-len 9"
@@ -194,11 +204,12 @@ class TestAWorkerOverTwoPods:
         return path
 
     @pytest.fixture(scope="class")
-    def installed(self, new_release, plan):
+    @staticmethod
+    def installed(new_release, plan):
         with new_release("hosts") as release:
             keys = [f"--from-literal={key}={key}-0123" for key in ("api-key", "worker-secret", "kvstore-secret")]
             release.space.kubectl("create", "secret", "generic", f"{NAME}-keys", *keys)
-            self.kubectl(release, plan, "apply")
+            pipe_to_kubectl(release, plan, "apply")
             yield release
 
     @pytest.fixture
@@ -207,18 +218,11 @@ class TestAWorkerOverTwoPods:
             installed.settle(1, 1)
             yield installed
 
-    @staticmethod
-    def kubectl(release, plan, verb, *settings):
-        values = VALUES | {"gitops": True, "existingSecret": f"{NAME}-keys", "weights": {"existingClaim": "models"}}
-        changes = ",".join(["model=/models/first", "device=cpu", "router.replicas=1", *settings])
-        manifests = template(values, "--namespace", release.space.name, "--values", plan, "--set", changes)
-        return release.space.kubectl(verb, "-f", "-", stdin=manifests)
-
     def test_it_serves_and_applying_again_changes_nothing(self, release, plan, right):
         pods = set(release.kubelet.pods)
         with release.load(1, STREAM) as answers:
-            assert self.kubectl(release, plan, "diff") == ""
-            self.kubectl(release, plan, "apply")
+            assert pipe_to_kubectl(release, plan, "diff") == ""
+            pipe_to_kubectl(release, plan, "apply")
             patiently(lambda: answers)
         assert set(answers) == {right["first"]}
         assert workers(release)[f"{NAME}-decode-x2-0"]["prompt_tokens_loaded"]
@@ -242,7 +246,7 @@ class TestAWorkerOverTwoPods:
         old, crashes = release.kubelet.running("decode"), release.logs().count('"cause": "crash"')
         with release.load(2, STREAM) as answers:
             patiently(lambda: workers(release)[f"{NAME}-decode-x2-0"]["running"])
-            self.kubectl(release, plan, "apply", "decode.flags.max-num-seqs=64")
+            pipe_to_kubectl(release, plan, "apply", "decode.flags.max-num-seqs=64")
             patiently(lambda: not any(pod.is_alive() for pod in old))
             release.settle(1, 1)
         assert set(answers) == {right["first"]}

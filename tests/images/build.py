@@ -16,6 +16,8 @@ from pathlib import Path
 from tests.cluster.support.programs import ROOT, program, unavailable
 
 STORAGE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "baton-tests", "images")
+# For /cache in the images' containers, so that their kernels are compiled once.
+POD_CACHE = STORAGE.with_name("pod-cache")
 BUILDAH = ["buildah", f"--root={STORAGE}", "--storage-driver=overlay"]
 BASE, TAG, NAMES = "localhost/debian-python", "check", ("slim", "worker-cpu")
 

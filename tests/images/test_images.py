@@ -10,7 +10,8 @@ import psutil
 import pytest
 
 from baton.core.host.network import reserve_port
-from tests.images.build import BUILDAH, NAMES, TAG, build, buildah
+from tests.cluster.support.container import writable_folder
+from tests.images.build import BUILDAH, NAMES, POD_CACHE, TAG, build, buildah
 from tests.support.fleet import Process, Router, eventually
 from tests.support.tiny import random_tokens
 
@@ -30,6 +31,7 @@ def run_in(tiny_model):
             container = buildah("from", "--pull-never", f"localhost/baton-{image}:{TAG}")
             stack.callback(buildah, "rm", container)
             options = ["--isolation=chroot", "--network=host", f"--volume={model}:/model:ro"]
+            options += [f"--volume={writable_folder(POD_CACHE)}:/cache"] * (image != "slim")
             commands[image] = [*BUILDAH, "run", *options, container, "--"]
         yield commands
 
@@ -66,7 +68,7 @@ def test_the_four_services_serve_a_request_together(run_in):
     with ExitStack() as stack:
         store = stack.enter_context(service(Process, run_in["slim"], "kvstore", "--http-port", reserve_port()))
         store.wait_for_log("Ready on")
-        flags = ["/model", "--kv", f"baton://{store.address}", "--threads", 1]
+        flags = ["/model", "--kv", f"baton://{store.address}", "--threads", 1, "--dtype", "float32"]
         workers = [
             stack.enter_context(service(Process, run_in["worker-cpu"], role, *flags)) for role in ("prefill", "decode")
         ]

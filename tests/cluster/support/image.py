@@ -5,6 +5,7 @@ import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from tests.cluster.support.network import NODE_IP
 from tests.cluster.support.programs import ROOT
 
 # No image has a user with this id.
@@ -31,7 +32,7 @@ class Image:
         """Another version of Baton, on this one's packages."""
         parts = [folder, folder / "cli", *folder.glob("services/*")]
         path = [*(f"/sources/{part.relative_to(folder)}" for part in parts), self.env["PYTHONPATH"]]
-        env = self.env | {"PYTHONPATH": os.pathsep.join(path)}
+        env = self.env | {"PYTHONPATH": os.pathsep.join(path), "NO_PROXY": NODE_IP}  # release 0.1 would use the proxy
         return replace(self, folders=self.folders | {"/sources": folder}, env=env)
 
 
