@@ -52,7 +52,9 @@ def text_digest(checkpoint: Checkpoint) -> str:
     """Of what turns a request into tokens and parameters, wherever its files lie."""
     files = [path for pattern in _READ_AT_THE_EDGE for path in sorted(checkpoint.folder.glob(pattern))]
     texts = {str(path.relative_to(checkpoint.folder)): read_text(path) for path in files}
-    parts = [checkpoint.tokenizer_digest, texts, checkpoint.given.mm_processor_kwargs or {}]
+    given, config = checkpoint.given, checkpoint.config
+    tasks = [config.generates, asdict(config.pooling) if config.pooling else None]
+    parts = [checkpoint.tokenizer_digest, texts, given.mm_processor_kwargs or {}, given.max_images, tasks]
     return xxhash.xxh3_64_hexdigest(json.dumps(parts, sort_keys=True).encode())
 
 

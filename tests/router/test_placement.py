@@ -280,3 +280,9 @@ def test_a_prefill_worker_is_stranded_only_by_a_decode_pool_in_other_namespaces(
     odd = worker("p2", namespace="other")
     assert stranded([p, odd, d]) == [odd]
     assert stranded([p, odd]) == []
+
+
+def test_a_hit_that_ends_inside_an_image_leaves_the_tower_to_a_prefill_worker():
+    workers = [worker("p", cached=61), worker("d", cached=61, load=4)]
+    assert route(workers, replace(FIRST, images=[(5, 970)])) == "d"
+    assert route(workers, replace(FIRST, images=[(5, 980)])) == "p*"

@@ -110,7 +110,9 @@ def _can_hand_off(giver: Worker, taker: Worker, *, insists: bool) -> bool:
 
 
 def _to_compute(route: Route, demand: Demand) -> int:
-    return demand.length - route.cached_tokens - (route.stored_tokens if route.holder else 0)
+    """A hit that ends inside an image spares the tower nothing, so all of that image counts."""
+    hit = route.cached_tokens + (route.stored_tokens if route.holder else 0)
+    return demand.length - next((start for start, end in demand.images if start < hit < end), hit)
 
 
 class _Prices:

@@ -128,6 +128,8 @@ class Demand:
     text: str = ""
     """What its prompt was made with."""
     adapter: Adapter | None = None
+    images: Sequence[tuple[int, int]] = ()
+    """Where each one's tokens start and end."""
 
     def suits(self, worker: Worker) -> bool:
         """Until it has a token, other weights may answer in place of those that have gone."""
