@@ -6,55 +6,82 @@ from pathlib import Path
 from grafana_foundation_sdk.builders import common, dashboard, prometheus, timeseries
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
 from grafana_foundation_sdk.models.common import DataSourceRef, TooltipDisplayMode
-from grafana_foundation_sdk.models.dashboard import DashboardCursorSync, DynamicConfigValue, VariableRefresh
+from grafana_foundation_sdk.models.dashboard import (
+    DashboardCursorSync,
+    DynamicConfigValue,
+    VariableOption,
+    VariableRefresh,
+)
 
 SOURCE = DataSourceRef(type_val="prometheus", uid="${datasource}")
 
 
-def series(name, labels=""):
-    return f'baton_{name}{{job="$job"{", " if labels else ""}{labels}}}'
+def series(name, *labels):
+    """The stores, and the router's own workings, belong to no model."""
+    model = [] if name.startswith(("kvstore_", "control_")) else ['model_name=~"$model"']
+    return "baton_{}{{{}}}".format(name, ", ".join(['job="$job"', *model, *labels]))
 
 
 def rate(name, by=""):
     return f"sum{f' by ({by}) ' if by else ''}(rate({series(name)}[$__rate_interval]))"
 
 
+def for_each_model(queries):
+    return {f"{legend}, {{{{model_name}}}}": query for legend, query in queries.items()}
+
+
 def percentiles(name):
-    return {f"p{p}": f"histogram_quantile({p / 100}, {rate(f'{name}_seconds_bucket', 'le')})" for p in (50, 90, 99)}
+    buckets = rate(f"{name}_bucket", "model_name, le")
+    return for_each_model({f"p{p}": f"histogram_quantile({p / 100}, {buckets})" for p in (50, 90, 99)})
+
+
+def mean(name):
+    return for_each_model({"mean": f"{rate(f'{name}_sum', 'model_name')} / {rate(f'{name}_count', 'model_name')}"})
 
 
 def target(latency):
     labels = f'latency="{latency}"'
-    return {"target": f"max({series('latency_target_seconds', labels)})"}
+    return for_each_model({"target": f"max by (model_name) ({series('latency_target_seconds', labels)})"})
 
 
 def by_role(name):
     """Every router reports the same workers."""
-    return f"max by (role) ({series(name)})"
+    return f"max by (model_name, role) ({series(name)})"
 
 
 def ready(role):
     labels = f'role="{role}"'
-    return f"max({series('workers_ready', labels)})"
+    return f"max by (model_name) ({series('workers_ready', labels)})"
 
 
 def each(name):
-    return {"{{instance}}": series(name)}
+    return {"{{instance}}": f"sum by (instance) ({series(name)})"}
 
 
 # By dashboard and row: each panel's title, its unit, and its queries by their legends.
 DASHBOARDS = {
     "service": {
         "Latency against the targets": [
-            ("Time to first token (the target is for p90)", "s", percentiles("time_to_first_token") | target("ttft")),
             (
-                "Time per token (the target is for the mean)",
+                "Time to first token (the target is for p90)",
                 "s",
-                {"mean": f"{rate('inter_token_latency_seconds_sum')} / {rate('inter_token_latency_seconds_count')}"}
-                | percentiles("inter_token_latency")
-                | target("tpot"),
+                percentiles("time_to_first_token_seconds") | target("ttft"),
             ),
-            ("Whole requests", "s", percentiles("e2e_request_latency")),
+            (
+                "Time between tokens (the target is for the mean)",
+                "s",
+                mean("inter_token_latency_seconds") | percentiles("inter_token_latency_seconds") | target("tpot"),
+            ),
+            (
+                "Each answer's time per output token",
+                "s",
+                percentiles("request_time_per_output_token_seconds") | target("tpot"),
+            ),
+        ],
+        "Requests": [
+            ("Prompt length, in tokens", "short", percentiles("request_prompt_tokens")),
+            ("Answer length, in tokens", "short", percentiles("request_generation_tokens")),
+            ("Whole requests", "s", percentiles("e2e_request_latency_seconds")),
         ],
         "Traffic": [
             ("Finished choices", "reqps", {"{{finished_reason}}": rate("request_success_total", "finished_reason")}),
@@ -77,20 +104,26 @@ DASHBOARDS = {
     },
     "capacity": {
         "The ratio, and why it moved": [
-            ("Prefill workers for each decode worker", "short", {"ratio": f"{ready('prefill')} / {ready('decode')}"}),
+            (
+                "Prefill workers for each decode worker",
+                "short",
+                {"{{model_name}}": f"{ready('prefill')} / {ready('decode')}"},
+            ),
             (
                 "Workers",
                 "short",
-                {
-                    "{{role}} ready": by_role("workers_ready"),
-                    "{{role}} wanted": by_role("autoscaler_wanted_workers"),
-                    "{{role}} needed": by_role("autoscaler_needed_workers"),
-                },
+                for_each_model(
+                    {
+                        "{{role}} ready": by_role("workers_ready"),
+                        "{{role}} wanted": by_role("autoscaler_wanted_workers"),
+                        "{{role}} needed": by_role("autoscaler_needed_workers"),
+                    }
+                ),
             ),
             ("Decisions a minute", "short", {"{{reason}}": f"60 * {rate('autoscaler_decisions_total', 'reason')}"}),
             ("Running requests", "short", each("num_requests_running")),
             ("Waiting requests", "short", each("num_requests_waiting")),
-            ("Time in a worker's queue", "s", percentiles("request_queue_time")),
+            ("Time in a worker's queue", "s", percentiles("request_queue_time_seconds")),
         ],
         "KV and handoff": [
             ("KV pool in use", "percentunit", each("kv_cache_usage_perc")),
@@ -105,7 +138,7 @@ DASHBOARDS = {
             ),
             ("Recomputed tokens a second", "short", {"{{cause}}": rate("recomputed_tokens_total", "cause")}),
             ("Legs", "ops", {"{{kind}} on {{role}}": rate("legs_total", "role, kind")}),
-            ("Handoff time", "s", percentiles("handoff_time")),
+            ("Handoff time", "s", percentiles("handoff_time_seconds")),
             ("Prompts not handed off", "ops", {"{{reason}}": rate("prompts_not_handed_off_total", "reason")}),
             ("KV traffic", "Bps", {way: rate(f"kv_bytes_{way}_total") for way in ("pulled", "loaded", "saved")}),
             (
@@ -132,6 +165,17 @@ def build(name, rows):
         .query("label_values(baton_workers_ready, job)")
         .refresh(VariableRefresh.ON_TIME_RANGE_CHANGED)
     )
+    models = (
+        dashboard.QueryVariable("model")
+        .label("Model")
+        .datasource(SOURCE)
+        .query('label_values(baton_workers_ready{job="$job"}, model_name)')
+        .refresh(VariableRefresh.ON_TIME_RANGE_CHANGED)
+        .multi(True)
+        .include_all(True)
+        .all_value(".*")  # so that it covers release 0.1, whose series have no such label
+        .current(VariableOption(text="All", value="$__all"))
+    )
     board = (
         dashboard.Dashboard(f"Baton: {name}")
         .uid(f"baton-{name}")
@@ -141,6 +185,7 @@ def build(name, rows):
         .tooltip(DashboardCursorSync.CROSSHAIR)
         .with_variable(dashboard.DatasourceVariable("datasource").label("Source").type("prometheus"))
         .with_variable(fleets)
+        .with_variable(models)
     )
     for row, panels in rows.items():
         board.with_row(dashboard.Row(row))
@@ -152,8 +197,8 @@ def build(name, rows):
                 panel.with_target(
                     prometheus.Dataquery().expr(query).legend_format(legend).ref_id(chr(ord("A") + index))
                 )
-            if "target" in queries:
-                panel.override_by_name("target", [DynamicConfigValue("custom.lineStyle", {"fill": "dash"})])
+            if any(legend.startswith("target") for legend in queries):
+                panel.override_by_regexp("^target.*", [DynamicConfigValue("custom.lineStyle", {"fill": "dash"})])
             board.with_panel(panel)
     built = board.build()
     for number, panel in enumerate(built.panels, 1):
