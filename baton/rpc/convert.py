@@ -8,7 +8,7 @@ from typing import Any
 from baton.core.errors import InvalidRequest
 from baton.core.host.network import join_address
 from baton.core.parallel import Split
-from baton.core.request import Adapter, EngineStats, Finish, Image, Output, Request, Source, TokenLogprobs
+from baton.core.request import Adapter, EngineStats, Finish, Image, Output, Request, Source, Start, TokenLogprobs
 from baton.core.sampling_params import PACKED_FIELDS, WORKER_FIELDS, SamplingParams
 from baton.rpc import worker_pb2 as pb
 
@@ -115,6 +115,10 @@ def output_from_wire(output: pb.Output) -> Output:
     if output.prompt_logprobs:
         result.prompt_logprobs = _LazyLogprobs(output.prompt_logprobs)
     return result
+
+
+def start_to_wire(start: Start, request_id: int) -> pb.Start:
+    return pb.Start(id=request_id, queue_seconds=start.queue_seconds, load_seconds=start.load_seconds)
 
 
 def stats_to_wire(stats: EngineStats) -> pb.Status:

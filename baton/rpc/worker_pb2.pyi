@@ -66,20 +66,22 @@ class ToWorker(_message.Message):
     def __init__(self, submit: _Optional[_Union[Submit, _Mapping]] = ..., abort: _Optional[int] = ..., resend_cache: bool = ..., profile: bool = ..., hand_back: _Optional[int] = ..., set_role: _Optional[str] = ..., target_tpot: _Optional[float] = ..., hold: bool = ..., read_adapter: _Optional[_Union[AdapterReading, _Mapping]] = ..., adapter_changes: _Optional[_Union[AdapterChanges, _Mapping]] = ...) -> None: ...
 
 class ToRouter(_message.Message):
-    __slots__ = ("hello", "status", "verdict", "cache", "outputs", "adapter_read")
+    __slots__ = ("hello", "status", "verdict", "cache", "starts", "outputs", "adapter_read")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     STATUS_FIELD_NUMBER: _ClassVar[int]
     VERDICT_FIELD_NUMBER: _ClassVar[int]
     CACHE_FIELD_NUMBER: _ClassVar[int]
+    STARTS_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_READ_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     status: Status
     verdict: Verdict
     cache: CacheUpdate
+    starts: _containers.RepeatedCompositeFieldContainer[Start]
     outputs: _containers.RepeatedCompositeFieldContainer[Output]
     adapter_read: AdapterReading
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., status: _Optional[_Union[Status, _Mapping]] = ..., verdict: _Optional[_Union[Verdict, _Mapping]] = ..., cache: _Optional[_Union[CacheUpdate, _Mapping]] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., adapter_read: _Optional[_Union[AdapterReading, _Mapping]] = ...) -> None: ...
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., status: _Optional[_Union[Status, _Mapping]] = ..., verdict: _Optional[_Union[Verdict, _Mapping]] = ..., cache: _Optional[_Union[CacheUpdate, _Mapping]] = ..., starts: _Optional[_Iterable[_Union[Start, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., adapter_read: _Optional[_Union[AdapterReading, _Mapping]] = ...) -> None: ...
 
 class Submit(_message.Message):
     __slots__ = ("id", "token_ids", "prompt_len", "params", "priority", "cache_salt", "hand_off", "may_refuse", "log_id", "grammar", "lease", "source", "load_only", "adapter", "images", "pooling", "second_text")
@@ -388,6 +390,16 @@ class Refusal(_message.Message):
     param: str
     code: str
     def __init__(self, message: _Optional[str] = ..., param: _Optional[str] = ..., code: _Optional[str] = ...) -> None: ...
+
+class Start(_message.Message):
+    __slots__ = ("id", "queue_seconds", "load_seconds")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    LOAD_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    queue_seconds: float
+    load_seconds: float
+    def __init__(self, id: _Optional[int] = ..., queue_seconds: _Optional[float] = ..., load_seconds: _Optional[float] = ...) -> None: ...
 
 class Output(_message.Message):
     __slots__ = ("id", "token_ids", "logprobs", "finish", "cached_tokens", "prompt_logprobs", "exact_finish", "computed_tokens", "pooled", "refusal")

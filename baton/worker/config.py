@@ -37,6 +37,8 @@ class WorkerConfig:
 
     http_port: int = 0
     """The port for /metrics. By default, a free one, which the log and /fleet show."""
+    otlp_traces_endpoint: str | None = None
+    """It has no effect on a worker, whose times are in its router's traces."""
     max_waiting: int = 2048
     """The most requests that may queue here. Past it, new ones are turned away, but never those that have begun."""
     step_timeout: int = 300

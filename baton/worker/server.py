@@ -47,6 +47,8 @@ def run_worker(role: str, model: ModelChoice, engine: EngineConfig, worker: Work
 
 async def _serve(role: str, model: ModelChoice, config: EngineConfig, worker: WorkerConfig) -> None:
     address = join_address(worker.host, worker.port)
+    if worker.otlp_traces_endpoint:
+        log.warning("--otlp-traces-endpoint has no effect here: the router sends the traces, so give it to that")
     listen(worker.host, worker.port).close()  # gRPC would say only that it failed, not why
     if worker.kv_transfer != "store":  # so that a port that is taken does not show only after the model has loaded
         listen(worker.host, worker.kv_port, "--kv-port").close()
@@ -75,7 +77,7 @@ async def _serve(role: str, model: ModelChoice, config: EngineConfig, worker: Wo
         def publish(outputs: list[Output], engine_events: EngineEvents) -> None:
             for seconds in engine_events.queue_seconds:
                 metrics.queue_time.observe(seconds)
-            events.call_soon_threadsafe(service.publish, outputs, engine_events.cache_changes)
+            events.call_soon_threadsafe(service.publish, outputs, engine_events.cache_changes, engine_events.starts)
 
         # A step that raises ends the process. Routers then move its requests, which is all that recovery takes.
         steps = asyncio.ensure_future(asyncio.to_thread(step_loop.run, publish))

@@ -5,7 +5,7 @@ import hmac
 import itertools
 import logging
 from collections import defaultdict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,7 +15,7 @@ import grpc
 from baton.config.logs import log_request
 from baton.core.errors import InvalidRequest
 from baton.core.hashing import short_key
-from baton.core.request import Finish, Output
+from baton.core.request import Finish, Output, Start
 from baton.rpc import ROLE_SECONDS, SECRET_HEADER, convert
 from baton.rpc import worker_pb2 as pb
 from baton.rpc.adapter_changes import merged
@@ -106,9 +106,13 @@ class WorkerService:
                 self._abort(stream, router_id)
             self._stop_unless_held()
 
-    def publish(self, outputs: list[Output], cache_changes: dict[bytes, bool]) -> None:
+    def publish(self, outputs: list[Output], cache_changes: dict[bytes, bool], starts: Sequence[Start] = ()) -> None:
         """Send each router its share of a step, as one message."""
         shares: dict[RouterStream, list[pb.Output]] = defaultdict(list)
+        started: dict[RouterStream, list[pb.Start]] = defaultdict(list)
+        for start in starts:
+            if owner := self._owners.get(start.request_id):
+                started[owner.stream].append(convert.start_to_wire(start, owner.router_id))
         for output in outputs:
             if owner := self._owners.get(output.request_id):
                 shares[owner.stream].append(convert.output_to_wire(output, owner.router_id))
@@ -122,9 +126,9 @@ class WorkerService:
         self._cached.update(stored)
         # So that /fleet already shows a request's work when its client has the answer.
         status = self._status() if any(output.finish for output in outputs) else None
-        for stream in self._streams if cache_changes else shares:
+        for stream in self._streams if cache_changes else shares.keys() | started.keys():
             cache = stream.cache_update(stored, evicted) if cache_changes else None
-            stream.send(pb.ToRouter(status=status, cache=cache, outputs=shares[stream]))
+            stream.send(pb.ToRouter(status=status, cache=cache, starts=started.get(stream), outputs=shares[stream]))
 
     async def _read(self, commands: AsyncIterator[pb.ToWorker], stream: RouterStream) -> None:
         try:

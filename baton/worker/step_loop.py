@@ -47,7 +47,7 @@ class StepLoop:
     def add(self, request: Request) -> None:
         is_new = len(request.token_ids) == request.prompt_len and not request.load_only
         self._sent = self._sent[0] + 1, self._sent[1] + is_new * request.prompt_len
-        self._send(partial(self._take, request, self._sent))
+        self._send(partial(self._take, request, time.monotonic(), self._sent))
 
     def abort(self, request_id: int) -> None:
         self._send(partial(self._engine.abort, request_id))
@@ -80,14 +80,14 @@ class StepLoop:
             has_news = has_news or not outputs or any(output.finish for output in outputs)
             if has_news or not engine.has_requests or now > reported_at + _REPORT_SECONDS:
                 self._report, reported_at = (engine.stats(), self._taken), now
-            if outputs or events.cache_changes or events.queue_seconds:
+            if outputs or events.cache_changes or events.starts:
                 publish(outputs, events)
             if self._stopping and not (engine.has_requests or engine.is_moving_kv):
                 return
             engine.wait_for_work()
 
-    def _take(self, request: Request, sent: tuple[int, int]) -> None:
-        self._engine.add(request)
+    def _take(self, request: Request, arrived: float, sent: tuple[int, int]) -> None:
+        self._engine.add(request, arrived)
         self._taken = sent
 
     def _send(self, command: Callable[[], None]) -> None:

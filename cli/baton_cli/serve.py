@@ -253,7 +253,8 @@ def _welcome(url: str, checkpoints: list[Checkpoint], seconds: float, *, has_key
     chat = "baton chat" if url == DEFAULT_URL else f"baton chat --url {shlex.quote(url)}"
     advice = f"Try `{chat}`, or" if task == "generate" else "Try"
     return (
-        f"\nBaton is ready at {url} after {seconds:.1f} s. Ctrl-C stops it. {advice}:\n\n"
+        f"\nBaton is ready at {url} after {seconds:.1f} s. Ctrl-C stops it.\n"
+        f"Open {url}/ in a browser to watch the fleet. {advice}:\n\n"
         f"  curl {shlex.quote(url + path)} -H 'Content-Type: application/json'{key} \\\n"
         f"    -d {shlex.quote(json.dumps({'model': shown.given.name, **fields}))}\n"
     )

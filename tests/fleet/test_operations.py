@@ -91,6 +91,9 @@ def test_metrics_follow_a_request(fleet):
         "inter_token_latency_seconds_count": 38,
         "handoff_time_seconds_count": 2,
         "e2e_request_latency_seconds_count": 2,
+        "request_time_per_output_token_seconds_count": 2,
+        "request_prompt_tokens_sum": 200,
+        "request_generation_tokens_sum": 40,
         "request_success_total length": 2,
         "prompt_tokens_total": 200,
         "prompt_tokens_cached_total": 96,
@@ -118,6 +121,11 @@ def test_json_logs_follow_a_request_by_its_id_and_never_hold_its_text(tiny_model
             "prefill-0",
             "decode-0",
         }
+        eventually(lambda: sum(line["message"] == "Request ended" for line in lines()) == 3)
+        first, _, refused = (line for line in lines() if line["message"] == "Request ended")
+        assert first.items() >= {"request_id": "trace-1", "status": 200, "workers": "prefill-0,decode-0"}.items()
+        assert min(first[f"{phase}_ms"] for phase in ("queue", "prefill", "transfer", "decode")) > 0
+        assert (refused["status"], refused["error"]) == (400, "invalid_request in temperature")
         assert "confidential" not in fleet.log
 
         status = [*BATON, "status", "--url", fleet.url]

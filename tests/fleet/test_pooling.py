@@ -1,5 +1,7 @@
 import base64
+import os
 import re
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -9,8 +11,12 @@ import numpy as np
 import pytest
 
 from baton import LLM
+from baton.checkpoint.files import open_checkpoint
+from baton.config.engine import ModelChoice
+from baton.rpc.served import text_digest
+from baton_router.serving.pooling import INPUTS_PER_WORKER
 from tests.support.encoders import LONGEST, save_encoder, texts
-from tests.support.fleet import eventually, serve
+from tests.support.fleet import Process, eventually, serve, start_router
 
 TEXTS = texts(3, 38, 1, 20)
 
@@ -96,6 +102,46 @@ def test_an_input_past_the_limit_gets_a_400_unless_the_request_asks_for_a_cut(po
 def test_bad_input_gets_a_400_that_names_its_field(pooling, folders, model, path, body, param):
     status, answer = pooling.call(path, body | {"model": folders[model]})
     assert (status, answer["error"]["param"]) == (400, param)
+
+
+def test_a_large_call_takes_turns_and_holds_one_place_in_the_queue(pooling, folders, vectors):
+    pid = pooling.workers()["decode-0"]["pid"]
+    with ThreadPoolExecutor() as client:
+        legs = pooling.metrics()["baton_legs_total both decode"]
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            answers = [client.submit(pooling.call, "/v1/embeddings", {"input": TEXTS * count}) for count in (150, 1)]
+            eventually(lambda: pooling.metrics()["baton_legs_total both decode"] >= legs + INPUTS_PER_WORKER + 4)
+            held = pooling.metrics()
+        finally:
+            os.kill(pid, signal.SIGCONT)
+    assert (held["baton_choices_in_progress"], held["baton_legs_total both decode"] - legs) == (
+        2,
+        INPUTS_PER_WORKER + 4,
+    )
+    for count, answer in zip((150, 1), answers, strict=True):
+        found = [each["embedding"] for each in answer.result()[1]["data"]]
+        np.testing.assert_allclose(found, np.tile(vectors, (count, 1)), atol=1e-5)
+    eventually(lambda: not pooling.metrics()["baton_choices_in_progress"])
+
+
+def test_two_poolings_are_never_taken_for_one_model(folders):
+    def digest(**flags):
+        return text_digest(open_checkpoint(ModelChoice(folders[0], **flags), weights=False))
+
+    assert digest() == digest(runner="pooling") != digest(pooler_config={"use_activation": False})
+    assert digest() != digest(language_model_only=True)
+
+
+@pytest.mark.full
+def test_a_router_with_fewer_flags_pools_as_its_workers_do(folders, vectors):
+    flags = "--dtype", "float32", "--pooler-config", '{"use_activation": false}'
+    with Process("decode", folders[0], *flags) as worker, start_router(folders[0], worker.address) as router:
+        eventually(lambda: router.call("/ready")[0] == 200)
+        found = np.array([each["embedding"] for each in router.call("/v1/embeddings", {"input": TEXTS})[1]["data"]])
+    lengths = np.linalg.norm(found, axis=1, keepdims=True)
+    assert (abs(lengths - 1) > 0.1).all()
+    np.testing.assert_allclose(found / lengths, vectors, atol=1e-5)
 
 
 @pytest.mark.full

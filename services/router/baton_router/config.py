@@ -1,5 +1,6 @@
 """Settings of the router."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -12,6 +13,8 @@ from baton.text.parsers import ReasoningParser, ToolParser
 
 # A private variable, with which `baton serve` names a Unix socket on which its router also answers, without TLS.
 SUPERVISOR_SOCKET = "_BATON_SUPERVISOR_SOCKET"
+
+_ENDPOINT = re.compile(r"((https?|grpc)://)?([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/\S*)?")
 
 MODELS_OWN = (
     *("generation_config", "override_generation_config", "tool_call_parser", "reasoning_parser"),
@@ -72,6 +75,9 @@ class RouterConfig(SamplingConfig):
     """With fewer uncached prompt tokens than this, a decode worker computes them itself. 0 always hands off."""
     max_queued_requests: int = 256
     """How many choices may be in progress beyond what the decode pool runs at once. The rest get 429."""
+    otlp_traces_endpoint: str | None = None
+    """The OpenTelemetry collector that gets a trace of each request, such as `http://collector:4317`. It speaks gRPC,
+    unless OTEL_EXPORTER_OTLP_TRACES_PROTOCOL is http/protobuf."""
     drain_seconds: int = 30
     """How long answers may go on after `baton router` gets SIGTERM."""
     worker_secret: str | None = field(default=None, repr=False)
@@ -86,6 +92,8 @@ class RouterConfig(SamplingConfig):
         require_range(self, "port", 1, 65535)
         require_range(self, "ssl_cert_reqs", 0, 2)
         require_range(self, "min_handoff_tokens max_queued_requests drain_seconds", 0)
+        if self.otlp_traces_endpoint and not _ENDPOINT.fullmatch(self.otlp_traces_endpoint):
+            raise BatonError("--otlp-traces-endpoint must be a URL with no password, such as http://collector:4317.")
         object.__setattr__(self, "api_key", as_tuple(self.api_key))
         if not all(key.strip() == key != "" and key.isprintable() for key in self.api_keys):
             raise BatonError("--api-key must be printable, not empty, and have no space or newline around it.")

@@ -8,8 +8,8 @@ import signal
 import socket
 import ssl
 import sys
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import uvicorn
@@ -20,6 +20,7 @@ from baton.core.errors import BatonError
 from baton.core.host.machine import usable_cores
 from baton.core.host.network import join_address, listen
 from baton.rpc.tls import channel_credentials
+from baton_router import metrics
 from baton_router.api.app import create_app
 from baton_router.catalog.entry import Entry
 from baton_router.catalog.models import Catalog
@@ -27,6 +28,7 @@ from baton_router.catalog.settings import ModelSettings
 from baton_router.catalog.versions import open_for_forks
 from baton_router.config import SUPERVISOR_SOCKET
 from baton_router.discovery import Source, follow
+from baton_router.http.gate import Trace
 from baton_router.http.protocol import HttpProtocol
 from baton_router.http.server import create_server, tls_context
 from baton_router.kube import Kube
@@ -52,11 +54,24 @@ def run(models: Sequence[ModelSettings], sources: list[Source], tls_ca: str | No
     access = Access(config.worker_secret, channel_credentials(tls_ca) if tls_ca else None)
     in_cluster = any(each.cluster.scale_deployments for each in models) or any(each.kind == "k8s" for each in sources)
     kube, tls = Kube.in_this_pod() if in_cluster else None, tls_context(config)
+    metrics.set_targets([each.scaling.target_ttft for each in models], [each.scaling.target_tpot for each in models])
     with listen(config.host, config.port) as listener:
         opened = [open_for_forks(each.choice, each.config) for each in models]
         given = [(settings, objects[0]) for settings, objects in zip(models, opened, strict=True)]
-        with closing(ForkServer([each for objects in opened for each in objects], listener)) as forks:
-            uvloop.run(_serve(given, sources, kube, access, listener, tls, forks))
+        inherited = [each for objects in opened for each in objects]
+        with closing(ForkServer(inherited, listener)) as forks, _tracing(config.otlp_traces_endpoint) as trace:
+            uvloop.run(_serve(given, sources, kube, access, listener, tls, forks, trace))
+
+
+@contextmanager
+def _tracing(endpoint: str | None) -> Iterator[Trace | None]:
+    if not endpoint:
+        yield None
+        return
+    from baton_router.telemetry.traces import Traces  # the SDK is slow to import
+
+    with closing(Traces(endpoint)) as traces:
+        yield traces.add
 
 
 async def _serve(
@@ -67,12 +82,13 @@ async def _serve(
     listener: socket.socket,
     tls: ssl.SSLContext | None,
     forks: ForkServer,
+    trace: Trace | None,
 ) -> None:
     config, processes = given[0][0].config, ProcessPool(forks, at_once=min(max(usable_cores(), 2), 16))
     unix_listener = _listen_at(path) if (path := os.environ.get(SUPERVISOR_SOCKET)) else None
     async with asyncio.TaskGroup() as group:
         catalog = Catalog(given, access, forks, group)
-        server = create_server(create_app(catalog, processes, config), config, tls)
+        server = create_server(create_app(catalog, processes, config), config, tls, trace)
         if unix_listener:
             await _also_listen(server, unix_listener)
         _prepare_to_serve(server)

@@ -28,6 +28,7 @@ from baton_router.catalog.models import Catalog, Task
 from baton_router.config import RouterConfig
 from baton_router.errors import Overloaded
 from baton_router.model import ServedModel
+from baton_router.page import add_page
 from baton_router.preprocessing.pool import SMALL_BYTES, ProcessPool, Result
 from baton_router.serving.admission import MOST_URGENT
 
@@ -37,7 +38,7 @@ def create_app(catalog: Catalog, processes: ProcessPool, config: RouterConfig) -
 
     async def on_error(request: Request, error: Exception) -> Response:
         if request.method == "POST":
-            record_failure(request.state.request_id, error, getattr(request.state, "model_name", ""))
+            record_failure(request.state.record, error)
         return error_response(error, request.scope["path"])
 
     for kind in (*EXPECTED, ClientDisconnect, Exception):
@@ -52,7 +53,7 @@ def create_app(catalog: Catalog, processes: ProcessPool, config: RouterConfig) -
         else:
             name = await unless_hung_up(request, processes.run(partial(jobs.model_named, data), len(data), 0))
         entry = catalog.find(name, _task(request.scope["route"].path))
-        request.state.model_name = entry.name
+        request.state.record.model = entry.name
         return entry, name
 
     async def preprocess(
@@ -62,8 +63,8 @@ def create_app(catalog: Catalog, processes: ProcessPool, config: RouterConfig) -
         return await unless_hung_up(request, processes.run(work, len(data), max_len))
 
     async def generate(request: Request) -> Response:
-        state = request.state
-        state.model_name = catalog.listed[0].name if len(catalog.listed) == 1 else ""
+        record = request.state.record
+        record.model = catalog.listed[0].name if len(catalog.listed) == 1 else ""
         catalog.require_ready()
         if all(entry.admission.is_full(entry.pools.max_num_seqs, MOST_URGENT) for entry in catalog.listed):
             raise Overloaded  # with no room at any priority, not even the body is read
@@ -82,7 +83,7 @@ def create_app(catalog: Catalog, processes: ProcessPool, config: RouterConfig) -
             # Hashing and setting up a thousand choices would hold up every stream.
             plan = replace(planned.plan, requests=requests)
             reply = partial(make_reply, plan, entry.dispatcher, model, max_len, ticket)
-            return await asyncio.to_thread(reply, state.arrived, state.request_id, stream=planned.stream)
+            return await asyncio.to_thread(reply, record, stream=planned.stream)
         except BaseException:
             ticket.hold(0)
             raise
@@ -96,6 +97,7 @@ def create_app(catalog: Catalog, processes: ProcessPool, config: RouterConfig) -
     for path in (*GENERATING, *TOKENIZING):
         app.post(path)(generate if path in GENERATING else tokenize)
     add_model_routes(app, catalog, bodies)
+    add_page(app, config.root_path)
 
     @app.get("/openapi.json")
     def openapi() -> Json:

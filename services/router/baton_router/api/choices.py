@@ -82,9 +82,9 @@ class ChoicesWriter(ABC):
     chunk_object: str
 
     def __init__(self, body: ChoicesBody, model: ServedModel, requests: list[Request]) -> None:
-        identity, options = f"{self.id_prefix}-{uuid.uuid4().hex}", body.stream_options
+        self.id, options = f"{self.id_prefix}-{uuid.uuid4().hex}", body.stream_options
         self.requests = requests
-        self._envelope = {"id": identity, "object": self.chunk_object, "created": int(time.time()), "model": model.name}
+        self._envelope = {"id": self.id, "object": self.chunk_object, "created": int(time.time()), "model": model.name}
         self._tokens = TokenWriter(model.tokenizer, as_ids=body.return_tokens_as_token_ids)
         self._include_usage, self._returns_ids = options.include_usage, body.return_token_ids
         self._usage_in_chunks = options.include_usage and options.continuous_usage_stats

@@ -1,15 +1,17 @@
 """Every failure, as OpenAI's error body or Anthropic's."""
 
+import re
+from http import HTTPStatus
 from typing import Any
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse
 
-from baton.config.logs import log_request
 from baton.core.errors import InvalidRequest
 from baton_router import metrics
 from baton_router.errors import GenerationFailed, Overloaded, Unavailable
+from baton_router.telemetry.record import Record
 
 EXPECTED = (InvalidRequest, Unavailable, Overloaded, GenerationFailed, HTTPException)
 _STATUS_BY_CODE = {"invalid_api_key": 401, "model_not_found": 404, "request_too_large": 413}
@@ -18,10 +20,9 @@ _ANTHROPIC_TYPES = {401: "authentication_error", 404: "not_found_error", 413: "r
 _ANTHROPIC_TYPES |= {500: "api_error", 503: "overloaded_error"}
 
 
-def record_failure(request_id: str, error: Exception, model_name: str = "") -> None:
-    # Not its message, which may quote the request.
-    metrics.FAILED.labels(model_name, _status(error)).inc()
-    log_request(request_id, "failed", status=_status(error), error=type(error).__name__)
+def record_failure(record: Record, error: Exception) -> None:
+    record.status, record.error = _status(error), _reason(error)
+    metrics.FAILED.labels(record.model, record.status).inc()
 
 
 def error_body(error: Exception) -> dict[str, Any]:
@@ -47,6 +48,18 @@ def error_response(error: Exception, path: str) -> JSONResponse:
     headers = {"Retry-After": "1"} if isinstance(error, Unavailable | Overloaded) else getattr(error, "headers", None)
     body = anthropic_error_body(error) if path.startswith("/v1/messages") else error_body(error)
     return JSONResponse(body, _status(error), headers)
+
+
+def _reason(error: Exception) -> str:
+    """For logs and traces. Only the router's own errors have messages that never quote a request."""
+    if isinstance(error, Unavailable | Overloaded | GenerationFailed):
+        return str(error)
+    if isinstance(error, InvalidRequest):
+        field = re.split(r"[^a-z_]", error.param or "")[0]  # what follows may be the client's own key
+        return (error.code or "invalid_request") + f" in {field}" * bool(field)
+    if isinstance(error, HTTPException):
+        return HTTPStatus(error.status_code).phrase
+    return "The client hung up." if isinstance(error, ClientDisconnect) else type(error).__name__
 
 
 def _status(error: Exception) -> int:

@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
+from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from baton.config.logs import log_request
 from baton.text.answer import Delta
 from baton_router import metrics
+from baton_router.api import live_timeline
 from baton_router.api.errors import EXPECTED, record_failure
 from baton_router.api.pieces import PIECE_BYTES, json_pieces, next_piece
 from baton_router.api.plan import Plan, encode_json
@@ -22,6 +23,8 @@ from baton_router.serving.admission import Ticket
 from baton_router.serving.beams import BeamGeneration
 from baton_router.serving.dispatcher import Dispatcher
 from baton_router.serving.generation import Generation
+from baton_router.serving.pooling import PoolingGeneration
+from baton_router.telemetry.record import Record
 
 # A comment now and then keeps proxies from ending a stream that is waiting in a queue.
 KEEP_ALIVE_SECONDS, _KEEP_ALIVE = 10.0, b": waiting\n\n"
@@ -37,9 +40,9 @@ _STREAM_HEADERS = [
 
 
 class Reply(Response):
-    def __init__(self, generation: Generation, plan: Plan, request_id: str, *, stream: bool) -> None:
+    def __init__(self, generation: Generation, plan: Plan, record: Record, *, stream: bool) -> None:
         super().__init__()
-        self._generation, self._writer, self._request_id, self._stream = generation, plan.writer, request_id, stream
+        self._generation, self._writer, self._record, self._stream = generation, plan.writer, record, stream
         self._repeats_prompt, self._has_logprobs = plan.repeats_prompt, plan.requests[0].params.logprobs is not None
         self._many_tokens = _MANY_WITH_LOGPROBS if self._has_logprobs else _MANY_TOKENS
         self._may_have_large_events = self._repeats_prompt or self._has_logprobs or bool(plan.beam_search)
@@ -55,22 +58,24 @@ class Reply(Response):
             if work.done():
                 work.result()
             else:
-                record_failure(self._request_id, ClientDisconnect(), self._generation.model_name)
+                record_failure(self._record, ClientDisconnect())
         finally:
             work.cancel()
             hang_up.cancel()
             self._finish()
 
     def _finish(self) -> None:
-        generation = self._generation
+        generation, record, slowest = self._generation, self._record, self._generation.slowest
         prompt, cached, completion = generation.prompt_tokens, generation.cached_tokens, generation.completion_tokens
         is_answered = completion or any(answer.finish for answer in generation.answers)
+        record.timeline, record.finish_reason = slowest.timeline, slowest.answer.finish or ""
+        record.tokens = {"prompt_tokens": prompt, "cached_tokens": cached, "completion_tokens": completion}
+        generation.first_timeline.on_change = None
         generation.close()
         if is_answered:
             metrics.PROMPT_TOKENS.labels(generation.model_name).inc(prompt)
             metrics.CACHED_TOKENS.labels(generation.model_name).inc(cached)
             metrics.GENERATION_TOKENS.labels(generation.model_name).inc(completion)
-        log_request(self._request_id, "ended", prompt_tokens=prompt, cached_tokens=cached, completion_tokens=completion)
 
     async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._generation.start()
@@ -89,6 +94,8 @@ class Reply(Response):
         await self._generation.start()
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         send = scope["state"]["server_send"]  # for every token's sake, events skip the framework's wrappers
+        if live_timeline.HEADER in Headers(scope=scope):
+            send = live_timeline.with_timeline(send, self._generation.first_timeline, self._wake)
         answers, write = self._generation.answers, self._writer.events
         try:
             async for deltas in self._generation.deltas():
@@ -102,9 +109,13 @@ class Reply(Response):
             is_large, end = self._generation.completion_tokens > self._many_tokens, self._writer.last_events
             last = await asyncio.to_thread(end, self._generation) if is_large else end(self._generation)
         except EXPECTED as error:  # the status has gone out
-            record_failure(self._request_id, error, self._generation.model_name)
+            record_failure(self._record, error)
             last = self._writer.failure_events(error)
         await send({"type": "http.response.body", "body": last})
+
+    def _wake(self) -> None:
+        self._silent = True
+        self._generation.nudge()
 
     def _are_large(self, deltas: list[tuple[int, Delta]]) -> bool:
         has_prompt = self._repeats_prompt and any(not delta.tokens.start for _, delta in deltas)
@@ -138,13 +149,13 @@ def make_reply(
     model: ServedModel,
     max_len: int,
     ticket: Ticket,
-    arrived: float,
-    request_id: str,
+    record: Record,
     *,
     stream: bool,
 ) -> Reply:
     """It hashes the prompts, so it runs off the event loop."""
-    requests = (replace(each, log_id=request_id) for each in plan.requests)
-    kind = partial(BeamGeneration, plan.beam_search) if plan.beam_search else Generation
-    generation = kind(dispatcher, model, requests, plan.turn, max_len, ticket, arrived)
-    return Reply(generation, plan, request_id, stream=stream)
+    requests = (replace(each, log_id=record.request_id) for each in plan.requests)
+    plain = PoolingGeneration if plan.requests[0].pooling else Generation
+    kind = partial(BeamGeneration, plan.beam_search) if plan.beam_search else plain
+    generation = kind(dispatcher, model, requests, plan.turn, max_len, ticket, record.arrived)
+    return Reply(generation, plan, record, stream=stream)

@@ -8,15 +8,17 @@ from starlette.types import ASGIApp
 
 from baton.core.errors import BatonError, first_line
 from baton_router.config import RouterConfig
-from baton_router.http.gate import Gate
+from baton_router.http.gate import Gate, Trace
 from baton_router.http.protocol import HttpProtocol
 
 # For the error events of answers that outlast the drain.
 _FAREWELL_SECONDS = 3
 
 
-def create_server(app: ASGIApp, config: RouterConfig, tls: ssl.SSLContext | None) -> uvicorn.Server:
-    app = Gate(app, config.api_keys, config.root_path)
+def create_server(
+    app: ASGIApp, config: RouterConfig, tls: ssl.SSLContext | None, trace: Trace | None
+) -> uvicorn.Server:
+    app = Gate(app, config.api_keys, config.root_path, trace)
     if config.allowed_origins:  # outside the gate, since a preflight has no key and a page must be able to read a 401
         app = CORSMiddleware(
             app,

@@ -11,12 +11,12 @@ from baton.core.beam_search import Beam, BeamSearch
 from baton.core.request import Output, Request
 from baton.text.answer import Answer
 from baton.text.turn import Turn
-from baton_router import metrics
 from baton_router.model import ServedModel
 from baton_router.serving.admission import Ticket
 from baton_router.serving.choice import Choice
 from baton_router.serving.dispatcher import Dispatcher
 from baton_router.serving.generation import Generation
+from baton_router.telemetry.timeline import Phase
 
 # A worker hashes all of a leg's tokens between two of its steps, so one request gets few legs at once.
 MAX_STEPS_AT_ONCE, MAX_TOKENS_AT_ONCE = 32, 2**15
@@ -65,6 +65,8 @@ class BeamGeneration(Generation):
         eos, length_penalty = settings.eos_token_ids, settings.length_penalty
         self._searches = [BeamSearch(prompt.request, eos, length_penalty, max_len) for prompt in self._prompts]
         self._steps = [[self._step(index, Beam())] for index in range(len(self._prompts))]
+        for choice, [step] in zip(self._first_choices, self._steps, strict=True):
+            step.timeline = choice.timeline  # the later steps are one phase of it
         self._queued: list[tuple[int, _Step]] = []
         """By prompt. Searches that all took turns could push each other's prompts out of the cache at every step."""
         self._placed: set[_Step] = set()
@@ -106,6 +108,7 @@ class BeamGeneration(Generation):
     def _advance(self, index: int) -> None:
         search, steps = self._searches[index], self._steps[index]
         self._cached_tokens.setdefault(index, steps[0].answer.cached_tokens)
+        self._first_choices[index].timeline.enter(time.monotonic(), Phase.DECODE)
         search.advance([step.answer.logprobs[0] for step in steps])
         self._steps[index] = [self._step(index, beam) for beam in search.running]
         for step in self._steps[index]:
@@ -114,9 +117,8 @@ class BeamGeneration(Generation):
             self._deliver(index)
 
     def _deliver(self, index: int) -> None:
-        params, cached = self._prompts[index].request.params, self._cached_tokens[index]
+        params, cached, now = self._prompts[index].request.params, self._cached_tokens[index], time.monotonic()
         for place, beam in enumerate(self._searches[index].finished, start=index * params.n):
             answer, logprobs = self._choices[place].answer, () if params.logprobs is None else beam.logprobs
             self.on_delta(place, answer.push(Output(0, beam.token_ids, logprobs, beam.finish, cached)))
-            metrics.REQUEST_LATENCY.labels(self.model_name).observe(time.monotonic() - self._arrived)
-            metrics.FINISHED.labels(self.model_name, answer.finish).inc()
+            self._choices[place].record_end(now)

@@ -18,6 +18,7 @@ from baton_router.errors import Cause, GenerationFailed, Overloaded
 from baton_router.placement.snapshot import Demand, Model, Route, Worker
 from baton_router.serving.dispatcher import Dispatcher
 from baton_router.serving.prefetch import Prefetch
+from baton_router.telemetry.timeline import Phase, Timeline
 from baton_router.workers.link import WorkerLink
 
 # Both count since the choice's last token. A request that may be what kills workers gets one more, all to itself.
@@ -68,6 +69,7 @@ class Choice:
         arrived: float,
     ) -> None:
         self.request, self.answer, self.accepted, self.arrived = request, answer, False, arrived
+        self.timeline = Timeline(arrived)
         self._index, self._prompt, self._dispatcher, self._listener = index, prompt, dispatcher, listener
         self._leg: tuple[WorkerLink, int, Route] | None = None
         self._lease: tuple[WorkerLink, int] | None = None
@@ -76,7 +78,7 @@ class Choice:
         self._crashes = self._failures = 0
         self.excluded: set[Worker] = set()
         self._last_token_at = 0.0
-        self._handed_off = False
+        self._handed_off = self._is_new_leg = False
         self._features = features_used(request)
         self._model_name = dispatcher.pools.name
         self._inter_token_latency = metrics.INTER_TOKEN_LATENCY.labels(self._model_name)
@@ -112,6 +114,7 @@ class Choice:
             holder=self._lease[0].view if self._lease else None,
             text=prompt.text,
             adapter=request.adapter,
+            images=[(image.spans[0][0], image.spans[-1][1]) for image in request.images],
         )
 
     def start_leg(self, link: WorkerLink, route: Route) -> None:
@@ -131,6 +134,8 @@ class Choice:
         loaded = route.stored_tokens if self.answer.token_ids or route.holder else 0  # or they may be gone
         self._leg = link, link.submit(request, self, route.cached_tokens, loaded, may_refuse=not self.accepted), route
         self._prompt.visited.add(route.worker.address)
+        self._is_new_leg = True
+        self.timeline.placed(time.monotonic(), link.hello.id)
         kind = "prefill" if route.hand_off else "decode" if self.answer.token_ids else "both"
         if route.kept:
             metrics.KEPT.labels(self._model_name, route.kept).inc()
@@ -150,9 +155,21 @@ class Choice:
 
     def resume(self, cause: Cause) -> None:
         self._end_leg()
+        self.timeline.interrupted(time.monotonic(), self._last_token_at, cause)
         metrics.RESUMES.labels(self._model_name, cause).inc()
         log_request(self.request.log_id, "resuming", choice=self._index, cause=cause, tokens=len(self.answer.token_ids))
         self._dispatcher.dispatch_soon(self)
+
+    def record_end(self, now: float) -> None:
+        name, tokens, first_token_at = self._model_name, len(self.answer.token_ids), self.timeline.first_token_at
+        self.timeline.enter(now, Phase.SEND)
+        metrics.REQUEST_LATENCY.labels(name).observe(now - self.arrived)
+        metrics.FINISHED.labels(name, self.answer.finish).inc()
+        metrics.PROMPT_LENGTH.labels(name).observe(self.request.prompt_len)
+        if tokens:
+            metrics.ANSWER_LENGTH.labels(name).observe(tokens)
+        if tokens > 1 and first_token_at:
+            metrics.TIME_PER_OUTPUT_TOKEN.labels(name).observe((now - first_token_at) / (tokens - 1))
 
     def fail(self, error: Exception) -> None:
         self._listener.fail(error)
@@ -169,18 +186,21 @@ class Choice:
             self.accepted = True
             self._listener.on_accepted()
 
+    def on_start(self, queue_seconds: float, load_seconds: float) -> None:
+        self.timeline.started(time.monotonic(), queue_seconds, load_seconds)
+
     def on_output(self, output: Output) -> None:
         if output.token_ids or output.pooled:
             self._time_token(output)
             self._listener.on_delta(self._index, self.answer.push(output))
             if self.answer.finish:
                 self.stop()  # after a stop string, the worker would go on
-                metrics.REQUEST_LATENCY.labels(self._model_name).observe(self._last_token_at - self.arrived)
-                metrics.FINISHED.labels(self._model_name, self.answer.finish).inc()
+                self.record_end(self._last_token_at)
         elif output.computed_tokens:
             self._prefetch(output.computed_tokens)
         elif output.finish is Finish.HANDED_OFF:
             self._take_lease()
+            self.timeline.handed_off(time.monotonic(), self._last_token_at, through_store=not self._lease)
             self._leg, self._handed_off = None, True
             self._dispatcher.dispatch(self)
         elif output.finish is Finish.HANDED_BACK:
@@ -268,9 +288,16 @@ class Choice:
             if self._leg:
                 self._dispatcher.learn(self._leg[2], output.cached_tokens)
         self.end_lease()
-        if self._handed_off:
-            metrics.HANDOFF_TIME.labels(self._model_name).observe(now - self._last_token_at)
+        if self._is_new_leg:
+            self._time_leg(now)
         if self._crashes or self.excluded:
             self._dispatcher.withdraw(self)
             self._crashes, self._failures, self.excluded = 0, 0, set()
-        self._last_token_at, self._handed_off = now, False
+        self._last_token_at = now
+
+    def _time_leg(self, now: float) -> None:
+        """At its first token."""
+        if self._handed_off:
+            metrics.HANDOFF_TIME.labels(self._model_name).observe(now - self._last_token_at)
+        self._handed_off = self._is_new_leg = False
+        self.timeline.got_token(now)

@@ -13,6 +13,7 @@ from baton_router.model import ServedModel
 from baton_router.serving.admission import Ticket
 from baton_router.serving.choice import Choice, Prompt
 from baton_router.serving.dispatcher import Dispatcher
+from baton_router.telemetry.timeline import Phase, Timeline
 
 # With this many tokens unsent, and one more for each choice, the legs stop until the client has caught up.
 MAX_UNSENT_TOKENS = 1024
@@ -68,11 +69,22 @@ class Generation:
     def reasoning_tokens(self) -> int:
         return sum(answer.reader.reasoning_tokens for answer in self.answers if answer.reader)
 
+    @property
+    def first_timeline(self) -> Timeline:
+        return self._choices[0].timeline
+
+    @property
+    def slowest(self) -> Choice:
+        """The one that the client has waited for."""
+        return max(self._choices, key=lambda choice: (not choice.answer.finish, choice.timeline.marks[-1].start))
+
     async def start(self) -> None:
         """Returns once workers have accepted every choice, so that a refusal can still be an HTTP status."""
         for prompt in self._prompts:
             prompt.common_blocks = self._dispatcher.common_blocks(prompt.keys)
-        choices = self._starting()
+        choices, now = self._starting(), time.monotonic()
+        for choice in self._choices:
+            choice.timeline.enter(now, Phase.QUEUE)
         for choice in choices:
             if not self._error:
                 self._dispatcher.dispatch(choice)
@@ -87,7 +99,7 @@ class Generation:
             if self.paused_at and not (self._deltas or self._error):
                 self.paused_at = None
                 self._dispatcher.paused.difference_update(self._choices)
-                self._ticket.hold(self._unfinished)
+                self._ticket.hold(self._places)
                 for choice in self._choices:
                     if not choice.answer.finish:
                         choice.resume(Cause.SLOW_CLIENT)
@@ -118,7 +130,7 @@ class Generation:
         self._deltas.append((index, delta))
         if delta.finish:
             self._unfinished -= 1
-            self._ticket.hold(self._unfinished)
+            self._ticket.hold(self._places)
         if len(self._deltas) > MAX_UNSENT_TOKENS + len(self._choices) and self._being_read:
             self.paused_at = time.monotonic()
             self.stop()
@@ -130,6 +142,11 @@ class Generation:
         self._error = self._error or error
         self.stop()
         self.nudge()
+
+    @property
+    def _places(self) -> int:
+        """How many it holds in the router's queue."""
+        return self._unfinished
 
     def _starting(self) -> Sequence[Choice]:
         return self._choices

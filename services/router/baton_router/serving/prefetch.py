@@ -55,6 +55,9 @@ class Prefetch:
     def on_verdict(self, refusal: InvalidRequest | None, *, busy: bool) -> None:
         """One that is refused never ends, and so is not tried again."""
 
+    def on_start(self, queue_seconds: float, load_seconds: float) -> None:
+        """It has no timeline."""
+
     def on_output(self, output: Output) -> None:
         self._leg = None
 

@@ -32,6 +32,8 @@ class Leg(Protocol):
 
     def on_verdict(self, refusal: InvalidRequest | None, *, busy: bool) -> None: ...
 
+    def on_start(self, queue_seconds: float, load_seconds: float) -> None: ...
+
     def on_output(self, output: Output) -> None: ...
 
     def on_lost(self, cause: Cause) -> None: ...
@@ -188,6 +190,9 @@ class WorkerLink:
                 leg.on_verdict(refusal, busy=verdict.busy)
         if message.HasField("cache"):
             self._take_cache_update(message.cache)
+        for start in message.starts:
+            if leg := self._legs.get(start.id):
+                leg.on_start(start.queue_seconds, start.load_seconds)
         for output in map(convert.output_from_wire, message.outputs):
             if self._pending:  # from its first output on, the worker's own count covers it
                 self._pending.pop(output.request_id, None)

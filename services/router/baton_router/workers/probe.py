@@ -39,6 +39,9 @@ class _Probe:
         if refusal:
             self._settle(False)
 
+    def on_start(self, queue_seconds: float, load_seconds: float) -> None:
+        """It has no timeline."""
+
     def on_output(self, output: Output) -> None:
         self._settle(output.finish is not Finish.NOT_FINITE)
 

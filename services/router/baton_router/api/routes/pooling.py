@@ -35,14 +35,14 @@ Fields = Callable[[list[bytes]], Json]
 
 @dataclass(frozen=True)
 class _Writer:
-    kind: str
+    id: str
     model: str
     fields: Fields
 
     def whole(self, generation: Generation) -> Json:
         tokens = generation.prompt_tokens
         return {
-            "id": f"{self.kind}-{secrets.token_hex(16)}",
+            "id": self.id,
             "object": "list",
             "created": int(time.time()),
             "model": self.model,
@@ -68,8 +68,9 @@ class PoolingBody(QueuedBody, ABC):
     truncation_side: Side = "right"
     use_activation: bool | None = Field(None, validation_alias=AliasChoices("use_activation", "normalize"))
 
-    @abstractmethod
-    def count_choices(self) -> int: ...
+    def count_choices(self) -> int:
+        """Its inputs take turns, and so hold one place in the router's queue."""
+        return 1
 
     @abstractmethod
     def prepare(self, inputs: PoolingInputs, cut: Cut, config: PoolingConfig) -> tuple[list[Request], str, Fields]:
@@ -82,7 +83,7 @@ class PoolingBody(QueuedBody, ABC):
         cut = inputs.cut(max_len, self.truncate_prompt_tokens, self.truncation_side, MAX_TOKENS_IN_ALL)
         requests, kind, fields = self.prepare(inputs, cut, inputs.config_with(self.use_activation))
         requests = [replace(each, priority=self.priority, cache_salt=self.cache_salt) for each in requests]
-        return Plan(requests, _Writer(kind, model.name, fields), repeats_prompt=True)
+        return Plan(requests, _Writer(f"{kind}-{secrets.token_hex(16)}", model.name, fields), repeats_prompt=True)
 
 
 class EmbeddingsBody(PoolingBody):
@@ -90,9 +91,6 @@ class EmbeddingsBody(PoolingBody):
     encoding_format: Literal["float", "base64"] = "float"
     embed_dtype: Literal["float32", "float16"] = "float32"
     dimensions: int | None = None
-
-    def count_choices(self) -> int:
-        return len(self._inputs)
 
     def prepare(self, inputs: PoolingInputs, cut: Cut, config: PoolingConfig) -> tuple[list[Request], str, Fields]:
         dtype = self.embed_dtype if self.encoding_format == "base64" else None
@@ -109,12 +107,9 @@ class ScoreBody(PoolingBody):
     text_1: str | Texts = Field(validation_alias=AliasChoices("text_1", "data_1", "queries"))
     text_2: str | Texts = Field(validation_alias=AliasChoices("text_2", "data_2", "documents", "items"))
 
-    def count_choices(self) -> int:
-        return len(_as_list(self.text_2))
-
     def prepare(self, inputs: PoolingInputs, cut: Cut, config: PoolingConfig) -> tuple[list[Request], str, Fields]:
         requests = inputs.to_score(_as_list(self.text_1), _as_list(self.text_2), cut)
-        return requests, "score", partial(_scores, config, self.count_choices())
+        return requests, "score", partial(_scores, config, len(_as_list(self.text_2)))
 
 
 class _Document(Object):
@@ -126,9 +121,6 @@ class RerankBody(PoolingBody):
     documents: Annotated[Items[str | _Document], Field(min_length=1, max_length=MAX_INPUTS)]
     top_n: Annotated[int, Field(ge=0)] = 0
     return_documents: bool = True
-
-    def count_choices(self) -> int:
-        return len(self.documents)
 
     def prepare(self, inputs: PoolingInputs, cut: Cut, config: PoolingConfig) -> tuple[list[Request], str, Fields]:
         texts = [each if isinstance(each, str) else each.text for each in self.documents]
