@@ -26,6 +26,9 @@ encode_json = partial(to_json, ensure_ascii=True, inf_nan_mode="null")
 class Writer(Protocol):
     """Writes one reply, whole or as server-sent events. A list with an item for each token should be an iterator."""
 
+    @property
+    def id(self) -> str: ...
+
     def whole(self, generation: Generation) -> Json: ...
 
     def events(self, index: int, answer: Answer, delta: Delta) -> bytes: ...

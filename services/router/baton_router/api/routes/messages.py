@@ -137,7 +137,8 @@ def _add_message(messages: list[Json], message: InputMessage, field: str, attach
 class MessagesWriter(PartsWriter):
     def __init__(self, model_name: str, request: Request) -> None:
         super().__init__()
-        self._message = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "role": "assistant", "model": model_name}
+        self.id = f"msg_{uuid.uuid4().hex}"
+        self._message = {"id": self.id, "type": "message", "role": "assistant", "model": model_name}
         self._prompt_tokens = request.prompt_len
         self._limit = "max_tokens" if request.params.max_tokens else "model_context_window_exceeded"
 

@@ -26,8 +26,9 @@ class ResponsesWriter(PartsWriter):
         super().__init__()
         self._tokenizer, self._functions = model.tokenizer, functions
         self._events_sent = self._next_token = 0
+        self.id = f"resp_{uuid.uuid4().hex}"
         self._response: Json = {
-            "id": f"resp_{uuid.uuid4().hex}",
+            "id": self.id,
             "object": "response",
             "created_at": int(time.time()),
             "model": model.name,
