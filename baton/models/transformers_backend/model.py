@@ -22,6 +22,7 @@ class TransformersModel(CausalLM):
         # The base class would read the embedding and the head, which here are Transformers' modules.
         self.config, self.ops, self.split = build.config, build.ops, build.split
         self.stream_width, self.expert_parallel = self.config.hidden_size, build.expert_parallel
+        self.generates = self.config.generates
         self._has_own_threads = not isinstance(self.ops.from_torch(torch.empty(0)), Tensor)
         whole = load_transformers_model(build)
         self._body, self._head = whole.base_model, _without_body(whole)
