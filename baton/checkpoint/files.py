@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -169,11 +170,14 @@ def open_checkpoint(
     choice = ModelChoice(choice, revision=revision) if isinstance(choice, str) else choice
     model, overrides, download = choice.model, choice.hf_overrides or {}, partial(_download, choice.download_dir)
     on_hub = (local := _local_folder("model", model)) is None
-    described_by = [*_TEXT_FILES, *POOLING_FILES, *IMAGE_FILES, _WEIGHT_INDEX, _MODELOPT_CONFIG, ADAPTER_CONFIG]
+    described_by = [*_TEXT_FILES, *POOLING_FILES, _WEIGHT_INDEX, _MODELOPT_CONFIG, ADAPTER_CONFIG]
     folder = local or download(model, described_by, choice.revision)
     if (folder / ADAPTER_CONFIG).exists() and (on_hub or any(folder.glob("adapter_model.*"))):
         raise _is_an_adapter(model, folder)
     raw = apply_overrides(read_config(folder / "config.json"), overrides)
+    if on_hub and raw.get("vision_config") and choice.max_images:
+        with suppress(BatonError):  # with no network, a cache that lacks them still serves text
+            download(model, [*IMAGE_FILES], folder.name)
 
     def read(name: str, kind: type) -> Any:
         return _optional_json(folder / name, kind)

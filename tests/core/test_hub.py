@@ -11,6 +11,8 @@ from huggingface_hub import constants
 
 from baton import LLM, BatonError
 from baton.checkpoint.files import open_checkpoint
+from baton.config.engine import ModelChoice
+from tests.support.images import save_vision_model
 from tests.support.tiny import edit_json, save_tiny_model
 
 NAME = "baton/tiny"
@@ -77,6 +79,15 @@ def test_a_revision_is_fetched_with_its_shards_and_no_code_or_pickle(hub):
     assert (checkpoint.config.num_layers, open_checkpoint(NAME, weights=False).config.num_layers) == (1, 2)
     assert len(checkpoint.weight_files) > 1
     assert {name for name in hub.fetched if not name.endswith((".json", ".jinja"))} == {*checkpoint.weight_names}
+
+
+def test_the_image_processor_is_fetched_and_offline_a_cache_without_it_serves_text(hub, tmp_path, monkeypatch):
+    hub.folders[COMMITS["main"]] = save_vision_model(tmp_path / "vision", "Gemma3")
+    open_checkpoint(ModelChoice(NAME, language_model_only=True), weights=True)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert open_checkpoint(NAME, weights=True).config.vision is None
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    assert open_checkpoint(NAME, weights=True).config.vision
 
 
 def test_an_unknown_revision(hub):
