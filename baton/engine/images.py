@@ -14,8 +14,8 @@ from baton.kernels.device import Device
 from baton.kernels.interface import ImageRows
 from baton.models.vision.interface import VisionTower
 
-# Enough for the images that lie across two steps, and for a prompt's choices.
-_KEPT_IMAGES, _KEPT_BYTES = 8, 256 * 2**20
+# For an image that lies across steps, and for another question whose hit ends in the image's last block.
+_KEPT_IMAGES, _KEPT_BYTES = 256, 256 * 2**20
 
 
 class ImageEncoder:
@@ -25,7 +25,7 @@ class ImageEncoder:
 
     def rows(self, chunks: list[Chunk]) -> ImageRows | None:
         """It runs the tower only for images of which the step computes a token."""
-        rows, vectors, positions, first_row = [], [], [], 0
+        rows, vectors, positions, first_row, used = [], [], [], 0, set()
         for chunk in chunks:
             for image in (images := chunk.sequence.request.images):
                 if image.spans[0][0] >= chunk.end or image.spans[-1][1] <= chunk.start:
@@ -34,24 +34,27 @@ class ImageEncoder:
                 first, end = places.searchsorted([chunk.start, chunk.end])
                 if first < end:
                     rows.append(places[first:end] - chunk.start + first_row)
+                    used.add(image.digest)
                     vectors.append(self._encode(image)[first:end])
                     positions.append(_grid_positions(images, image, len(places))[first:end])
             first_row += chunk.size
         if not rows:
             return None
+        self._evict(len(used))
         upload = self._device.upload
         return ImageRows(upload(np.concatenate(rows)), torch.cat(vectors), upload(np.concatenate(positions)))
 
     def _encode(self, image: Image) -> Tensor:
         if image.digest not in self._recent:
             self._recent[image.digest], self.runs = self.tower.encode(image), self.runs + 1
-            while len(self._recent) > (1 if self._kept_bytes() > _KEPT_BYTES else _KEPT_IMAGES):
-                self._recent.popitem(last=False)
         self._recent.move_to_end(image.digest)
         return self._recent[image.digest]
 
-    def _kept_bytes(self) -> int:
-        return sum(vectors.nbytes for vectors in self._recent.values())
+    def _evict(self, in_use: int) -> None:
+        """Never the newest `in_use`, which the next step may need too."""
+        size = sum(vectors.nbytes for vectors in self._recent.values())
+        while len(self._recent) > in_use and (len(self._recent) > _KEPT_IMAGES or size > _KEPT_BYTES):
+            size -= self._recent.popitem(last=False)[1].nbytes
 
 
 def rope_rows(images: Sequence[Image], positions: Any) -> Any:

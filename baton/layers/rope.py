@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -37,8 +37,8 @@ def with_mrope(ops: Ops, batch: Batch, images: ImageRows, rotary: Activations, s
         axes[axis : 3 * sections[axis] : 3] = axis
     own = table[batch.positions if batch.rope_rows is None else batch.rope_rows]
     own[images.rows] = table.gather(0, images.positions[:, axes.repeat(2)])
-    rows = torch.arange(len(own), device=table.device)
-    return RotaryBatch(**vars(batch) | {"rope_rows": rows}, rotary=ops.table(own))
+    batch = replace(batch, rope_rows=torch.arange(len(own), device=table.device))
+    return RotaryBatch(**vars(batch), rotary=ops.table(own))
 
 
 def _frequencies(rope: RopeConfig, head_dim: int) -> Tensor:

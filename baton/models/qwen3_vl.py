@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import ClassVar
 
+import torch
+
 from baton.kernels.interface import Activations, Batch, Linear
 from baton.layers.attention import Caches
 from baton.layers.builder import LayerBuilder
@@ -39,7 +41,7 @@ class Qwen3VL(Llama):
     def forward(self, batch: Batch, caches: Caches, stream: Activations | None, aux: AuxStates) -> Activations:
         if not (images := batch.images):
             return super().forward(batch, caches, stream, aux)
-        ops, deepstack = self.ops, images.vectors.split(self.config.hidden_size, dim=1)[1:]
+        ops, deepstack = self.ops, torch.split(images.vectors, self.config.hidden_size, dim=1)[1:]
         batch = with_mrope(ops, batch, images, self._rotary, self._sections)
         update = self.with_images(self.embedding.lookup(batch.token_ids), batch) if stream is None else stream
         residual = ops.zeros_like(update)

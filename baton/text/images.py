@@ -112,13 +112,16 @@ class Attachments:
 
     def render(self, render: Callable[[Turns], str], turns: Turns) -> str:
         """The template's text, with a mark where each image goes. The template places them if it knows how."""
-        vision = self._rules.vision
-        if marks := self._marks_in(turns):
+        roles = {turn["role"] for turn in turns if self._marks.search(turn["content"])}
+        # Some know how only in the user's turns, which then keep their form and so their cached prefix.
+        for placed in filter(None, dict.fromkeys([frozenset(roles), frozenset(roles & {"user"})])):
+            marks = self._marks_in([turn for turn in turns if turn["role"] in placed])
             with suppress(InvalidRequest):
-                first, *rest = render([*map(self._with_parts, turns)]).split(vision.placeholder)
+                forms = [(self._with_parts if turn["role"] in placed else self._inline)(turn) for turn in turns]
+                first, *rest = render(forms).split(self._rules.vision.placeholder)
                 if len(rest) == len(marks):
                     return first + "".join(mark + text for mark, text in zip(marks, rest, strict=True))
-        return self._marks.sub(lambda mark: mark[0].join(vision.around), render(turns))
+        return render([*map(self._inline, turns)])
 
     def encode(self, text: str, tokenize: Callable[[str], list[int]]) -> tuple[list[int], tuple[Image, ...]]:
         images, token_id = [self._images[mark] for mark in self._marks.findall(text)], self._rules.token_id
@@ -143,6 +146,11 @@ class Attachments:
 
     def _marks_in(self, turns: Turns) -> list[str]:
         return [mark for turn in turns for mark in self._marks.findall(turn["content"])]
+
+    def _inline(self, turn: dict[str, Any]) -> dict[str, Any]:
+        return turn | {
+            "content": self._marks.sub(lambda mark: mark[0].join(self._rules.vision.around), turn["content"])
+        }
 
     def _with_parts(self, turn: dict[str, Any]) -> dict[str, Any]:
         if len(pieces := self._marks.split(turn["content"])) == 1:

@@ -42,6 +42,21 @@ class WorldWithImages(properties.World):
         spans = [span for span in self.spans if span[1] <= request.prompt_len]
         return self._add(replace(request, images=tuple(Image(b"", b"picture", (span,)) for span in spans)))
 
+    def alone(self, request):
+        """A handoff waits until the last block with an image's tokens is whole."""
+        answer, finish = super().alone(replace(request, hand_off=False))
+        size, end = self.config.block_size, max((e for _, e in self.spans if e <= request.prompt_len), default=0)
+        count = max(1, min(math.ceil(end / size) * size + 1, self.config.max_len) - request.prompt_len)
+        goes_on = len(answer) > count or (finish == "length" and len(answer) < (request.params.max_tokens or math.inf))
+        if (
+            request.hand_off
+            and count <= len(answer)
+            and goes_on
+            and (request.params.max_tokens or self.config.max_len) > count
+        ):
+            return answer[:count], "handed_off"
+        return answer, finish
+
     def schedule(self):
         for chunk in (chunks := self._schedule()):
             for start, end in chunk.sequence.both_ways:

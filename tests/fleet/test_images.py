@@ -31,6 +31,11 @@ def test_a_picture_is_handed_off_hit_again_and_survives_its_workers_death(tmp_pa
         # The decode worker computed only the question's end, so it ran no tower.
         assert growth["decode-0"]["prompt_tokens_loaded"] == usage.prompt_tokens // 16 * 16
         assert growth["decode-0"]["prompt_tokens_computed"] < 16
+        for seed in range(4):  # nor does it where the picture ends in the prompt's last block
+            with fleet.counting() as growth:
+                chat(fleet, "-" * 4 * seed, picture(3 + seed), max_tokens=20, ignore_eos=True)
+            assert growth["decode-0"]["generated_tokens"]
+            assert growth["decode-0"]["prompt_tokens_computed"] <= len("/assistant:")
         assert chat(fleet, picture(1), QUESTION, max_tokens=1).usage.prompt_tokens_details.cached_tokens == 0
 
         image = {"type": "input_image", "image_url": data_url(picture(0)), "detail": "auto"}

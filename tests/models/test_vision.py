@@ -20,15 +20,14 @@ from baton.kernels.cpu import CpuOps
 from baton.kernels.reference import ReferenceOps
 from baton.kernels.weight import FP8
 from baton.models.vision import load_tower
-from baton.text.chat import Chat, ChatTemplate
-from baton.text.images import Attachments, image_rules
-from baton.text.tokenizer import Tokenizer
-from tests.support.engines import make_engine, make_request, run, source_of
+from baton.stores import open_store
+from tests.support.engines import make_engine, run, source_of
 from tests.support.images import (
     VISION_MODELS,
     VisionOracle,
     edit_tensors,
     picture,
+    request_for,
     save_vision_model,
     transformers_processor,
     user,
@@ -76,13 +75,6 @@ def check_answers(llm, oracle, *chats, params=GREEDY, options=None, **given):
     return results
 
 
-def request_for(checkpoint, *parts):
-    tokenizer = Tokenizer(checkpoint)
-    chat = Chat(messages=[user(*parts)], attachments=Attachments(image_rules(checkpoint, tokenizer)))
-    prompt = ChatTemplate(tokenizer).encode(chat, 9999)
-    return replace(make_request(prompt.token_ids), images=prompt.images)
-
-
 @families(*QUICK)
 def test_logits_equal_transformers_in_small_chunks_and_beside_other_requests(saved, oracle, name):
     llm = start(saved(name), max_num_batched_tokens=11, max_num_seqs=3)
@@ -109,18 +101,36 @@ def test_a_second_question_runs_no_tower_and_another_picture_of_that_size_shares
     [other] = check_answers(llm, oracle(name), (picture(1), text + "wait"))
     assert other.prompt_token_ids == second.prompt_token_ids
     assert (other.num_cached_tokens, tower_runs(llm)) == (0, 2)
+    check_answers(llm, oracle(name), (picture(1), "by a gate"))  # its hit ends within the image
+    assert tower_runs(llm) == 2
 
 
-@families("Qwen3VL")
-def test_after_a_handoff_only_a_worker_that_must_compute_an_images_tokens_runs_the_tower(saved, name):
-    checkpoint = open_checkpoint(str(saved(name)), weights=True)
-    prefill, decode = (make_engine(checkpoint, transfer="tcp") for _ in range(2))
-    request = request_for(checkpoint, picture(0), " the runner passes the baton to the next runner" * 2)
-    [first] = run(prefill, replace(request, hand_off=True, lease=True))
-    resumed = replace(request, token_ids=[*request.token_ids, *first])
-    [rest] = run(decode, replace(resumed, source=source_of(prefill)))
-    assert [engine._executor.runner.images.runs for engine in (prefill, decode)] == [1, 0]
-    assert run(make_engine(checkpoint), resumed) == [rest]
+def test_images_that_lie_across_steps_are_encoded_once_however_few_are_kept(saved, monkeypatch):
+    monkeypatch.setattr("baton.engine.images._KEPT_BYTES", 0)
+    llm = start(saved("Qwen3VL"), long_prefill_token_threshold=4)
+    llm.chat([[user(picture(seed))] for seed in range(10)], GREEDY, use_tqdm=False)
+    assert tower_runs(llm) == 10
+    llm.chat([user(picture(10))], GREEDY, use_tqdm=False)
+    assert len(llm._engine._executor.runner.images._recent) == 1
+
+
+@families("Qwen3VL", "Qwen3_5")
+@pytest.mark.parametrize("through", ["peer", pytest.param("store", marks=full)])
+def test_after_a_handoff_the_next_worker_runs_no_tower_wherever_the_image_ends(saved, tmp_path, name, through):
+    checkpoint, first_legs = open_checkpoint(str(saved(name)), weights=True), set()
+    way = {"transfer": "tcp"} if through == "peer" else {"store": open_store(f"file://{tmp_path}")}
+    prefill, decode, alone = *(make_engine(checkpoint, **way) for _ in range(2)), make_engine(checkpoint)
+    for seed in range(4):
+        request = request_for(checkpoint, "-" * 4 * seed, picture(seed))
+        request = replace(request, params=replace(request.params, max_tokens=20))
+        [first] = run(prefill, replace(request, hand_off=True, lease=through == "peer"))
+        source = source_of(prefill) if through == "peer" else None
+        [rest] = run(decode, replace(request, token_ids=[*request.token_ids, *first], source=source))
+        prefill.abort(request.id)
+        assert [first + rest] == run(alone, request)
+        first_legs.add(len(first))
+    assert [engine._executor.runner.images.runs for engine in (prefill, decode)] == [4, 0]
+    assert min(first_legs) == 1 < max(first_legs)
 
 
 @families("Gemma3")

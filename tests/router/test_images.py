@@ -127,6 +127,17 @@ def test_a_template_that_knows_no_images_gets_them_in_its_text(checkpoint, templ
     assert (text_of(model, request), [image.data for image in request.images]) == (expected, files)
 
 
+def test_an_image_that_the_template_has_no_place_for_leaves_the_users_turn_as_it_was(checkpoint):
+    template = (
+        "{% for m in messages %}{% if m.content is string %}{{ m.content }}{% elif m.role == 'user' %}"
+        "{% for p in m.content %}({{ p.text or '<|vision_start|><|image_pad|><|vision_end|>' }}){% endfor %}"
+        "{% endif %};{% endfor %}"
+    )
+    model = ServedModel("tiny", checkpoint, RouterConfig(chat_template=template))
+    request = plan(model, messages=[user("a", FILE), user(OTHER, "b") | {"role": "assistant"}])
+    assert (text_of(model, request), [image.data for image in request.images]) == ("(a)([]);[]b;", [FILE, OTHER])
+
+
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_truncation_keeps_an_image_whole_or_drops_it(model, side):
     messages, kept = [user("the", FILE, "runner", OTHER, "stop")], set()

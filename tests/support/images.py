@@ -6,15 +6,20 @@ import io
 import json
 import struct
 import zlib
+from dataclasses import replace
 
 import numpy as np
+import tokenizers
 import torch
 import transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
-from tokenizers import Tokenizer
 from transformers import AutoModelForImageTextToText, AutoTokenizer
 
+from baton.text.chat import Chat, ChatTemplate
+from baton.text.images import Attachments, image_rules
+from baton.text.tokenizer import Tokenizer
+from tests.support.engines import make_request
 from tests.support.tiny import GEMMA4_SMALL, VOCAB_SIZE, _tokenizer, save_tiny_model
 
 _TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 4}
@@ -140,6 +145,13 @@ def user(*parts):
     return {"role": "user", "content": content}
 
 
+def request_for(checkpoint, *parts, **params):
+    tokenizer = Tokenizer(checkpoint)
+    chat = Chat(messages=[user(*parts)], attachments=Attachments(image_rules(checkpoint, tokenizer)))
+    prompt = ChatTemplate(tokenizer).encode(chat, 9999)
+    return replace(make_request(prompt.token_ids, **params), images=prompt.images)
+
+
 def transformers_processor(folder, name, **settings):
     kind = VISION_MODELS[name]
     whole, for_images, options = kind["processor"]
@@ -162,7 +174,7 @@ def transformers_processor(folder, name, **settings):
 class VisionOracle:
     def __init__(self, folder, processor):
         self.processor = processor
-        self._vocab_size = Tokenizer.from_file(str(folder / "tokenizer.json")).get_vocab_size()
+        self._vocab_size = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).get_vocab_size()
         self.model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32).eval()
 
     def inputs(self, *parts, **options):

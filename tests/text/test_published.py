@@ -12,11 +12,15 @@ from pathlib import PurePath
 import pytest
 from jinja2.sandbox import SandboxedEnvironment
 
+from baton.checkpoint.files import open_checkpoint
 from baton.text.chat import Chat, ChatTemplate
+from baton.text.images import Attachments, image_rules
 from baton.text.message import Kind
 from baton.text.reasoning import Thinking
+from baton.text.tokenizer import Tokenizer
 from baton.text.tools.interface import Tool
 from baton.text.turn import Turn
+from tests.support.images import picture, save_vision_model, user
 from tests.text.formats import with_tag_tokens
 from tests.text.test_turn import Vocabulary, read
 
@@ -155,3 +159,25 @@ def test_tools_calls_and_results_reach_the_model(templates, vocabulary, family):
     assert [after.count(word) for word in ("Zürich", "of call00000", "of call00001")] == [1, 1, 1]
     assert "now" in after
     assert template.call_format.opener in after or template.call_format.bare_start
+
+
+@pytest.mark.parametrize(("family", "name"), [("Qwen3.5-4B", "Qwen3_5"), ("google-gemma-4-31B-it", "Gemma4")])
+def test_images_stand_where_the_template_puts_them(templates, tmp_path, family, name):
+    checkpoint = open_checkpoint(str(save_vision_model(tmp_path, name)), weights=False)
+    tokenizer, vision = Tokenizer(checkpoint), checkpoint.config.vision
+
+    def chat(content):
+        _, caller, result = history(CALLS[1:])
+        return [{"role": "user", "content": content}, caller, result | {"content": content}]
+
+    messages, parts = chat(user("This ", picture(0), " here")["content"]), user("This ", "", " here")["content"]
+    given = Chat(messages=messages, variables={"enable_thinking": True})
+    attachments = Attachments(image_rules(checkpoint, tokenizer))
+    prompt = ChatTemplate(tokenizer, templates[family]).encode(replace(given, attachments=attachments), 9999)
+    parts[1], layout = {"type": "image"}, vision.layout(30, 50)
+    expected = chat(parts)
+    if render(templates[family], expected).count(vision.placeholder) == 1:  # it has no place for one in a result
+        expected[-1]["content"] = f"This {vision.placeholder} here"
+    text = render(templates[family], expected, add_generation_prompt=True)
+    text = text.replace(vision.placeholder, layout.text.replace(vision.token, vision.token * layout.spans[0]))
+    assert (tokenizer.decode(prompt.token_ids).removeprefix("<s>"), len(prompt.images)) == (text, 2)

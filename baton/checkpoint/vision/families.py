@@ -1,8 +1,7 @@
 """Each family's tokens for an image. They follow from its size alone, so the router resizes no pixels."""
 
 import math
-
-import numpy as np
+from typing import Any
 
 from baton.checkpoint.fields import Fields
 from baton.checkpoint.vision.config import Layout, VisionConfig
@@ -125,7 +124,7 @@ class Gemma4(VisionConfig):
 
     @property
     def both_ways(self) -> int:
-        is_both_ways = self.config.text_config.use_bidirectional_attention == "vision"
+        is_both_ways: bool = self.config.text_config.use_bidirectional_attention == "vision"
         return int(self.processor.max_soft_tokens) * is_both_ways
 
     def layout(self, height: int, width: int) -> Layout:
@@ -163,6 +162,8 @@ VISION_FAMILIES: dict[str, type[VisionConfig]] = {
 """By model type."""
 
 
-def _blank(height: int, width: int) -> object:
+def _blank(height: int, width: int) -> Any:
     """Pixels that take no memory, for a function that reads only their shape."""
+    import numpy as np
+
     return np.broadcast_to(np.uint8(0), (3, height, width))

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from baton.core.errors import InvalidRequest, first_line
 
-# A phone's largest photos fit, and so does decoding one in the memory of a router's preprocessing.
+# A phone's largest photos fit, and decoding one stays within the memory of a router's preprocessing.
 MAX_PIXELS = 50_000_000
 # Pillow has dozens more, and for some it would run another program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")
@@ -94,7 +94,7 @@ def _reading() -> Iterator[None]:
         raise
     except Image.DecompressionBombError as error:
         raise BadImage(_TOO_LARGE) from error
-    except Image.UnidentifiedImageError as error:
+    except UnidentifiedImageError as error:
         raise BadImage("it is not a JPEG, PNG, WebP, GIF or BMP file") from error
     except Exception as error:  # each decoder raises what it likes
         raise BadImage(f"its file is damaged ({first_line(error):.100})") from error

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import product
+from typing import Any
 
 from torch import Tensor
 
@@ -36,6 +37,6 @@ class TransposedExperts(StoredWeights):
             for expert, (index, part) in product(range(count), enumerate(parts)):
                 # Scales stay whole, since a block of them may reach from the gate into the up projection.
                 rows, first = (outputs, 0) if ending else (outputs // len(parts), index * outputs // len(parts))
-                own = vars(stack) | {"shape": (rows, inputs), "place": (index, len(parts))}
+                own: dict[str, Any] = vars(stack) | {"shape": (rows, inputs), "place": (index, len(parts))}
                 piece = _Transposed(**own, stack=stack, expert=expert, first_row=first)
                 self._tensors[f"{name}.{expert}.{part}_proj.weight{ending}"] = piece
