@@ -1,6 +1,7 @@
 """How a worker says what it serves, so that a router can open the same tokenizer and config."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import asdict, fields, replace
 from pathlib import Path
 
@@ -12,11 +13,10 @@ from baton.checkpoint.pooling import FILES as POOLING_FILES
 from baton.config.engine import ModelChoice
 from baton.rpc import worker_pb2 as pb
 
-_READ_AT_THE_EDGE = [
-    *("config.json", "generation_config.json", "tokenizer_config.json", "special_tokens_map.json"),
+_MODEL_FILES = ["config.json", "generation_config.json", *POOLING_FILES]
+_TOKENIZER_FILES = [
+    *("tokenizer_config.json", "special_tokens_map.json", "processor_config.json"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
-    *POOLING_FILES,
-    *IMAGE_FILES,
 ]
 
 
@@ -50,12 +50,17 @@ def announced_names(hello: pb.Hello) -> list[str]:
 
 def text_digest(checkpoint: Checkpoint) -> str:
     """Of what turns a request into tokens and parameters, wherever its files lie."""
-    files = [path for pattern in _READ_AT_THE_EDGE for path in sorted(checkpoint.folder.glob(pattern))]
-    texts = {str(path.relative_to(checkpoint.folder)): read_text(path) for path in files}
     given, config = checkpoint.given, checkpoint.config
+    texts = [_texts(checkpoint.folder, _MODEL_FILES), _texts(checkpoint.tokenizer_folder, _TOKENIZER_FILES)]
     tasks = [config.generates, asdict(config.pooling) if config.pooling else None]
-    parts = [checkpoint.tokenizer_digest, texts, given.mm_processor_kwargs or {}, given.max_images, tasks]
+    parts: list[object] = [checkpoint.tokenizer_digest, texts, checkpoint.overrides, tasks]
+    if config.vision:  # only then are these files downloaded
+        parts += [_texts(checkpoint.folder, IMAGE_FILES), given.mm_processor_kwargs or {}, given.max_images]
     return xxhash.xxh3_64_hexdigest(json.dumps(parts, sort_keys=True).encode())
+
+
+def _texts(folder: Path, patterns: Iterable[str]) -> dict[str, str]:
+    return {str(path.relative_to(folder)): read_text(path) for pattern in patterns for path in folder.glob(pattern)}
 
 
 def _pinned(name: str, folder: Path) -> tuple[str, str | None]:

@@ -116,7 +116,7 @@ class ChatTemplate:
             **disguise.apply(self.reasoning.variables(chat.variables)),
         )
         if attachments := chat.attachments:
-            turns, render = attachments.read(turns), partial(attachments.render, render)
+            turns, render = attachments.read(turns, max_len), partial(attachments.render, render)
         text = self._render_any_form(self._fit(disguise.apply(turns), tools, template), render)
         restore = disguise.remove if disguise.used else None
         tokenize = partial(self._tokenizer.encode_chat, max_len=max_len, restore=restore)

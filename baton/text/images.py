@@ -17,7 +17,7 @@ from baton.checkpoint.files import Checkpoint
 from baton.checkpoint.parse.vision import warn_of_no_images
 from baton.checkpoint.vision.config import Layout, VisionConfig
 from baton.checkpoint.vision.pictures import BadImage, decode, measure, to_file
-from baton.core.errors import InvalidRequest
+from baton.core.errors import InvalidRequest, context_length_exceeded
 from baton.core.request import Image
 from baton.text.history import Turns
 from baton.text.tokenizer import Tokenizer
@@ -44,9 +44,16 @@ class ImageRules:
     fingerprint: bytes
     max_images: int
     fetch: Fetch
+    before_decoding: Callable[[int], None]
+    """It is told how many pixels, and may raise."""
 
 
-def image_rules(checkpoint: Checkpoint, tokenizer: Tokenizer, fetch: Fetch = _no_fetch) -> ImageRules | None:
+def image_rules(
+    checkpoint: Checkpoint,
+    tokenizer: Tokenizer,
+    fetch: Fetch = _no_fetch,
+    before_decoding: Callable[[int], None] = lambda pixels: None,
+) -> ImageRules | None:
     """None for a model that takes only text."""
     if not (vision := checkpoint.config.vision):
         return None
@@ -55,7 +62,8 @@ def image_rules(checkpoint: Checkpoint, tokenizer: Tokenizer, fetch: Fetch = _no
         warn_of_no_images(f"its vocabulary has no {vision.token}")
         return None
     PIL.Image.init()  # or each of a router's forks would load the decoders
-    return ImageRules(vision, token_id, vision.fingerprint(checkpoint.raw_config), checkpoint.given.max_images, fetch)
+    fingerprint = vision.fingerprint(checkpoint.raw_config)
+    return ImageRules(vision, token_id, fingerprint, checkpoint.given.max_images, fetch, before_decoding)
 
 
 @dataclass(eq=False)
@@ -86,7 +94,7 @@ class Attachments:
         """Of its images that have been read."""
         return sum(sum(self._images[mark].layout.spans) for mark in self._marks.findall(text))
 
-    def read(self, turns: Turns) -> Turns:
+    def read(self, turns: Turns, max_len: int) -> Turns:
         """Every limit is checked before any image is decoded, and every image is decoded before a worker sees it.
 
         An image in a tool's result that cannot be used becomes a note, and the oldest go first.
@@ -99,11 +107,18 @@ class Attachments:
         kept = (own + [mark for mark in reversed(marks) if self._images[mark].is_result])[:most]
         notes = dict.fromkeys(marks, f"a request may have {most} images, and it is one of the oldest")
         taken: list[_Attached] = []
-        for step in (lambda image: self._measure(image, taken), _decode):
+
+        def keep_those_that_pass(step: Callable[[_Attached], None]) -> None:
             for mark in kept[:]:
                 notes[mark] = self._attempt(step, self._images[mark])
                 if notes[mark]:
                     kept.remove(mark)
+
+        keep_those_that_pass(lambda image: self._measure(image, taken))
+        if (tokens := sum(sum(image.layout.spans) for image in taken)) > max_len:
+            raise context_length_exceeded(max_len, f"its images alone have {tokens} tokens", "messages")
+        self._rules.before_decoding(sum(image.pixels for image in taken if not image.is_decoded))
+        keep_those_that_pass(_decode)
 
         def noted(mark: re.Match[str]) -> str:
             return f"[image omitted: {notes[mark[0]]}]" if notes[mark[0]] else mark[0]

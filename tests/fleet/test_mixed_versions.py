@@ -133,6 +133,18 @@ def test_an_older_router_understands_a_newer_workers_refusal(route):
         route("old", "decode-new").complete([5], **AMBIGUOUS)
 
 
+def test_an_older_router_gets_its_stream_back_from_a_newer_worker_that_drains(route, start_worker, colocated):
+    params = USUAL | {"max_tokens": 3000}
+    with start_worker("new", "decode") as leaving:
+        router = route("old", "prefill-new", also=[leaving])
+        stream = router.complete([5], stream=True, **params)
+        pieces = [next(stream).choices[0].text for _ in range(5)]
+        leaving.popen.terminate()
+        assert "".join(pieces + [chunk.choices[0].text for chunk in stream]) == colocated([5], **params)[0].text
+        assert leaving.popen.wait(60) == 0
+    assert router.metrics()["baton_resumes_total drain"] == 1
+
+
 def test_an_older_worker_is_never_given_an_adapter(route, start_worker, tiny_model, tmp_path):
     flags = "--enable-lora", "--lora-modules", f"tuned={save_adapter(tiny_model, tmp_path)}"
     body = USUAL | {"model": "tuned", "prompt": random_tokens(40, 0), "n": 4}

@@ -183,6 +183,24 @@ def test_what_is_past_a_limit_is_refused_before_any_image_is_decoded(model, monk
         plan(model, messages=[message])
 
 
+def test_images_that_alone_pass_the_context_are_not_decoded_unless_it_is_to_be_cut(model, monkeypatch):
+    messages = [user(FILE, OTHER, "a")]
+    assert plan(model, max_len=47, messages=messages, truncate_prompt_tokens=46).images[0].data == OTHER
+    monkeypatch.delattr(images, "decode")
+    with pytest.raises(InvalidRequest, match="too long: its images alone have 48 tokens"):
+        plan(model, max_len=47, messages=messages)
+
+
+def test_the_files_that_a_request_has_sent_to_workers_are_bounded(model, monkeypatch):
+    monkeypatch.setattr("baton_router.api.routes.chat.MAX_IMAGE_BYTES_SENT", 6 * len(FILE))
+    beams = {"use_beam_search": True, "n": 2}
+    for given in {"n": 6}, beams | {"max_tokens": 3}:
+        assert plan(model, messages=[user(FILE)], **given).images
+    for given, field in ({"n": 7}, "n"), (beams | {"max_tokens": 4}, "max_tokens"), (beams, "max_tokens"):
+        with pytest.raises(InvalidRequest, match=f"lower {field}, or send smaller files"):
+            plan(model, messages=[user(FILE)], **given)
+
+
 def test_the_limits_on_bytes(model, monkeypatch):
     monkeypatch.setattr(images, "MAX_REQUEST_BYTES", len(FILE))
     with pytest.raises(InvalidRequest, match="the request's images have over"):

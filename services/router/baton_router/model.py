@@ -17,7 +17,7 @@ from baton.text.pooling import PoolingInputs
 from baton.text.tokenizer import MAX_TOKENIZED, Tokenizer
 from baton.text.turn import Turn
 from baton_router.config import RouterConfig
-from baton_router.preprocessing.budget import compiling
+from baton_router.preprocessing.budget import before_decoding, compiling
 from baton_router.preprocessing.fetching import fetch_image
 
 
@@ -25,7 +25,7 @@ class ServedModel:
     adapter: Adapter | None = None
 
     def __init__(self, name: str, checkpoint: Checkpoint, config: RouterConfig, aliases: Sequence[str] = ()) -> None:
-        self.names, self.text_digest = (name, *aliases), text_digest(checkpoint)
+        self.names, self.text_digest, self.choice = (name, *aliases), text_digest(checkpoint), checkpoint.choice
         self.name, self.vocab_size, self.tokenizer_digest = name, checkpoint.vocab_size, checkpoint.tokenizer_digest
         self.tokenizer, self.eos_token_ids = Tokenizer(checkpoint), checkpoint.eos_token_ids
         self.template = ChatTemplate(
@@ -43,7 +43,8 @@ class ServedModel:
         self.max_new_tokens = max_new_tokens(config.generation_config, overrides)
         self.generates, pooling = checkpoint.config.generates, checkpoint.config.pooling
         self.pooling = PoolingInputs(self.tokenizer, pooling, self.vocab_size) if pooling else None
-        self.images = image_rules(checkpoint, self.tokenizer, partial(fetch_image, config.allowed_media_domains))
+        fetch = partial(fetch_image, config.allowed_media_domains)
+        self.images = image_rules(checkpoint, self.tokenizer, fetch, before_decoding)
         self._grammars = GrammarCompiler(checkpoint, sandboxed=True)
 
     def warm_up(self) -> None:
@@ -71,15 +72,16 @@ class ServedModel:
 
 
 class RequestedModel(ServedModel):
-    """A model as one request sees it: under the names that it has just now, and perhaps with an adapter."""
+    """A model as one request sees it: under the names that it has just now, with what its workers can do."""
 
-    def __init__(self, base: ServedModel, names: tuple[str, ...], adapter: Adapter | None) -> None:
+    def __init__(self, base: ServedModel, names: tuple[str, ...], adapter: Adapter | None, has_tower: bool) -> None:
         vars(self).update(vars(base))
         self._base, self.name, self.names, self.adapter = base, names[0], names, adapter
+        self.images = base.images if has_tower else None
 
     def __reduce__(self) -> tuple[object, ...]:
         """The base passes between processes by reference."""
-        return RequestedModel, (self._base, self.names, self.adapter)
+        return RequestedModel, (self._base, self.names, self.adapter, bool(self.images))
 
 
 def model_not_found(name: str, names: Sequence[str]) -> InvalidRequest:

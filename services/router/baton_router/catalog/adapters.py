@@ -1,6 +1,7 @@
 """The adapters of one model: those that its workers were started with, and those that clients have loaded."""
 
 import asyncio
+import logging
 import time
 from contextlib import suppress
 
@@ -9,17 +10,23 @@ from baton.core.request import Adapter
 from baton.rpc import convert
 from baton.rpc import worker_pb2 as pb
 from baton.rpc.adapter_changes import MAX_LOADED, Change, merged
+from baton_router.catalog.versions import Spawn
+from baton_router.errors import Unavailable
 from baton_router.workers.link import WorkerLink
 from baton_router.workers.pools import Pools
+
+log = logging.getLogger(__name__)
 
 _ECHO_SECONDS, _POLL_SECONDS = 5, 0.005
 
 
 class Adapters:
-    def __init__(self, pools: Pools) -> None:
+    def __init__(self, pools: Pools, spawn: Spawn) -> None:
         self.by_name: dict[str, list[Adapter]] = {}
         """During a rollout, workers may have different ones under a name."""
-        self._pools, self._changes = pools, pb.AdapterChanges()
+        self._pools, self._spawn, self._changes = pools, spawn, pb.AdapterChanges()
+        self._asked: dict[WorkerLink, set[Adapter]] = {}
+        """What each connected worker has been asked to try."""
 
     @property
     def can_change(self) -> bool:
@@ -32,14 +39,19 @@ class Adapters:
 
     def refresh(self) -> None:
         changes = self._changes.changes if self.can_change else []
-        unloaded = {convert.adapter_from_wire(change.adapter) for change in changes if change.is_unloaded}
+        unloaded = {
+            (change.adapter.name, digest)
+            for change in changes
+            if change.is_unloaded
+            for digest in change.adapter.digest.split()
+        }
+        loaded = [convert.adapter_from_wire(change.adapter) for change in changes if not change.is_unloaded]
         self.by_name = {}
         for adapter in self._lora_modules():
-            if adapter not in unloaded:
+            if (adapter.name, adapter.digest) not in unloaded:
                 self.by_name.setdefault(adapter.name, []).append(adapter)
-        for change in changes:
-            if not change.is_unloaded:
-                self.by_name[change.adapter.name] = [convert.adapter_from_wire(change.adapter)]
+        self.by_name |= {adapter.name: [adapter] for adapter in loaded}
+        self._try_in_a_rollout(loaded)
 
     async def load(self, name: str, path: str) -> None:
         """Every worker reads it first, so nothing is listed that one of them refuses."""
@@ -51,13 +63,42 @@ class Adapters:
             raise InvalidRequest(
                 "The workers have different files at lora_path; give them one --lora-dir.", "lora_path"
             )
+        for link in links:
+            link.view.refused_adapters -= {adapter}
         await self._publish(adapter, is_unloaded=False)
 
     async def unload(self, name: str) -> None:
-        """One of --lora-modules is named by its content, so that a later rollout can give the name to another."""
+        """Those of --lora-modules are named by their contents, so that a later rollout can give the name to another."""
         self._loaders()
-        hidden = next((each for each in self._lora_modules() if each.name == name), Adapter(name, ""))
-        await self._publish(hidden, is_unloaded=True)
+        digests = " ".join(each.digest for each in self._lora_modules() if each.name == name)
+        await self._publish(Adapter(name, digests), is_unloaded=True)
+
+    def _try_in_a_rollout(self, loaded: list[Adapter]) -> None:
+        """Adapters outlive a change of their base, which they may not fit. Only then is it worth reading them all."""
+        for link in [link for link in self._asked if not link.connected]:
+            del self._asked[link]
+            link.view.refused_adapters = frozenset()
+        links = [link for link in self._pools.links.values() if link.usable and link.hello.loads_adapters]
+        for link in links if len({link.view.model for link in links}) > 1 else ():
+            asked = self._asked.setdefault(link, set())
+            if new := [adapter for adapter in loaded if adapter not in asked]:
+                asked.update(new)
+                self._spawn(self._try(link, new, asked))
+
+    async def _try(self, link: WorkerLink, adapters: list[Adapter], asked: set[Adapter]) -> None:
+        for adapter in adapters:
+            if self._asked.get(link) is not asked:  # it has gone
+                return
+            try:
+                is_same = await link.read_adapter(adapter.name, adapter.path) == adapter
+                problem = None if is_same else "It has other files there."
+            except InvalidRequest as refusal:
+                problem = str(refusal)
+            except Unavailable:
+                return
+            if problem:
+                log.warning("The worker %r gets no requests for %r. %s", link.hello.id, adapter.name, problem)
+                link.view.refused_adapters |= {adapter}
 
     def _lora_modules(self) -> list[Adapter]:
         listed = (adapter for link in self._pools.links.values() for adapter in link.hello.adapters)

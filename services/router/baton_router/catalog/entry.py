@@ -28,7 +28,7 @@ class Entry:
         self.names: tuple[str, ...] = settings.choice.names if given else ()
         """With the aliases that its workers have. A model that only they named has none once they are gone."""
         self.pools = Pools(self.name, fleet)
-        self.versions, self.adapters = Versions(given, settings, self.pools, forks, spawn), Adapters(self.pools)
+        self.versions, self.adapters = Versions(given, settings, self.pools, forks, spawn), Adapters(self.pools, spawn)
         self.dispatcher, self.seeds = Dispatcher(self.pools, settings.policy), Seeds(settings.config.seed)
         self.admission = Admission(settings.config.max_queued_requests)
         spawn(self.dispatcher.run())
@@ -72,10 +72,12 @@ class Entry:
             raise Unavailable(f"No worker that has the adapter {name!r} is ready.")
         worker = random.choice(streaming_pool(able))
         adapter = next(filter(worker.can_have, adapters))
-        model = RequestedModel(
-            self.versions.by_digest[worker.text], (adapter.name,) if adapter else self.names, adapter
-        )
-        return model, context_limit([each for each in able if each.text == worker.text and each.can_have(adapter)])
+        like = [each for each in able if each.text == worker.text and each.can_have(adapter)]
+        # Release 0.1 lists no features. Where all are that old, an image gets the advice to upgrade them.
+        offers = [features for each in like if (features := self.pools.links[each.address].hello.features)]
+        has_tower = not offers or any("images" in features for features in offers)
+        names = (adapter.name,) if adapter else self.names
+        return RequestedModel(self.versions.by_digest[worker.text], names, adapter, has_tower), context_limit(like)
 
     def can_still_serve(self, model: ServedModel) -> bool:
         return any(each.text == model.text_digest and each.can_have(model.adapter) for each in self.pools.usable)

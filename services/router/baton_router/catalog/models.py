@@ -25,7 +25,7 @@ class Catalog:
         forks: ForkServer,
         group: asyncio.TaskGroup,
     ) -> None:
-        self.fleet = Fleet(access, self._greet, self._refresh)
+        self.fleet = Fleet(access, self._greet, self._refresh, self._is_needed)
         self.listed: list[Entry] = []
         self._first, self._forks, self._group = given[0][0], forks, group
         self._tasks: set[asyncio.Task[None]] = set()
@@ -84,6 +84,10 @@ class Catalog:
         else:
             known = " or ".join(repr(each.name) for each in self._entries.values() if each.versions.given)
             link.set_problem("model", f"it serves {hello.model!r}, not {known}; give both the same --served-model-name")
+
+    def _is_needed(self, link: WorkerLink) -> bool:
+        entry = self._entries.get(link.hello.model)
+        return bool(entry and link.usable and entry.dispatcher.needs(link))
 
     def _refresh(self) -> None:
         for entry in self._entries.values():

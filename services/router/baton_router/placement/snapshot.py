@@ -47,6 +47,8 @@ class Worker:
     lora_modules: frozenset[str] = frozenset()
     """The digests of the adapters that it was started with."""
     loads_adapters: bool = False
+    refused_adapters: frozenset[Adapter] = frozenset()
+    """Those loaded at run time that it cannot serve."""
     adapters: Collection[str] = ()
     """The digests of those on its device."""
     load: int = 0
@@ -72,7 +74,9 @@ class Worker:
     blocks: BlockIndex = field(default_factory=BlockIndex)
 
     def can_have(self, adapter: Adapter | None) -> bool:
-        return not adapter or adapter.digest in self.lora_modules or (self.loads_adapters and bool(adapter.path))
+        if not adapter or adapter.digest in self.lora_modules:
+            return True
+        return self.loads_adapters and bool(adapter.path) and adapter not in self.refused_adapters
 
     def can_pull(self, holder: "Worker") -> bool:
         if not (self.source and holder.source and self.model.kv_namespace == holder.model.kv_namespace):
@@ -123,6 +127,8 @@ class Demand:
     """What a worker must be able to do."""
     model: Model = field(default_factory=Model)
     """The one that the request began on."""
+    is_pinned: bool = False
+    """Another choice of its request is on that model, or has an answer from it."""
     holder: Worker | None = None
     """Who keeps its blocks under a lease. It may be draining."""
     text: str = ""
@@ -132,9 +138,15 @@ class Demand:
     """Where each one's tokens start and end."""
 
     def suits(self, worker: Worker) -> bool:
-        """Until it has a token, other weights may answer in place of those that have gone."""
-        is_like = self.text == worker.text if self.is_first_leg else self.model.may_be(worker.model)
-        return is_like and self.features <= worker.features and worker.can_have(self.adapter)
+        """Until its request has a token, other weights may answer in place of those that have gone.
+
+        From then on it is only its tokens, but for images, which each worker prepares again by its own settings.
+        """
+        if (self.is_first_leg or self.images) and self.text != worker.text:
+            return False
+        if (self.is_pinned or not self.is_first_leg) and not self.model.may_be(worker.model):
+            return False
+        return self.features <= worker.features and worker.can_have(self.adapter)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,6 +10,10 @@ from pathlib import Path
 
 from baton.core.errors import BatonError, InvalidRequest
 
+# A job may decode this many pixels among the cheap ones. A small file can hold fifty times as many.
+CHEAP_PIXELS = 2**22
+_SECONDS_PER_PIXEL = 1e-7
+
 
 @dataclass(frozen=True)
 class Budget:
@@ -19,6 +23,7 @@ class Budget:
     grammar_seconds: float
     memory: int
     may_fetch: bool = False
+    is_last_try: bool = False
 
     def refusal(self, grammar_field: str | None) -> InvalidRequest:
         limits = f"{self.grammar_seconds if grammar_field else self.seconds:.0f} s of CPU or {self.memory >> 20} MiB"
@@ -30,6 +35,10 @@ class Budget:
 
 class MustFetch(BatonError):
     """The job has to wait for another server, so it starts again in the queue for such jobs."""
+
+
+class TooManyPixels(BatonError):
+    """The job is costlier than its body's size shows, so it starts again in the queue for such jobs."""
 
 
 _running: tuple[Budget, Callable[[str | None], None]] | None = None
@@ -67,6 +76,14 @@ def compiling(field: str) -> Iterator[None]:
 def before_fetching() -> None:
     if _running and not _running[0].may_fetch:
         raise MustFetch
+
+
+def before_decoding(pixels: int) -> None:
+    """A costly job's time grows with its pixels."""
+    if _running and _running[0].is_last_try:
+        signal.setitimer(signal.ITIMER_PROF, signal.getitimer(signal.ITIMER_PROF)[0] + pixels * _SECONDS_PER_PIXEL)
+    elif _running and pixels > CHEAP_PIXELS:
+        raise TooManyPixels
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from baton.text.images import MAX_REQUEST_BYTES
 from baton_router.errors import Overloaded, Unavailable
-from baton_router.preprocessing.budget import Budget, MustFetch
+from baton_router.preprocessing.budget import Budget, MustFetch, TooManyPixels
 from baton_router.preprocessing.child import Child, ForkServer, Killed
 
 Result = TypeVar("Result")
@@ -79,14 +79,14 @@ class ProcessPool:
         budget, is_large = budget_for(size, max_len), size > MEDIUM_BYTES
         if not is_large:
             queue = self._small if size <= SMALL_BYTES else self._medium
-            with suppress(Killed):
+            with suppress(Killed, TooManyPixels):
                 return await self._attempt(queue, job, replace(budget, grammar_seconds=FIRST_TRY_GRAMMAR_SECONDS))
         # A child that has had a large body would keep its memory. Any other keeps a grammar for the next request.
         return await self._last_try(self._costly, job, budget, keep=not is_large)
 
     async def _last_try(self, queue: _Queue, job: Callable[[], Result], budget: Budget, *, keep: bool) -> Result:
         try:
-            return await self._attempt(queue, job, budget, keep=keep)
+            return await self._attempt(queue, job, replace(budget, is_last_try=True), keep=keep)
         except Killed as killed:
             self._require_open()
             raise budget.refusal(killed.grammar_field) from None

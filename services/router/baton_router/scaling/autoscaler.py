@@ -28,7 +28,7 @@ class Autoscaler:
     def __init__(self, pools: Pools, target: Target, config: ScalingConfig, gpus_per_worker: Counts) -> None:
         self._pools, self._target, self._config, self._gpus = pools, target, config, gpus_per_worker
         self._meter, self._memory, self._last_reason = Meter(), Memory(), Reason.WAITING
-        self._stopped = asyncio.Event()
+        self._stopped, self._first_heard = asyncio.Event(), 0.0
         for reason in Reason:
             metrics.DECISIONS.labels(pools.name, reason)
 
@@ -67,10 +67,8 @@ class Autoscaler:
             self._meter.sample(self._pools.links.values(), time.monotonic() - before)
 
     async def _step(self) -> None:
-        work, links = self._meter.take(), self._pools.links.values()
-        first_roles = [link.hello.first_role or link.hello.role for link in links]
-        present = {role: first_roles.count(role) for role in ROLES} if links and all(first_roles) else None
-        if not (standing := await asyncio.to_thread(self._target.look, present)):
+        work = self._meter.take()
+        if not (standing := await asyncio.to_thread(self._target.look, self._count_present())):
             return
         ready, now = self._emptiest_first(), time.monotonic()
         members = [
@@ -110,6 +108,19 @@ class Autoscaler:
             ratio = decision.counts["prefill"], decision.counts["decode"]
             log.info("The autoscaler wants %d:%d (%s): %s", *ratio, decision.reason, decision.detail)
         self._last_reason = decision.reason
+
+    def _count_present(self) -> Counts | None:
+        """An address that has never answered may be a worker of this model, of another, or of none.
+
+        To go on without it is at worst to scale down, so it is waited for that long.
+        """
+        first_roles = [link.hello.first_role or link.hello.role for link in self._pools.links.values()]
+        if not any(first_roles):
+            return None
+        self._first_heard = self._first_heard or time.monotonic()
+        if all(first_roles) or time.monotonic() - self._first_heard >= self._config.scale_down_delay:
+            return {role: first_roles.count(role) for role in ROLES}
+        return None
 
     def _emptiest_first(self) -> dict[str, WorkerLink]:
         links = [link for link in self._pools.links.values() if link.ready and not link.leaving]

@@ -15,7 +15,8 @@ from baton.rpc.features import LARGE_GRAMMARS, features_used
 from baton.text.answer import Answer, Delta
 from baton_router import metrics
 from baton_router.errors import Cause, GenerationFailed, Overloaded
-from baton_router.placement.snapshot import Demand, Model, Route, Worker
+from baton_router.placement.pin import Pin
+from baton_router.placement.snapshot import Demand, Route, Worker
 from baton_router.serving.dispatcher import Dispatcher
 from baton_router.serving.prefetch import Prefetch
 from baton_router.telemetry.timeline import Phase, Timeline
@@ -34,11 +35,12 @@ class Prompt:
     is_open_ended: bool = field(init=False)
     max_len: InitVar[int]
     text: str
+    pin: Pin
+    """Its whole request's."""
     hashes: list[bytes] = field(default_factory=list)
     keys: list[int] = field(default_factory=list)
     common_blocks: int = 0
     visited: set[str] = field(default_factory=set)
-    model: Model = field(default_factory=Model)
     prefetch: Prefetch = field(default_factory=Prefetch)
 
     def __post_init__(self, max_len: int) -> None:
@@ -74,7 +76,6 @@ class Choice:
         self._leg: tuple[WorkerLink, int, Route] | None = None
         self._lease: tuple[WorkerLink, int] | None = None
         """The last leg's, whose blocks wait for the next."""
-        self._model: Model | None = None
         self._crashes = self._failures = 0
         self.excluded: set[Worker] = set()
         self._last_token_at = 0.0
@@ -110,7 +111,8 @@ class Choice:
             common_blocks=min(prompt.common_blocks, (length - 1) // BLOCK_SIZE),
             visited=prompt.visited,
             features=self._features,
-            model=self._model if self._model and generated else prompt.model,
+            model=prompt.pin.model,
+            is_pinned=prompt.pin.binds(self._index),
             holder=self._lease[0].view if self._lease else None,
             text=prompt.text,
             adapter=request.adapter,
@@ -128,7 +130,7 @@ class Choice:
         if self.answer.token_ids:
             self._prompt.prefetch.end()
         else:
-            self._model = self._prompt.model = route.worker.model
+            self._prompt.pin.hold(self._index, route.worker.model)
         if self._lease and self._lease[0] is link:  # or the leg might wait for the room that its own lease holds
             self.end_lease()
         loaded = route.stored_tokens if self.answer.token_ids or route.holder else 0  # or they may be gone
@@ -154,7 +156,7 @@ class Choice:
             self._lease = None
 
     def resume(self, cause: Cause) -> None:
-        self._end_leg()
+        self._give_up_leg()
         self.timeline.interrupted(time.monotonic(), self._last_token_at, cause)
         metrics.RESUMES.labels(self._model_name, cause).inc()
         log_request(self.request.log_id, "resuming", choice=self._index, cause=cause, tokens=len(self.answer.token_ids))
@@ -179,7 +181,7 @@ class Choice:
             self._on_failure(refusal)
         elif busy:
             self._exclude()
-            self._end_leg()
+            self._give_up_leg()
             if not self._dispatcher.dispatch_elsewhere(self):
                 self.fail(Overloaded())
         elif not self.accepted:
@@ -235,6 +237,11 @@ class Choice:
                 self._prompt.prefetch.end()
             self._leg[0].abort(self._leg[1])
             self._leg = None
+
+    def _give_up_leg(self) -> None:
+        self._end_leg()
+        if not self.answer.token_ids:
+            self._prompt.pin.release(self._index)
 
     def _take_lease(self) -> None:
         """A leg that was handed back before it had its blocks leaves the earlier lease standing."""

@@ -98,6 +98,12 @@ class Dispatcher:
         route = place(self.pools.ready, demand, self._policy, self._random)
         return self.pools.links[route.worker.address] if route else None
 
+    def needs(self, link: WorkerLink) -> bool:
+        """Whether it alone could go on with a choice that has no leg just now."""
+        others = [worker for worker in self.pools.serving if worker is not link.view]
+        demands = (choice.demand() for choice in (*self._waiting, *self.paused))
+        return any(_fits(demand, [link.view]) and not _fits(demand, others) for demand in demands)
+
     async def rebalance(self) -> None:
         """A stream at a time, so that none waits behind another's KV."""
         while True:
@@ -133,11 +139,8 @@ class Dispatcher:
             for leg_id, leg in link.legs.items() if has_changed else ():
                 if not isinstance(leg, Stream) or _fits(leg.demand(), self.pools.serving):
                     link.hand_back(leg_id)
-            if not (link.is_in_use or any(self._needs(each, link) for each in (*self._waiting, *self.paused))):
+            if not (link.is_in_use or self.needs(link)):
                 link.release()
-
-    def _needs(self, choice: Dispatchable, link: WorkerLink) -> bool:
-        return _fits(demand := choice.demand(), [link.view]) and not _fits(demand, self.pools.serving)
 
     def _move_a_stream(self, giver: Worker) -> bool:
         """The one with the most tokens still to come."""

@@ -10,6 +10,7 @@ from baton.text.answer import Answer, Delta
 from baton.text.turn import Turn
 from baton_router.errors import Cause
 from baton_router.model import ServedModel
+from baton_router.placement.pin import Pin
 from baton_router.serving.admission import Ticket
 from baton_router.serving.choice import Choice, Prompt
 from baton_router.serving.dispatcher import Dispatcher
@@ -34,7 +35,8 @@ class Generation:
     ) -> None:
         """It hashes the prompts, and touches nothing shared, so it can run off the event loop."""
         self._dispatcher, self._ticket, self.model_name = dispatcher, ticket, dispatcher.pools.name
-        self._prompts = [Prompt(request, max_len, model.text_digest) for request in requests]
+        pin = Pin()
+        self._prompts = [Prompt(request, max_len, model.text_digest, pin) for request in requests]
         self._choices: list[Choice] = []
         self._first_choices: list[Choice] = []
         for prompt in self._prompts:

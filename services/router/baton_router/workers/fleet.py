@@ -22,9 +22,16 @@ _SHOWN_STATS = (
 
 
 class Fleet:
-    def __init__(self, access: Access, on_hello: Callable[[WorkerLink], None], on_change: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        access: Access,
+        on_hello: Callable[[WorkerLink], None],
+        on_change: Callable[[], None],
+        is_needed: Callable[[WorkerLink], bool] = lambda link: False,
+    ) -> None:
+        """A worker `is_needed` by a request that has no leg just now, and that no other could go on with."""
         self.links: dict[str, WorkerLink] = {}
-        self._access, self._on_hello, self._on_change = access, on_hello, on_change
+        self._access, self._on_hello, self._on_change, self._is_needed = access, on_hello, on_change, is_needed
         self._problems: dict[tuple[str, str], str] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._probes: dict[str, asyncio.Task[None]] = {}
@@ -51,11 +58,12 @@ class Fleet:
                 self.links[address] = WorkerLink(address, host_name, self._access, self._on_hello, self._on_change)
                 self._tasks[address] = asyncio.create_task(self.links[address].run())
         for address, link in list(self.links.items()):
-            if address in host_names or link.is_in_use:
+            if address in host_names or link.is_in_use or self._is_needed(link):
                 link.leaving = address in leaving
                 link.set_problem("discovery", None if address in host_names else "its address is no longer listed")
             else:
                 self._remove(address)
+                self._on_change()  # its like may now be the last
         self._on_change()
 
     async def close(self) -> None:

@@ -22,6 +22,9 @@ from baton_router.api.tools import ToolFields
 from baton_router.model import ServedModel
 from baton_router.serving.generation import Generation
 
+# Any worker may have to compute an image again, so each leg carries all of its request's files.
+MAX_IMAGE_BYTES_SENT = 128 * 2**20
+
 
 class ChatBody(ChoicesBody, ToolFields):
     unsupported = {**ChoicesBody.unsupported, "add_special_tokens": (False,)}  # noqa: RUF012 - a ClassVar
@@ -44,6 +47,7 @@ class ChatBody(ChoicesBody, ToolFields):
 
     def plan(self, model: ServedModel, max_len: int) -> Plan:
         request, turn = self.request_and_turn(model, max_len)
+        self._check_images_sent(request, max_len)
         return self.make_plan(model, ChatWriter(self, model, [request]), turn)
 
     def request_and_turn(
@@ -103,6 +107,17 @@ class ChatBody(ChoicesBody, ToolFields):
         last, opens_turn = self.messages[-1], self.add_generation_prompt and not self.continue_final_message
         is_echoed = self.echo and (last.get("role") == "assistant" or not opens_turn)
         return plain_text(last.get("content") or "", "messages", lambda *_: "") if is_echoed else ""
+
+    def _check_images_sent(self, request: Request, max_len: int) -> None:
+        size, params = sum(len(image.data) for image in request.images), request.params
+        legs, each, field = params.n, "choice", "n"
+        if self.use_beam_search:
+            legs *= params.max_tokens or max_len - request.prompt_len
+            each, field = "token of each beam", self.max_tokens_field
+        if size * legs > MAX_IMAGE_BYTES_SENT:
+            sent = f"The images' {size} bytes go to a worker for each {each}, {legs} times in all"
+            advice = f"lower {field}, or send smaller files"
+            raise InvalidRequest(f"{sent}, which is over {MAX_IMAGE_BYTES_SENT >> 20} MiB; {advice}.", field)
 
 
 def new_attachments(model: ServedModel) -> Attachments | None:
