@@ -1,6 +1,7 @@
 """What the router itself costs: relaying tokens, placing a prompt, pauses of its loop, and overload.
 
 python -m benchmarks.router_cost [relay] [placement] [pauses] [overload]
+python -m benchmarks.router_cost compare CHECKOUT    # relaying: another commit's router, this one, and this with traces
 """
 
 import asyncio
@@ -13,7 +14,8 @@ import sys
 import time
 import tracemalloc
 from collections.abc import Awaitable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import psutil
 import uvloop
@@ -23,6 +25,7 @@ from baton.config.engine import ModelChoice
 from baton_router.placement.index import BlockIndex, Popularity
 from baton_router.placement.policy import place
 from baton_router.placement.snapshot import Demand, Policy, Worker
+from tests.support.collector import grpc_collector
 from tests.support.fleet import BATON, Router, eventually, start_router
 from tests.support.scripted import ScriptedWorker, scripted_workers
 
@@ -68,6 +71,39 @@ def relay() -> None:
             streams * tokens / (time.perf_counter() - start),
         )
     print(f"relay: {1e6 * cost:.1f} µs of CPU a token, over {streams} streams at {rate:.0f} tokens/s")
+
+
+def compare(checkout: Path, streams: int = 128, tokens: int = 200, rounds: int = 5) -> None:
+    """All at the same time, so that the machine's changes of speed fall on all alike."""
+
+    def cpu_seconds() -> list[float]:
+        return [sum(psutil.Process(router.popen.pid).cpu_times()[:2]) for router in routers]
+
+    async def cost_of_a_request(max_tokens: int) -> list[float]:
+        body, before = {"prompt": [5] * 32, "max_tokens": max_tokens, "stream": True}, cpu_seconds()
+        calls = await asyncio.gather(*(call(router.port, "/v1/completions", body) for router in routers * streams))
+        assert {events for _, _, events in calls} == {max_tokens}
+        return [(end - start) / streams for start, end in zip(before, cpu_seconds(), strict=True)]
+
+    folders = [checkout, checkout / "cli", *checkout.glob("services/*"), *checkout.glob("tools/*")]
+    with ExitStack() as stack:
+        variables = {
+            checkout.name: [f"PYTHONPATH={':'.join(map(str, folders))}"],
+            "this one": [],
+            "with traces": [f"BATON_OTLP_TRACES_ENDPOINT={stack.enter_context(grpc_collector()).address}"],
+        }
+        fleets = (
+            fleet(2, ["env", *each, *BATON], max_num_seqs=streams, step_pause=0.02) for each in variables.values()
+        )
+        routers = [stack.enter_context(each)[0] for each in fleets]
+        costs = [uvloop.run(cost_of_a_request(length)) for length in (5, *(1, tokens + 1) * rounds)][1:]
+    for name, own in zip(variables, zip(*costs, strict=True), strict=True):
+        short, long = own[::2], own[1::2]
+        further = sorted(1e6 * (b - a) / tokens for a, b in zip(short, long, strict=True))
+        print(
+            f"{name}: {1000 * statistics.mean(short):.2f} ms of CPU for a request of one token, and "
+            f"{statistics.median(further):.1f} µs for each further one ({further[0]:.1f} to {further[-1]:.1f})"
+        )
 
 
 def placement() -> None:
@@ -200,6 +236,8 @@ def overload_with_answers_of(tokens: int) -> None:
 
 
 if __name__ == "__main__":
+    if sys.argv[1:2] == ["compare"]:
+        compare(Path(sys.argv[2]).absolute())
     for part in (relay, placement, pauses, overload):
         if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
             part()
