@@ -54,7 +54,9 @@ def test_the_page_asks_for_the_key_and_shows_all_text_as_text(router, worker, ti
         page.reload()
         expect(page.locator(".worker h3")).to_have_text(f"w{MARKUP}")
         expect(page.locator(".worker")).to_contain_text("revision <i>1</i>")
-        expect(page.locator(".autoscaler li").first).to_contain_text(re.compile(r"\d prefill and \d decode, \w+: \w+"))
+        expect(page.locator(".autoscaler li").first).to_contain_text(
+            re.compile(r"\d prefill and \d decode \(\w+\): \w+")
+        )
 
         page.get_by_label("Message").fill(f"q{MARKUP}")
         page.keyboard.press("Enter")

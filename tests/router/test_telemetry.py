@@ -63,9 +63,9 @@ def send(router, request_id, body, path=COMPLETIONS, **headers):
 )
 def test_one_line_and_one_trace_end_a_request_with_its_ids_and_times(router, collector, tiny_model, path, body):
     name = path.replace("/", "-")
-    send(router, name, body, path).read()
+    answer = json.load(send(router, name, body, path))
     line, (root, spans) = ending(router, name), collector.trace(name)
-    expected = {"trace_id": root.trace_id, "route": path, "model": str(tiny_model)}
+    expected = {"response_id": answer["id"], "trace_id": root.trace_id, "route": path, "model": str(tiny_model)}
     assert line.items() >= (expected | {"status": "200", "finish_reason": "length", "completion_tokens": "3"}).items()
     assert [span.name for span in spans] == ["preprocess", "queue", "prefill", "decode", "send"]
     assert [float(line[f"{span.name}_ms"]) for span in spans] == pytest.approx(

@@ -70,7 +70,7 @@ class Reply(Response):
         is_answered = completion or any(answer.finish for answer in generation.answers)
         record.timeline, record.finish_reason = slowest.timeline, slowest.answer.finish or ""
         record.tokens = {"prompt_tokens": prompt, "cached_tokens": cached, "completion_tokens": completion}
-        generation.first_timeline.on_change = None
+        record.response_id, generation.first_timeline.on_change = self._writer.id, None
         generation.close()
         if is_answered:
             metrics.PROMPT_TOKENS.labels(generation.model_name).inc(prompt)

@@ -50,10 +50,12 @@ function modelCard(model, allWorkers, listed) {
 function workerRow(worker) {
   const role = make("span.role", worker.role);
   role.dataset.kind = worker.role;
-  const state = make("span.state", worker.leaving ? "leaving" : worker.ready ? "ready" : worker.problem ? "left out" : "down");
+  const unready = worker.problem ? "left out" : "down";
+  const state = make("span.state", worker.leaving ? "leaving" : worker.ready ? "ready" : unready);
   state.dataset.state = worker.leaving ? "partly" : worker.ready ? "ready" : "down";
   // A folder has no revision, so the weights tell its versions apart.
-  const version = ["revision", "weights"].filter((key) => worker[key]).map((key) => `${key} ${worker[key].slice(0, 8)}`);
+  const keys = ["revision", "weights"].filter((key) => worker[key]);
+  const version = keys.map((key) => `${key}\u00a0${worker[key].slice(0, 8)}`);
   const facts = [worker.address, ...version, worker.role !== worker.first_role && `started as ${worker.first_role}`];
   const troubles = [
     worker.problem && `It is left out: ${worker.problem}.`,
@@ -97,7 +99,9 @@ function autoscaler({ name, wanted }) {
   const isSame = history[0]?.what === what && history[0].reason === wanted.reason;
   const since = isSame ? history[0].since : new Date().toLocaleTimeString();
   decisions.set(name, [{ ...wanted, what, since }, ...history.slice(+isSame)].slice(0, DECISIONS_SHOWN));
-  const line = (each) =>
-    make("li", make("time.quiet", each.since), make("span", make("b", `${each.what}, ${each.reason}`), `: ${each.detail}.`));
-  return make("div.autoscaler", make("h3", "The autoscaler wants"), make("ol", decisions.get(name).map(line)));
+  const lines = decisions.get(name).map((each) => {
+    const sentence = make("span", make("b", `${each.what} (${each.reason})`), `: ${each.detail}.`);
+    return make("li", make("time.quiet", each.since), sentence);
+  });
+  return make("div.autoscaler", make("h3", "The autoscaler wants"), make("ol", lines));
 }

@@ -23,7 +23,7 @@ const CAUSES = {
 
 /** `phases` are the router's report, in seconds since the request arrived. */
 export function drawTimeline(phases) {
-  const whole = phases.at(-1).end;
+  const whole = Math.max(phases.at(-1).end, 1e-6);
   const lanes = [...new Set(phases.map((each) => each.worker))].map((worker) => {
     const bars = phases
       .filter((each) => each.worker === worker)
@@ -37,7 +37,8 @@ export function drawTimeline(phases) {
 function totals(phases) {
   return Object.entries(PHASES).map(([phase, meaning]) => {
     const own = phases.filter((each) => each.phase === phase);
-    const item = make("li", `${phase} `, make("b", duration(own.reduce((sum, each) => sum + each.end - each.start, 0))));
+    const seconds = own.reduce((sum, each) => sum + each.end - each.start, 0);
+    const item = make("li", `${phase} `, make("b", duration(seconds)));
     item.dataset.kind = phase;
     item.title = meaning;
     return own.length && item;
