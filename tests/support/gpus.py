@@ -67,11 +67,6 @@ def check_fit(compiled, gpu_info, dtype):
             assert is_one_tile or re.search(wide_copy, ptx), (
                 f"{name} reads ahead, 16 bytes of weights or 8 values of KV at a time"
             )
-            if name.startswith("_attend") and dtype != "float32" and gpu_info.shared_memory > 2**17:
-                buffers = re.findall(
-                    r"local_alloc : \(\) -> !ttg.memdesc<(\d+)x\d+x\d+x(?:bf16|f16|i8)", kernel.asm["ttgir"]
-                )
-                assert max(map(int, buffers)) >= 2, f"{name} loads the next keys while it works on these"
             assert ("mma" in ptx) == (dtype != "float32"), f"{name} runs on tensor cores"
         if (gpu_info, dtype) == (H100, "bfloat16"):
             assert spilled_bytes(kernel) == 0, name

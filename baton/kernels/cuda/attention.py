@@ -50,7 +50,10 @@ def choose_launches(
     rows = max(least_rows, min(128, 16384 // span))
     drafts = streams._replace(rows=max(least_rows, min(32, rows // 2)))
     keys = max(16, keys // 2) if fp8 else keys  # they pass through registers to be upcast
-    prompts = Tiling(rows, span, keys, 8 if rows * span > 8192 else 4, 3 if is_roomy else 2)
+    # Without Hopper's asynchronous products, operands take registers, and each of two buffers takes two stages.
+    is_ampere = is_roomy and gpu_info.capability < (9, 0)
+    warps = 8 if rows * span > (4096 if is_ampere else 8192) else 4
+    prompts = Tiling(rows, span, keys, warps, 5 if is_ampere else 3 if is_roomy else 2)
     few = drafts.rows // group
     return [Launch(few, drafts, 2, 64, few), Launch(WHOLE_CONTEXT, prompts, 2, 1024, rows // group)]
 

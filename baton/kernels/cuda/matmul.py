@@ -83,6 +83,7 @@ def multiply(
     ahead = min(PREFETCH_BYTES, 1 << (values.shape[-1] * values.itemsize).bit_length() - 1)
     # Unless it is told that it may have more, ptxas would rather spill a few.
     is_near_128_registers = isinstance(weight, PackedCodes) and (tiling.warps == 4 or gpu_info.capability >= (10, 0))
+    is_near_128_registers |= isinstance(weight, Fp8Weight) and gpu_info.capability == (8, 0)
     _multiply[(tiles * triton.cdiv(outputs, tiling.columns),)](
         *(x, x_scales, values, scales, *tables, bias, out),
         *((routes.pairs, routes.counts, routes.pairs.shape[1]) if routes else (None, None, rows)),

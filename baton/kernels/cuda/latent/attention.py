@@ -23,6 +23,9 @@ from baton.kernels.device import Gpu, GpuInfo
 from baton.kernels.interface import Batch, BlockTables, LayerCache
 from baton.kernels.latent import LatentWeights
 
+# With 32 keys, Hopper's largest tile just fits its registers in Triton 3.7, and spills in 3.9.
+_IS_SHORT_OF_REGISTERS = tuple(map(int, triton.__version__.split(".")[:2])) > (3, 7)
+
 
 class Positions(NamedTuple):
     """A selection. It has positions and not slots, since the layers that share it may follow other block tables."""
@@ -45,7 +48,8 @@ def choose_launches(
     def launch(longest: int, rows: int, least_keys: int) -> Launch:
         # Two tiles of keys are on their way. Each load in the chain that leads to them takes as many stages.
         stages = 1 + 2 * (2 + sparse) if itemsize == 2 else 1
-        tiling = Tiling(rows, span, keys, 8 if rows * span * (itemsize + fp8) > 16384 else 4, stages)
+        depth = 16 if rows * span > 16384 and gpu_info.capability[0] == 9 and _IS_SHORT_OF_REGISTERS else keys
+        tiling = Tiling(rows, span, depth, 8 if rows * span * (itemsize + fp8) > 16384 else 4, stages)
         return Launch(longest, tiling, 2, least_keys, 1 if sparse else rows // group)
 
     # With a selection each token has keys of its own, and so a tile of its own.
@@ -159,17 +163,23 @@ def _attend_latents(
     peak, weight = tl.full([ROWS], LOWEST, tl.float32), tl.zeros([ROWS], tl.float32)
     mixed = tl.zeros([ROWS, DIM_SPAN], tl.float32)
     for offset in range(0, tl.minimum(share, end - split * share), KEYS):
-        seen = split * share + offset + tl.arange(0, KEYS)
-        read = tl.minimum(tl.maximum(seen, oldest), end - 1).to(tl.uint32)  # unused places hold anything
+        # All is counted from a block's border, so that only scalars are kept while a block's number is loaded.
+        base, each = split * share + offset, tl.arange(0, KEYS)
+        read = tl.minimum(tl.maximum(each, oldest - base), end - 1 - base)  # unused places hold anything
         if chosen is None:
-            is_seen = (seen[None, :] <= own) & (seen[None, :] >= tl.minimum(own, first))
+            is_seen = (each[None, :] <= own - base) & (each[None, :] >= tl.minimum(own, first) - base)
+            position = tl.minimum(base + each, end - 1).to(tl.uint32)
         else:
-            read, is_seen = tl.load(chosen + first_token * TOP_K + read).to(tl.uint32), (seen < end)[None, :]
-        slots = tl.load(tables + table_start + read // BLOCK).to(tl.int64) * BLOCK + read % BLOCK
-        at = pool + slots[:, None] * (DIM + ROPE)
+            read, is_seen = tl.load(chosen + first_token * TOP_K + base + read), (each < end - base)[None, :]
+            position = read.to(tl.uint32)
+        slots = tl.load(tables + table_start + position // BLOCK).to(tl.uint32) * BLOCK + read.to(tl.uint32) % BLOCK
+        at = pool + slots.to(tl.int64)[:, None] * (DIM + ROPE)
         keys = load_kv(at + dims, in_dim, queries.dtype)
         scores = product(turned_queries, tl.trans(load_kv(at + DIM + turned, in_rope, queries.dtype)))
         scores = tl.where(is_seen, product(queries, tl.trans(keys), scores), float("-inf"))
         mixed, peak, weight = add_keys(scores, keys, mixed, peak, weight, SCALE)
     tl.debug_barrier()  # every thread has read its queries
-    store_results(mixed, peak, weight, latents + heads * DIM, means, weights, is_row, splits, DIM)
+    # Read again, or the queries' addresses would be kept through the loop, in registers that it needs.
+    first_token, count, _, _, _, splits = read_job(jobs, tl.program_id(0) // KV_HEADS)
+    heads = ((first_token + rows // GROUP) * KV_HEADS + tl.program_id(0) % KV_HEADS) * GROUP + rows % GROUP
+    store_results(mixed, peak, weight, latents + heads * DIM, means, weights, rows // GROUP < count, splits, DIM)
