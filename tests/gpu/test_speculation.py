@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from baton.checkpoint.files import open_checkpoint
+from baton.kernels.reference import ReferenceOps
 from tests.support.engines import make_engine, make_request, run
 from tests.support.heads import save_random_head
 from tests.support.mtp import PaperMtp
@@ -14,14 +15,23 @@ METHODS = ["ngram", "draft_model", "eagle", "eagle3", "medusa"] if torch.cuda.is
 
 @pytest.mark.full
 @pytest.mark.parametrize("method", METHODS)
-def test_drafts_change_no_token(gpu, checkpoint, oracle, tmp_path, method):
+def test_drafts_are_those_of_a_cpu_and_change_no_token(gpu, checkpoint, oracle, tmp_path, method):
     model = checkpoint.folder if method == "draft_model" else save_random_head(tmp_path, method, checkpoint.config)
     config = {"method": method, "model": str(model), "num_speculative_tokens": 2, "adaptive": False}
-    engine = make_engine(checkpoint, on=gpu, speculative_config=config, max_num_seqs=1, max_num_batched_tokens=32)
-    prompt = random_tokens(5, seed=1) * 3
-    [answer] = run(engine, make_request(prompt, max_tokens=4))
-    oracle.check_greedy(prompt, answer)
-    assert engine.stats().draft_tokens or method == "ngram"
+    settings, prompt = (
+        {"speculative_config": config, "max_num_seqs": 1, "max_num_batched_tokens": 16},
+        random_tokens(5, 1) * 3,
+    )
+
+    def drafts_of(engine):
+        learn, found = engine._speculator.learn, []
+        engine._speculator.learn = lambda step, samples: found.extend(step.chunks[0].drafts) or learn(step, samples)
+        oracle.check_greedy(prompt, *run(engine, make_request(prompt, max_tokens=5)))
+        return found
+
+    found = drafts_of(make_engine(checkpoint, on=gpu, **settings))
+    assert found == drafts_of(make_engine(checkpoint, ops=ReferenceOps(), device="cpu", **settings))
+    assert found or method == "ngram"
 
 
 @pytest.mark.full

@@ -2,7 +2,8 @@
 
 import importlib
 import inspect
-from typing import Protocol
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -31,15 +32,16 @@ class FlashAttention:
     def __init__(self, device: torch.device) -> None:
         from torch.nn.attention.varlen import varlen_attn
 
-        self._attend = varlen_attn
+        self._attend: Callable[..., Any] = varlen_attn
         # Torch 2.11 groups queries without being asked.
         self._options = dict.fromkeys(inspect.signature(varlen_attn).parameters.keys() & {"enable_gqa"}, True)
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int) -> Tensor:
         # With one tensor for both, torch 2.16 would take cuDNN, which builds a kernel for each new length.
         bounds = [torch.arange(0, len(x) + 1, len(x), dtype=torch.int32, device=q.device) for x in (q, k)]
-        sizes = len(q), len(k)
-        return self._attend(q, k, v, *bounds, *sizes, scale=scale, window_size=(_behind(window), 0), **self._options)  # type: ignore[arg-type, return-value]
+        options = {"scale": scale, "window_size": (_behind(window), 0), **self._options}
+        result: Tensor = self._attend(q, k, v, *bounds, len(q), len(k), **options)
+        return result
 
 
 class FlashInfer:
