@@ -271,9 +271,11 @@ def test_values_reach_the_commands_as_they_were_written():
 
 def test_fractions_by_set_a_revision_a_gpus_name_and_json_in_a_flag():
     settings = "targets.tpot=0.05,workers.flags.gpu-memory-utilization=0.85,revision=abc,gpuResource=nvidia.com/mig-1g"
+    settings += ",router.flags.otlp-traces-endpoint=http://collector:4317"
     objects = render({"workers": {"flags": {"speculative-config": {"method": "ngram"}}}}, "--set", settings)
     decode, router = parsed_flags(objects, "decode"), parsed_flags(objects, "router")
     assert (decode["engine"].gpu_memory_utilization, router["scaling"].target_tpot) == (0.85, 0.05)
+    assert router["http"].otlp_traces_endpoint == "http://collector:4317"
     assert decode["model"].revision == router["model"].revision == "abc"
     assert json.loads(decode["engine"].speculative_config) == {"method": "ngram"}
     assert [*container(objects, "decode")["resources"]["limits"]] == ["nvidia.com/mig-1g"]
