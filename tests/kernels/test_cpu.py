@@ -41,6 +41,12 @@ def test_linear_layers_on_every_tile_and_panel_edge(ops, kind, dtype):
             assert_close(ops, ours(ops.from_torch(x)), theirs(x))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_more_rows_than_the_cache_holds(ops, dtype):
+    weight, x = (torch.randn(100, 2048) / 45).to(dtype), torch.randn(301, 2048)
+    assert_close(ops, ops.linear(weight)(ops.from_torch(x)), x @ weight.float().T)
+
+
 def test_silu_over_the_whole_range(ops):
     x = torch.cat([torch.linspace(-120, 120, 4001), torch.tensor([-1e30, 1e30, 0])])[:, None]
     weight, bias = torch.tensor([[1.0], [0.0]]), torch.tensor([0.0, 1.0])
@@ -55,9 +61,10 @@ def test_exact_gelu_over_the_whole_range(ops):
     torch.testing.assert_close(result, expected, rtol=0, atol=1e-6, equal_nan=True)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(("kind", "outputs"), [("linear", 70), ("linear", 600), ("gated_linear", 700)])
-def test_a_rows_result_does_not_depend_on_its_batch(ops, kind, outputs):
-    linear, x = getattr(ops, kind)(torch.randn(outputs, 90).bfloat16()), torch.randn(23, 90)
+def test_a_rows_result_does_not_depend_on_its_batch(ops, kind, outputs, dtype):
+    linear, x = getattr(ops, kind)(torch.randn(outputs, 90).to(dtype)), torch.randn(23, 90)
     alone = torch.cat([ops.to_torch(linear(ops.from_torch(row[None]))) for row in x])
     assert torch.equal(ops.to_torch(linear(ops.from_torch(x))), alone)
 
@@ -98,6 +105,30 @@ def test_attention_that_hides_the_first_position(ops, window):
     check_attention(
         ops, REFERENCE, torch.float32, 6, AttentionSpec(2, 24), window, attention_steps([2, 50]), 2e-5, first=1
     )
+
+
+@pytest.mark.parametrize(("window", "soft_cap"), [(WHOLE_CONTEXT, 0), (37, 2.5)])
+def test_a_tokens_attention_does_not_depend_on_how_its_prompt_is_cut(ops, window, soft_cap):
+    qkv, rotary = torch.randn(150, 10 * 24), ops.table(torch.randn(150, 24))
+    options = AttentionOptions(6, 0.1, window, soft_cap, ops.table(torch.randn(6)) if soft_cap else None)
+
+    def in_steps_of(size):
+        cache = LayerCache(ops.make_pool(AttentionSpec(2, 24), 1, 10, torch.bfloat16), 0, 0)
+        for start in range(0, 150, size):
+            batch = make_batch(torch.arange(10)[None], [(start, start + size)], "cpu")
+            rows = ops.from_torch(qkv[start : start + size].clone())
+            yield from ops.attention.forward_with_rope(rows, rotary, cache, batch, options).tolist()
+
+    assert list(in_steps_of(1)) == list(in_steps_of(25)) == list(in_steps_of(150))
+
+
+@pytest.mark.parametrize("starts", [(0, 8, 16), (16, 0, 8), (0, 8, 8)])
+def test_queries_keys_and_values_may_be_any_columns_of_one_array(ops, starts):
+    whole, batch = torch.randn(9, 24).numpy().copy(), make_batch(torch.tensor([[0]]), [(0, 9)], "cpu")
+    parts = [whole[:, start : start + 8] for start in starts]
+    rest = LayerCache(ops.make_pool(AttentionSpec(1, 8), 1, 1, torch.float32), 0, 0), batch, AttentionOptions(1, 1)
+    copies = [each.copy() for each in parts]
+    assert ops.attention.forward(*parts, *rest).tolist() == ops.attention.forward(*copies, *rest).tolist()
 
 
 @pytest.mark.parametrize(("heads", "span", "window"), [(2, 1000, WHOLE_CONTEXT), (6, 7, WHOLE_CONTEXT), (4, 25, 20)])

@@ -1,9 +1,10 @@
 """Kernels for x86 and Arm processors, compiled by numba. Between operations, activations are contiguous float32."""
 
 import threading
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
+from typing import Any
 
 import numba
 import numpy as np
@@ -18,7 +19,7 @@ from baton.kernels.cpu.experts import PackedExperts
 from baton.kernels.cpu.experts.routing import SigmoidRouter, top_k
 from baton.kernels.cpu.latent import CpuIndexer, CpuLatentAttention, CpuLatentPool
 from baton.kernels.cpu.layers import fuse
-from baton.kernels.cpu.linear import PackedLinear
+from baton.kernels.cpu.linear import PackedEmbedding, PackedLinear
 from baton.kernels.cpu.lora import LoraLinear
 from baton.kernels.cpu.norm import FusedAddLayerNorm, FusedAddNorm, HeadNorm
 from baton.kernels.cpu.packing import Packer, pack_weight
@@ -70,10 +71,10 @@ class CpuOps:
         return torch.from_numpy(x)
 
     def from_torch(self, x: Tensor) -> Array:
-        return as_array(x.float())
+        return np.ascontiguousarray((x if x.dtype is torch.float32 else x.float()).numpy())
 
     def zeros_like(self, x: Array) -> Array:
-        return np.zeros_like(x)
+        return np.zeros(x.shape, x.dtype)
 
     def table(self, values: Tensor) -> Array:
         return as_array(values)
@@ -117,7 +118,8 @@ class CpuOps:
         return PackedExperts(weights, count, activation, self._threads, self._pack, self._share)
 
     def embedding(self, weight: Tensor) -> Embedding:
-        return self._matrix(weight, None)
+        packed = pack_weight(weight, None, 1, dots=self._pack.dots)
+        return PackedEmbedding(packed._replace(panels=self._share(packed.panels)), len(weight), self._threads)
 
     def rms_norm(self, weight: Tensor, eps: float) -> Linear:
         norm = HeadNorm(weight[None], eps)
@@ -163,13 +165,11 @@ class CpuOps:
     def sample(self, logits: Tensor, sampling: Sampling) -> Tensor:
         return sample(logits, sampling)
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        with _THREAD_POOL:
-            if getattr(_CALLER, "threads", 0) != self._threads:  # numba keeps it for each thread, and is slow to set it
-                numba.set_num_threads(self._threads)
-                _CALLER.threads = self._threads
-            yield
+    def running(self) -> AbstractContextManager[Any]:
+        if getattr(_CALLER, "threads", 0) != self._threads:  # numba keeps it for each thread, and is slow to set it
+            numba.set_num_threads(self._threads)
+            _CALLER.threads = self._threads
+        return _THREAD_POOL
 
     def _matrix(self, weight: Weight, bias: Tensor | None, parts: int = 1, *, silu: bool = True) -> PackedLinear:
         packed, width = self._pack(weight, bias, parts, silu=silu), len(weight) // (parts if silu else 1)

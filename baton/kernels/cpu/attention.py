@@ -11,7 +11,8 @@ from numba import int64, prange
 from baton.core.cache_spec import BLOCK_SIZE
 from baton.kernels.cpu.arrays import CACHE_LINE
 from baton.kernels.cpu.jit import allocating_helper, helper, kernel
-from baton.kernels.cpu.pieces import claim, make_tallies
+from baton.kernels.cpu.norm import head_norm_rows
+from baton.kernels.cpu.pieces import claim, count_row_pieces, make_tallies
 from baton.kernels.cpu.simd import (
     Tile,
     add_outer,
@@ -20,12 +21,15 @@ from baton.kernels.cpu.simd import (
     exp,
     exp_for,
     first_terms,
+    in_order,
     largest,
     load,
     load_gain,
-    load_halves,
+    load_halves_unordered,
+    load_unordered,
     maximum,
     prefetch,
+    shown_between,
     splat,
     store,
     store_rounded,
@@ -37,12 +41,17 @@ from baton.kernels.cpu.target import TILE_ROWS, WIDTH, Array
 
 # How far ahead blocks are prefetched. Each lies on other pages, so it takes longer to arrive than a weight does.
 _BLOCKS_AHEAD = 6
+# A piece has at most this many tiles, while there are that many pieces for each thread.
+_MOST_TILES, _LEAST_PIECES = 8, 16
 
 tile_of_4, full_tile = map(tile_maker, (4, TILE_ROWS))
 
 
 Options = tuple[int, float, float, int, Array]
 """The window, scale, soft cap, first and sinks of `AttentionOptions`. With no sinks, that array is empty."""
+
+_Blocks = tuple[Array, int, bool]
+"""A sequence's table, the KV head, and whether the thread's last tile had others, so that these must be fetched."""
 
 
 class Tokens(NamedTuple):
@@ -64,22 +73,44 @@ class _Scratch(NamedTuple):
     scores: Array
     weights: Array
     mixed: Array
-    visible: Array
-    shares: Array
+    places: Array
+    """Its token, and its head."""
+    softmax: Array
+    """Its peak, and its sink, which gives way to its factor."""
 
 
 @kernel(parallel=True)
 def attend(
     qkv: Array, rotary: Array, tokens: Tokens, keys: Array, values: Array, out: Array, options: Options, threads: int
 ) -> None:
-    rotate_and_store(qkv, out.shape[1], rotary, tokens, keys, values, 0, len(qkv))
-    tally = make_tallies(1)[0]
+    tallies, no_norm = make_tallies(2), np.empty((0, 0), np.float32)
     for _ in prange(threads):
-        attend_pieces(qkv, tokens, keys, values, out, options, tally)
+        store_pieces(qkv, out.shape[1], no_norm, 0.0, rotary, tokens, keys, values, threads, tallies[0])
+        attend_pieces(qkv, tokens, keys, values, out, options, threads, tallies[1])
 
 
 @helper
-def rotate_and_store(
+def store_pieces(
+    qkv: Array,
+    first_key: int,
+    head_weight: Array,
+    eps: float,
+    rotary: Array,
+    tokens: Tokens,
+    keys: Array,
+    values: Array,
+    threads: int,
+    tally: Array,
+) -> None:
+    count = count_row_pieces(len(qkv), threads)
+    for piece in claim(tally, count):
+        first, end = len(qkv) * piece // count, len(qkv) * (piece + 1) // count
+        head_norm_rows(qkv, head_weight, eps, first, end)
+        _rotate_and_store(qkv, first_key, rotary, tokens, keys, values, first, end)
+
+
+@helper
+def _rotate_and_store(
     qkv: Array, first_key: int, rotary: Array, tokens: Tokens, keys: Array, values: Array, first: int, end: int
 ) -> None:
     """A row that ends with its queries has nothing to store."""
@@ -104,7 +135,7 @@ def rotate_and_store(
 
 @allocating_helper
 def attend_pieces(
-    qkv: Array, tokens: Tokens, keys: Array, values: Array, out: Array, options: Options, tally: Array
+    qkv: Array, tokens: Tokens, keys: Array, values: Array, out: Array, options: Options, threads: int, tally: Array
 ) -> None:
     longest = 0
     for sequence in range(1, len(tokens.starts)):
@@ -116,73 +147,92 @@ def attend_pieces(
         scores=empty_floats(TILE_ROWS, columns),
         weights=empty_operand(keys, TILE_ROWS, columns),
         mixed=empty_floats(TILE_ROWS, values.shape[3]),
-        visible=np.empty(TILE_ROWS, np.int64),
-        shares=np.empty(TILE_ROWS, np.float32),
+        places=np.empty((TILE_ROWS, 2), np.int64),
+        softmax=np.empty((TILE_ROWS, 2), np.float32),
     )
-    _attend_tiles(qkv, tokens, keys, values, out, options, tally, scratch)
+    _attend_runs(qkv, tokens, keys, values, out, options, threads, tally, scratch)
 
 
 @helper
-def _attend_tiles(
+def _attend_runs(
     qkv: Array,
     tokens: Tokens,
     keys: Array,
     values: Array,
     out: Array,
     options: Options,
+    threads: int,
     tally: Array,
     scratch: _Scratch,
 ) -> None:
-    """A piece is one tile. They are counted by sequence, then by KV head."""
-    queries, scores, weights, mixed, visible, shares = scratch
-    positions, starts, kv_heads, dim = tokens.positions, tokens.starts, keys.shape[1], queries.shape[1]
-    window, scale, soft_cap, sinks = options[0], np.float32(options[1]), np.float32(options[2]), options[4]
-    group = out.shape[1] // dim // kv_heads
+    """A piece is a run of tiles. They are counted by sequence, then by KV head."""
+    starts, kv_heads = tokens.starts, keys.shape[1]
+    group = out.shape[1] // scratch.queries.shape[1] // kv_heads
     count = sequence = passed = int64(0)  # a literal would have a type of its own
     for each in range(len(starts) - 1):
         count += kv_heads * _count_tiles(starts, each, group)
-    for piece in claim(tally, count):
-        while piece >= passed + kv_heads * _count_tiles(starts, sequence, group):
-            sequence, passed = sequence + 1, passed + kv_heads * _count_tiles(starts, sequence, group)
-        tiles = _count_tiles(starts, sequence, group)
-        head, tile = divmod(piece - passed, tiles)
-        first = starts[sequence] * group + tile * TILE_ROWS
-        rows, table = (
-            min(TILE_ROWS, starts[sequence + 1] * group - first),
-            tokens.tables[tokens.table_starts[sequence] :],
-        )
-        for r in range(rows):
-            token, member = divmod(first + r, group)
-            visible[r], query = tokens.last_seen[token] + 1, qkv[token, (head * group + member) * dim :]
-            for i in range(dim):
-                store_rounded(queries, (r, i), query[i] * (scale * load_gain(keys)))
-        earliest = max(0, positions[first // group] + 1 - window)
-        oldest, length = earliest // WIDTH * WIDTH, visible[rows - 1]
-        span = table, head, oldest, length
-        # A block before the window may be another sequence's by now, and zero times NaN is NaN.
-        value_span = table, head, earliest // BLOCK_SIZE * BLOCK_SIZE, length
-        if tiles == 1:
-            _fetch_start(keys, *span)
-        if rows > 4:
-            _score(full_tile(0), queries[:rows], keys, scores, *span)
-        else:
-            _score(tile_of_4(0), queries[:rows], keys, scores, *span)
-        if tiles == 1:
-            _fetch_start(values, *value_span)
-        for r in range(rows):
-            if soft_cap:
-                _cap(scores[r], soft_cap, oldest, length)
-            sink = sinks[head * group + (first + r) % group] if len(sinks) else np.float32(-np.inf)
-            earliest = max(positions[(first + r) // group] + 1 - window, min(options[3], visible[r] - 1))
-            shares[r] = load_gain(values) / _weigh(scores[r], weights[r], sink, oldest, earliest, visible[r], length)
-        if rows > 4:
-            _mix(full_tile(0), weights[:rows], values, mixed, *value_span)
-        else:
-            _mix(tile_of_4(0), weights[:rows], values, mixed, *value_span)
-        for r in range(rows):
-            token, member = divmod(first + r, group)
-            for i in range(dim):
-                store_rounded(out, (token, (head * group + member) * dim + i), mixed[r, i] * shares[r])
+    size, cached = min(_MOST_TILES, 1 + count // (_LEAST_PIECES * threads)), int64(-1)
+    for piece in claim(tally, (count + size - 1) // size):
+        for index in range(piece * size, min((piece + 1) * size, count)):
+            while index >= passed + kv_heads * _count_tiles(starts, sequence, group):
+                sequence, passed = sequence + 1, passed + kv_heads * _count_tiles(starts, sequence, group)
+            head, tile = divmod(index - passed, _count_tiles(starts, sequence, group))
+            first = starts[sequence] * group + tile * TILE_ROWS
+            rows = min(TILE_ROWS, starts[sequence + 1] * group - first)
+            token, member = divmod(first, group)
+            for r in range(rows):
+                scratch.places[r, 0], scratch.places[r, 1] = token, head * group + member
+                token, member = (token, member + 1) if member + 1 < group else (token + 1, 0)
+            is_cold, cached = cached != index - tile, index - tile
+            own = tokens.tables[tokens.table_starts[sequence] :], head, is_cold
+            _attend_tile(qkv, tokens, keys, values, out, options, own, rows, scratch)
+
+
+@helper
+def _attend_tile(
+    qkv: Array,
+    tokens: Tokens,
+    keys: Array,
+    values: Array,
+    out: Array,
+    options: Options,
+    blocks: _Blocks,
+    rows: int,
+    scratch: _Scratch,
+) -> None:
+    queries, scores, weights, mixed, places, softmax = scratch
+    window, scale, soft_cap, sinks = options[0], np.float32(options[1]), np.float32(options[2]), options[4]
+    dim, earliest = queries.shape[1], max(0, tokens.positions[places[0, 0]] + 1 - window)
+    oldest, length = earliest // WIDTH * WIDTH, tokens.last_seen[places[rows - 1, 0]] + 1
+    # A block before the window may be another sequence's by now, and zero times NaN is NaN.
+    oldest_value = earliest // BLOCK_SIZE * BLOCK_SIZE
+    _fetch_start(keys, blocks, oldest, length)
+    for r in range(rows):
+        query = qkv[places[r, 0], places[r, 1] * dim :]
+        for i in range(dim):
+            store_rounded(queries, (r, i), query[i] * (scale * load_gain(keys)))
+        for i in range(0, dim, CACHE_LINE // 4):  # for the next tile
+            prefetch(query, (i,), TILE_ROWS * qkv.strides[0])
+    if rows > 4:
+        _score(full_tile(0), queries[:rows], keys, scores, blocks, oldest, length)
+    else:
+        _score(tile_of_4(0), queries[:rows], keys, scores, blocks, oldest, length)
+    _fetch_start(values, blocks, oldest_value, length)
+    for r in range(rows):
+        last = tokens.last_seen[places[r, 0]]
+        first = max(tokens.positions[places[r, 0]] + 1 - window, min(options[3], last))
+        softmax[r, 1] = sinks[places[r, 1]] if len(sinks) else -np.inf
+        softmax[r, 0] = _find_peak(scores[r], soft_cap, softmax[r, 1], oldest, first, last + 1, length)
+    for r in range(rows):
+        softmax[r, 1] = load_gain(values) / _weigh(scores[r], weights[r], softmax[r, 0], softmax[r, 1], oldest, length)
+    if rows > 4:
+        _mix(full_tile(0), weights[:rows], values, mixed, blocks, oldest_value, length)
+    else:
+        _mix(tile_of_4(0), weights[:rows], values, mixed, blocks, oldest_value, length)
+    for r in range(rows):
+        result, share = out[places[r, 0], places[r, 1] * dim :], softmax[r, 1]
+        for i in range(dim):
+            store_rounded(result, (i,), mixed[r, i] * share)
 
 
 @helper
@@ -191,55 +241,53 @@ def _count_tiles(starts: Array, sequence: int, group: int) -> int:
 
 
 @helper
-def _fetch_start(pool: Array, table: Array, head: int, oldest: int, length: int) -> None:
+def _fetch_start(pool: Array, blocks: _Blocks, oldest: int, length: int) -> None:
     """Ask for the blocks that a product's own prefetching begins after."""
-    for start in range(oldest, min(oldest + _BLOCKS_AHEAD * BLOCK_SIZE, length), BLOCK_SIZE):
+    table, head, is_cold = blocks
+    for start in range(oldest, min(oldest + _BLOCKS_AHEAD * BLOCK_SIZE, length) if is_cold else 0, BLOCK_SIZE):
         for offset in range(0, pool.strides[1], CACHE_LINE):
             prefetch(pool, (table[start // BLOCK_SIZE], head, 0, 0), offset)
 
 
 @helper
-def _score(
-    zeros: Tile, queries: Array, keys: Array, scores: Array, table: Array, head: int, oldest: int, length: int
-) -> None:
-    last_block = (length - 1) // BLOCK_SIZE
+def _score(zeros: Tile, queries: Array, keys: Array, scores: Array, blocks: _Blocks, oldest: int, length: int) -> None:
+    (table, head, is_cold), last_block = blocks, (length - 1) // BLOCK_SIZE
     for start in range(oldest, length, WIDTH):
         middle = start + WIDTH // 2
         first, second = table[start // BLOCK_SIZE], table[min(middle // BLOCK_SIZE, last_block)]
         next_first = table[min(start // BLOCK_SIZE + _BLOCKS_AHEAD, last_block)]
         next_second = table[min(middle // BLOCK_SIZE + _BLOCKS_AHEAD, last_block)]
-        sums = zeros
+        sums, fetches = zeros, is_cold and start // BLOCK_SIZE + _BLOCKS_AHEAD <= last_block
         for i in range(keys.shape[2]):
-            prefetch(keys, (next_first, head, i, 0), 0)
-            prefetch(keys, (next_second, head, i, 0), 0)
-            column = load_halves(keys, (first, head, i, 0), (second, head, i, middle % BLOCK_SIZE))
+            if fetches:
+                prefetch(keys, (next_first, head, i, 0), 0)
+                prefetch(keys, (next_second, head, i, 0), 0)
+            column = load_halves_unordered(keys, (first, head, i, 0), (second, head, i, middle % BLOCK_SIZE))
             sums = add_outer(sums, queries, 0, i * terms_of(keys), column)
         for r in range(len(sums)):
-            store(scores, (r, start), sums[r])
+            store(scores, (r, start), in_order(keys, sums[r]))
 
 
 @helper
-def _cap(scores: Array, cap: np.float32, oldest: int, length: int) -> None:
-    """tanh(x) is 1 - 2 / (1 + exp(2x))."""
-    for i in range(oldest, length, WIDTH):
-        store(scores, (i,), cap - 2 * cap / (1 + exp(load(scores, (i,)) * (2 / cap))))
-
-
-@helper
-def _weigh(
-    scores: Array, weights: Array, sink: np.float32, oldest: int, first: int, end: int, length: int
+def _find_peak(
+    scores: Array, cap: np.float32, sink: np.float32, oldest: int, first: int, end: int, length: int
 ) -> np.float32:
-    """The softmax of the scores from `first` up to `end`, but for its divisor, which is returned.
-
-    The other weights from `oldest` up to `length` become 0.
-    """
-    for hidden in (scores[oldest:first], scores[end : (length + WIDTH - 1) // WIDTH * WIDTH]):
-        for i in range(len(hidden)):
-            hidden[i] = -np.inf
+    """Cap the scores, and hide all but those from `first` up to `end`. tanh(x) is 1 - 2 / (1 + exp(2x))."""
     peaks = splat(sink)
     for i in range(oldest, length, WIDTH):
-        peaks = maximum(load(scores, (i,)), peaks)
-    peak, sums = largest(peaks), splat(0)
+        vector = load(scores, (i,))
+        if cap or i < first or i + WIDTH > end:
+            vector = cap - 2 * cap / (1 + exp(vector * (2 / cap))) if cap else vector
+            vector = shown_between(vector, first - i, end - i)
+            store(scores, (i,), vector)
+        peaks = maximum(vector, peaks)
+    return np.float32(largest(peaks))
+
+
+@helper
+def _weigh(scores: Array, weights: Array, peak: np.float32, sink: np.float32, oldest: int, length: int) -> np.float32:
+    """The softmax, but for its divisor, which is returned."""
+    sums = splat(0)
     for i in range(oldest, length, WIDTH):
         vector = exp_for(weights, load(scores, (i,)) - peak)
         store(weights, (i,), vector)
@@ -248,21 +296,22 @@ def _weigh(
 
 
 @helper
-def _mix(
-    zeros: Tile, weights: Array, values: Array, mixed: Array, table: Array, head: int, oldest: int, length: int
-) -> None:
-    last_block, terms = (length - 1) // BLOCK_SIZE, terms_of(values)
+def _mix(zeros: Tile, weights: Array, values: Array, mixed: Array, blocks: _Blocks, oldest: int, length: int) -> None:
+    (table, head, is_cold), last_block, terms = blocks, (length - 1) // BLOCK_SIZE, terms_of(values)
     for column in range(0, values.shape[3], WIDTH):
         sums = zeros
         for index in range(oldest // BLOCK_SIZE, last_block + 1):
             block, next_block, start = table[index], table[min(index + _BLOCKS_AHEAD, last_block)], index * BLOCK_SIZE
+            fetches = is_cold and index + _BLOCKS_AHEAD <= last_block
             # Never past `length`: a block's unused places hold anything, and zero times NaN is NaN.
             for place in range(min(BLOCK_SIZE, length - start) // terms):
-                prefetch(values, (next_block, head, place, column), 0)
-                prefetch(values, (next_block, head, place, column), CACHE_LINE)
-                sums = add_outer(sums, weights, 0, start + place * terms, load(values, (block, head, place, column)))
+                if fetches:
+                    prefetch(values, (next_block, head, place, column), 0)
+                    prefetch(values, (next_block, head, place, column), CACHE_LINE)
+                row = load_unordered(values, (block, head, place, column))
+                sums = add_outer(sums, weights, 0, start + place * terms, row)
         if length % terms:
             last = load(values, (table[last_block], head, length % BLOCK_SIZE // terms, column))
             sums = add_outer(sums, weights, 0, length - 1, first_terms(last))
         for r in range(len(sums)):
-            store(mixed, (r, column), sums[r])
+            store(mixed, (r, column), in_order(values, sums[r]))

@@ -13,23 +13,25 @@ import numpy as np
 from numba import prange, types
 from numba.extending import overload
 
-from baton.kernels.cpu.attention import Options, Tokens, attend_pieces, rotate_and_store
+from baton.kernels.cpu.attention import Options, Tokens, attend_pieces, store_pieces
 from baton.kernels.cpu.jit import allocating_helper, helper, kernel
 from baton.kernels.cpu.linear import PackedLinear, multiply_pieces
 from baton.kernels.cpu.lora import Adapters, LoraLinear, adapt_pieces
-from baton.kernels.cpu.norm import FusedAddNorm, HeadNorm, add_norm_rows, head_norm_rows
+from baton.kernels.cpu.norm import FusedAddNorm, HeadNorm, add_norm_rows
+from baton.kernels.cpu.packing import Packed
 from baton.kernels.cpu.paged_kv import attending, plain_options
-from baton.kernels.cpu.pieces import claim, make_tallies
+from baton.kernels.cpu.pieces import claim, count_row_pieces, make_tallies
 from baton.kernels.cpu.quantized import PackedCodes, product
-from baton.kernels.cpu.simd import empty_floats, empty_operand, terms_of
+from baton.kernels.cpu.simd import empty_floats, empty_operand
 from baton.kernels.cpu.simd.emit import I64, Emitter, instruction
 from baton.kernels.cpu.target import Array
 from baton.kernels.interface import Batch, DenseLayer, FusedLayers, LayerCache, Linear
 
 Matrix = tuple[Any, ...]
-"""The fields of a `Packed`, or the first four of a `PackedCodes`."""
+"""The fields of a `Packed`, or the first three of a `PackedCodes`."""
 
-_ROWS_PER_PIECE, _STAGES = 16, 16
+_STAGES = 16
+# Those of `Adapters`. A `Matrix` has fewer.
 _MOST_FIELDS = 6
 
 
@@ -83,10 +85,14 @@ def _weights(layer: DenseLayer) -> list[tuple[Any, ...] | None]:
     if codes and (len(codes) < 4 or any(each.order is not None or each.padding for each in codes)):
         return []
     head_weight = heads[0].weight if heads else np.empty((0, 0), np.float32)
-    # Numba finds the types of plain tuples in C, but those of named ones in Python.
     norms = own[0].weight, head_weight, own[1].weight, own[0].eps
     adapters = [each.adapters if isinstance(each, LoraLinear) else None for each in linears]
-    return [*(each[:4] for each in matrices), norms, *adapters]
+    return [*map(_flat, matrices), norms, *adapters]
+
+
+def _flat(matrix: Packed | PackedCodes) -> Matrix:
+    """Numba finds the types of named tuples slowly, and a parallel region takes no tuple inside a tuple."""
+    return matrix[:3] if isinstance(matrix, PackedCodes) else (matrix.panels, matrix.scales, *matrix.sizes, matrix.bias)
 
 
 def _form(layer: DenseLayer | None) -> list[object]:
@@ -155,19 +161,19 @@ def run_layers(
     for _ in prange(threads):
         tokens = _as_tokens(batch)
         for layer in range(len(addresses)):
-            at, tallies = addresses[layer], all_tallies[_STAGES * layer :]
+            at, tallies, k, v = addresses[layer], all_tallies[_STAGES * layer :], keys[layer], values[layer]
             attention_norm, head_norm, mlp_norm, eps = _moved(norms, at[4])
-            _norm_pieces(residual, update, attention_norm, eps, attention_in, tallies[0])
+            _norm_pieces(residual, update, attention_norm, eps, attention_in, threads, tallies[0])
             _product_pieces(_moved(to_qkv, at[0]), attention_in, starts, records, qkv, threads, tallies[1:])
-            _adapt_pieces(_moved(qkv_adapters, at[5]), attention_in, qkv, qkv, tallies[12])
-            _store_pieces(qkv, mixed.shape[1], head_norm, eps, rotary, tokens, keys[layer], values[layer], tallies[3])
-            attend_pieces(qkv, tokens, keys[layer], values[layer], mixed, options, tallies[4])
-            _product_pieces(_moved(from_heads, at[1]), mixed, starts, records, update, threads, tallies[5:])
-            _adapt_pieces(_moved(out_adapters, at[6]), mixed, update, update, tallies[13])
-            _norm_pieces(residual, update, mlp_norm, eps, mlp_in, tallies[7])
-            _product_pieces(_moved(up, at[2]), mlp_in, starts, records, before_gate, threads, tallies[8:])
-            _adapt_pieces(_moved(up_adapters, at[7]), mlp_in, before_gate, inner, tallies[14])
-            _product_pieces(_moved(down, at[3]), inner, starts, records, update, threads, tallies[10:])
+            _adapt_pieces(_moved(qkv_adapters, at[5]), attention_in, qkv, qkv, tallies[3])
+            store_pieces(qkv, mixed.shape[1], head_norm, eps, rotary, tokens, k, v, threads, tallies[4])
+            attend_pieces(qkv, tokens, k, v, mixed, options, threads, tallies[5])
+            _product_pieces(_moved(from_heads, at[1]), mixed, starts, records, update, threads, tallies[6:])
+            _adapt_pieces(_moved(out_adapters, at[6]), mixed, update, update, tallies[8])
+            _norm_pieces(residual, update, mlp_norm, eps, mlp_in, threads, tallies[9])
+            _product_pieces(_moved(up, at[2]), mlp_in, starts, records, before_gate, threads, tallies[10:])
+            _adapt_pieces(_moved(up_adapters, at[7]), mlp_in, before_gate, inner, tallies[12])
+            _product_pieces(_moved(down, at[3]), inner, starts, records, update, threads, tallies[13:])
             _adapt_pieces(_moved(down_adapters, at[8]), inner, update, update, tallies[15])
 
 
@@ -193,7 +199,7 @@ def _by_form(plain: Callable[..., Any], other: Callable[..., Any]) -> Any:
 
 @allocating_helper
 def _plain_input(matrix: Matrix, rows: int) -> Array:
-    return empty_operand(matrix[0], rows, matrix[0].shape[2] * terms_of(matrix[0]))
+    return empty_operand(matrix[0], rows, matrix[2])
 
 
 @allocating_helper
@@ -203,7 +209,7 @@ def _float_input(matrix: Matrix, rows: int) -> Array:
 
 @helper
 def _plain_product(matrix: Matrix, x: Array, _: Array, __: Array, out: Array, threads: int, tallies: Array) -> None:
-    multiply_pieces(x, matrix[0], matrix[1], matrix[2], matrix[3], out, threads, tallies[0])
+    multiply_pieces(x, matrix[0], matrix[1], (matrix[2], matrix[3]), matrix[4], out, threads, tallies[0])
 
 
 @allocating_helper
@@ -233,27 +239,9 @@ _input_of, _product_pieces = _by_form(_plain_input, _float_input), _by_form(_pla
 
 
 @helper
-def _norm_pieces(residual: Array, update: Array, weight: Array, eps: float, out: Array, tally: Array) -> None:
-    count = (len(out) + _ROWS_PER_PIECE - 1) // _ROWS_PER_PIECE
-    for piece in claim(tally, count):
-        first = piece * _ROWS_PER_PIECE
-        add_norm_rows(residual, update, weight, eps, out, first, min(first + _ROWS_PER_PIECE, len(out)))
-
-
-@helper
-def _store_pieces(
-    qkv: Array,
-    first_key: int,
-    head_weight: Array,
-    eps: float,
-    rotary: Array,
-    tokens: Tokens,
-    keys: Array,
-    values: Array,
-    tally: Array,
+def _norm_pieces(
+    residual: Array, update: Array, weight: Array, eps: float, out: Array, threads: int, tally: Array
 ) -> None:
-    count = (len(qkv) + _ROWS_PER_PIECE - 1) // _ROWS_PER_PIECE
+    count = count_row_pieces(len(out), threads)
     for piece in claim(tally, count):
-        first, end = piece * _ROWS_PER_PIECE, min((piece + 1) * _ROWS_PER_PIECE, len(qkv))
-        head_norm_rows(qkv, head_weight, eps, first, end)
-        rotate_and_store(qkv, first_key, rotary, tokens, keys, values, first, end)
+        add_norm_rows(residual, update, weight, eps, out, len(out) * piece // count, len(out) * (piece + 1) // count)

@@ -16,16 +16,16 @@ from baton.kernels.cpu.pieces import claim, make_tallies
 from baton.kernels.cpu.simd import (
     Tile,
     add_outer,
+    add_products,
     empty_floats,
     load,
     load_one,
-    prefetch_vector,
-    splat,
+    prefetch_soon,
     store,
     tile_maker,
     total,
 )
-from baton.kernels.cpu.target import WIDTH, Array
+from baton.kernels.cpu.target import STREAM_AHEAD, TILE_ROWS, WIDTH, Array
 from baton.kernels.interface import Activation, Lora
 
 Adapters = tuple[Any, ...]
@@ -35,10 +35,8 @@ _GATES = None, "silu", "gelu"
 _SILU = _GATES.index("silu")
 # A piece is a run of at most this many rows with one adapter.
 _ROWS = 4
-# Each rank's row of `b` is a stream of its own.
-_A_AHEAD, _B_AHEAD = 4096, 512
 
-tile_of_1, full_tile = map(tile_maker, (1, _ROWS))
+tile_of_1, full_tile, tile_of_ranks = map(tile_maker, (1, _ROWS, TILE_ROWS))
 
 
 class LoraLinear:
@@ -121,22 +119,25 @@ def _run_end(slots: Array, first: int) -> int:
 
 @helper
 def _shrink(x: Array, a: Array, low: Array) -> None:
-    """low = x @ a.T"""
-    whole, last = a.shape[1] // WIDTH * WIDTH, len(x) - 1
-    for rank in range(len(a)):
-        first = second = third = fourth = splat(0)
+    """low = x @ a.T. A lone row takes several ranks at once, so that memory is read in as many streams."""
+    whole, apart = a.shape[1] // WIDTH * WIDTH, (len(a) + TILE_ROWS - 1) // TILE_ROWS
+    for rank in range(apart if len(x) == 1 else 0):
+        by_rank = tile_of_ranks(0)
         for i in range(0, whole, WIDTH):
-            prefetch_vector(a, (rank, i), _A_AHEAD)
-            weights = load(a, (rank, i))
-            first = first + weights * load(x, (0, i))
-            if last:
-                second = second + weights * load(x, (1, i))
-                third = third + weights * load(x, (min(2, last), i))
-                fourth = fourth + weights * load(x, (last, i))
-        sums = first, second, third, fourth
+            for r in range(TILE_ROWS):
+                prefetch_soon(a, (rank + r * apart, i), STREAM_AHEAD)
+            by_rank = add_products(by_rank, a, rank, apart, i, load(x, (0, i)))
+        for r in range(TILE_ROWS):
+            low[0, min(rank + r * apart, len(a) - 1)] = total(by_rank[r])
+    for rank in range(len(a) if len(x) > 1 else 0):
+        by_row = full_tile(0)
+        for i in range(0, whole, WIDTH):
+            by_row = add_products(by_row, x, 0, 1, i, load(a, (rank, i)))
+        for row in range(_ROWS):
+            low[row, rank] = total(by_row[row])
+    for i in range(whole, a.shape[1]):
         for row in range(len(x)):
-            low[row, rank] = total(sums[row])
-            for i in range(whole, a.shape[1]):
+            for rank in range(len(a)):
                 low[row, rank] += load_one(a, (rank, i)) * load_one(x, (row, i))
 
 
@@ -147,7 +148,7 @@ def _expand(zeros: Tile, low: Array, b: Array, update: Array, start: int, end: i
     for column in range(start, whole, WIDTH):
         sums = zeros
         for rank in range(len(b)):
-            prefetch_vector(b, (rank, column), _B_AHEAD)
+            prefetch_soon(b, (rank, column), STREAM_AHEAD)
             sums = add_outer(sums, low, 0, rank, load(b, (rank, column)))
         for row in range(len(sums)):
             store(update, (row, column), sums[row])

@@ -30,7 +30,7 @@ class CpuAttention:
     def forward(
         self, q: Array, k: Array, v: Array, cache: LayerCache, batch: Batch, options: AttentionOptions
     ) -> Array:
-        return self.forward_with_rope(np.concatenate([q, k, v], axis=1), _NO_ROPE, cache, batch, options)
+        return self.forward_with_rope(_side_by_side(q, k, v), _NO_ROPE, cache, batch, options)
 
     def forward_with_rope(
         self, qkv: Array, rotary: Array, cache: LayerCache, batch: Batch, options: AttentionOptions
@@ -65,10 +65,21 @@ class CpuKV:
         copy_blocks(keys, values, blocks.long().numpy(), plain.view(keys.dtype), as_values, to_pool)
 
 
+def _side_by_side(q: Array, k: Array, v: Array) -> Array:
+    """With no copy, if they are just that already."""
+    whole, ends = q.base, np.cumsum([q.shape[1], k.shape[1]])
+    if isinstance(whole, np.ndarray) and whole.ndim == 2 and whole.flags.c_contiguous:
+        pairs = zip((q, k, v), np.split(whole, ends, axis=1), strict=True)
+        if all(given.__array_interface__ == own.__array_interface__ for given, own in pairs):
+            return whole
+    return np.concatenate([q, k, v], axis=1)
+
+
 def attending(batch: Batch, table: int) -> tuple[Array, ...]:
     """The fields of its `Tokens`."""
     arrays = tokens_of(batch)[table]
-    return *arrays, *(arrays[0] if each is None else each.numpy() for each in (batch.rope_rows, batch.last_seen))
+    rope_rows = arrays[0] if batch.rope_rows is None else batch.rope_rows.numpy()
+    return *arrays, rope_rows, arrays[0] if batch.last_seen is None else batch.last_seen.numpy()
 
 
 def plain_options(options: AttentionOptions) -> Options:

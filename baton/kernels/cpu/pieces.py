@@ -19,6 +19,9 @@ _TAKEN, _DONE = 0, 1
 _TALLY_WORDS = 16
 # Some tens of microseconds. After that, the thread that is waited for may be in need of this core.
 _SPINS = 2000
+_ROWS_PER_PIECE = 16
+# Rows that go through the panels together must stay in the L2 cache.
+_GROUP_BYTES, _LEAST_GROUP_ROWS = 400_000, 64
 
 
 @allocating_helper
@@ -44,12 +47,35 @@ def claim(tally: Array, count: int) -> Iterator[int]:
 
 
 @helper
+def count_row_pieces(rows: int, threads: int) -> int:
+    """For a stage that does little to each row."""
+    return max(min(rows, threads), rows // _ROWS_PER_PIECE)
+
+
+@helper
 def piece_start(piece: int, rounds: int, threads: int, count: int) -> int:
     """Each round takes half of what is left of `count`, and the last round all."""
     whole, last = threads << rounds, rounds - 1
     done = min(piece // threads, last)
     size = 1 << (rounds - min(done + 1, last))
     return count * (whole - (whole >> done) + (piece - done * threads) * size) // whole
+
+
+@helper
+def runs_of(low: int, high: int, panels: int, tiles: int, rows: int, size: int) -> Iterator[tuple[int, int, int]]:
+    """A product's work is each tile times each panel, counted by group of tiles, then by panel and then by tile.
+
+    For the work from `low` up to `high`, this yields a panel and a range of tiles. A tile has those rows and that size.
+    """
+    groups = 1 + tiles // max(_LEAST_GROUP_ROWS // rows, _GROUP_BYTES // size)
+    for group in range(groups):
+        top, bottom = tiles * group // groups, tiles * (group + 1) // groups
+        first, end = max(0, low - top * panels), min(high - top * panels, (bottom - top) * panels)
+        while first < end:
+            panel, tile = divmod(first, bottom - top)
+            count = min(bottom - top - tile, end - first)
+            yield panel, top + tile, top + tile + count
+            first += count
 
 
 @instruction(types.int64)

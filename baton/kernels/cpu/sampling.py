@@ -37,7 +37,7 @@ def _penalize(logits: Array, counts: Array, repetition: float, presence: float, 
 def sample(logits: Tensor, sampling: Sampling) -> Tensor:
     rows, temperature = logits.numpy(), sampling.temperature.numpy()
     tokens = rows.argmax(axis=1)
-    if temperature.any():
+    if any(temperature.tolist()):
         filters = sampling.top_k.numpy(), sampling.top_p.numpy(), sampling.min_p.numpy()
         draw_rows(np.ascontiguousarray(rows), temperature, *filters, sampling.seed.numpy(), tokens)
     return torch.from_numpy(tokens)

@@ -13,11 +13,11 @@ from baton.checkpoint.experts_config import ClampedSwiglu, ExpertActivation
 from baton.kernels.cpu.activations import clamped_swiglu, gated_gelu, relu2
 from baton.kernels.cpu.arrays import aligned_zeros
 from baton.kernels.cpu.jit import allocating_helper, kernel
-from baton.kernels.cpu.linear import as_operand, multiply_panels
-from baton.kernels.cpu.packing import Packed, Packer
+from baton.kernels.cpu.linear import as_operand, count_work, multiply_panels
+from baton.kernels.cpu.packing import Packed, Packer, Sizes
 from baton.kernels.cpu.quantized import PackedCodes
 from baton.kernels.cpu.sharing import Share
-from baton.kernels.cpu.target import TILE_ROWS, WIDTH, Array
+from baton.kernels.cpu.target import WIDTH, Array
 from baton.kernels.weight import Expert
 
 
@@ -121,10 +121,10 @@ def sort_by_expert(x: Array, rows: Array, starts: Array, sorted_x: Array) -> int
 
 @kernel(parallel=True)
 def multiply_groups(
-    x: Array, starts: Array, panels: Array, scales: Array | None, group: int, bias: Array, out: Array, threads: int
+    x: Array, starts: Array, panels: Array, scales: Array | None, sizes: Sizes, bias: Array, out: Array, threads: int
 ) -> None:
     for thread in prange(threads):
-        _multiply_share(x, starts, panels, scales, group, bias, out, int64(thread), threads)
+        _multiply_share(x, starts, panels, scales, sizes, bias, out, int64(thread), threads)
 
 
 @allocating_helper
@@ -133,26 +133,24 @@ def _multiply_share(
     starts: Array,
     panels: Array,
     scales: Array | None,
-    group: int,
+    sizes: Sizes,
     bias: Array,
     out: Array,
     thread: int,
     threads: int,
 ) -> None:
-    """Each thread takes an equal run of all the tiles, counted by expert and then by panel."""
-    count, work = panels.shape[1], 0
+    """Each thread takes an equal run of all the experts' work."""
+    work = 0
     for expert in range(len(panels)):
-        work += count * ((starts[expert + 1] - starts[expert] + TILE_ROWS - 1) // TILE_ROWS)
+        work += count_work(starts[expert + 1] - starts[expert], panels[expert])
     low, high = work * thread // threads, work * (thread + 1) // threads
     for expert in range(len(panels)):
         top, bottom = starts[expert], starts[expert + 1]
         if top < bottom:
-            tiles = (bottom - top + TILE_ROWS - 1) // TILE_ROWS
-            first, end = max(0, low // tiles), min(count, high // tiles)
             own_scales, own_bias = _entry(scales, expert), bias[expert]
-            multiply_panels(x[top:bottom], panels[expert], own_scales, group, own_bias, out[top:bottom], first, end)
-            low -= count * tiles
-            high -= count * tiles
+            multiply_panels(x[top:bottom], panels[expert], own_scales, sizes, own_bias, out[top:bottom], low, high)
+            done = count_work(bottom - top, panels[expert])
+            low, high = low - done, high - done
 
 
 def _entry(array: Array | None, index: int) -> Array | None:

@@ -54,7 +54,7 @@ class CpuLatentAttention:
             return share(np.stack(packed, out=aligned_zeros((len(packed), *packed[0].shape), packed[0].dtype.type)))
 
         keys, values = by_head(weights.keys.mT), by_head(weights.values)
-        no_bias = aligned_zeros((max(keys.shape[1], values.shape[1]), 1, 1, WIDTH), np.float32)
+        no_bias = aligned_zeros((max(keys.shape[2], values.shape[2]), 1, 1, WIDTH), np.float32)
         arrays = as_array(weights.norm.float()), keys, values, no_bias, weights.rotary
         self._weights, self._threads = (*arrays, float(weights.scale), weights.first, weights.eps), threads
         self._heads = weights.values.shape[:2]

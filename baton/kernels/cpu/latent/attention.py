@@ -7,7 +7,7 @@ from numba import int64, prange
 
 from baton.kernels.cpu.jit import allocating_helper, helper, kernel
 from baton.kernels.cpu.latent.context import SPAN, Selected, Tokens, find_slots, full_tile, rotate, score
-from baton.kernels.cpu.linear import multiply_panels
+from baton.kernels.cpu.linear import count_work, multiply_panels
 from baton.kernels.cpu.pieces import claim, make_tallies
 from baton.kernels.cpu.simd import (
     add_outer,
@@ -57,7 +57,7 @@ def attend(
 ) -> None:
     """`out` is [token, head, value_dim]."""
     _store(kv, weights[0], weights[7], weights[4], pool, tokens)
-    latents = empty_floats(out.shape[1] * min(len(q), _ROUND), weights[1].shape[1] * WIDTH)
+    latents = empty_floats(out.shape[1] * min(len(q), _ROUND), weights[1].shape[2] * WIDTH)
     tallies = make_tallies(3 * (len(q) // _ROUND + 1))
     for _ in prange(threads):
         _work(q, weights, pool, tokens, selected, latents, out, threads, tallies)
@@ -93,12 +93,12 @@ def _work(
     """`latents` is [head and token, rank]: first the absorbed queries, and then what each has mixed."""
     keep_loops_rolled()
     (norm, keys, values, no_bias, rotary, scale, first, _), (heads, value_dim) = weights, out.shape[1:]
-    (positions, _, tables, table_starts), rank, nope_dim = tokens, len(norm), keys.shape[3]
+    (positions, _, tables, table_starts), rank, nope_dim = tokens, len(norm), q.shape[1] // heads - rotary.shape[1]
     # With fewer tokens than threads, a token's heads are shared out.
     tiles = (heads + TILE_ROWS - 1) // TILE_ROWS
     group = min(tiles, _MOST_TILES, max(1, tiles * len(q) // threads)) * TILE_ROWS
     groups, scratch = (heads + group - 1) // group, _make_scratch(group, pool.shape[1], latents.shape[1])
-    per_head = empty_floats(min(len(q), _ROUND), max(nope_dim, values.shape[1] * WIDTH))
+    per_head = empty_floats(min(len(q), _ROUND), max(nope_dim, values.shape[2] * WIDTH))
 
     for top in range(0, len(q), _ROUND):
         count, own_tallies = min(_ROUND, len(q) - top), tallies[top // _ROUND * 3 :]
@@ -106,7 +106,7 @@ def _work(
             for head in range(heads * run // threads, heads * (run + 1) // threads):
                 for token in range(count):
                     _copy(q[top + token, head * (q.shape[1] // heads) :], per_head[token], nope_dim, np.float32(1))
-                _multiply(per_head[:count], keys[head], no_bias, latents[head * count :])
+                _multiply(per_head[:count], keys[head], nope_dim, no_bias, latents[head * count :])
 
         for piece in claim(own_tallies[1], count * groups):
             token, low = top + piece // groups, piece % groups * group
@@ -128,7 +128,7 @@ def _work(
 
         for run in claim(own_tallies[2], threads):
             for head in range(heads * run // threads, heads * (run + 1) // threads):
-                _multiply(latents[head * count : (head + 1) * count], values[head], no_bias, per_head)
+                _multiply(latents[head * count : (head + 1) * count], values[head], rank, no_bias, per_head)
                 for token in range(count):
                     _copy(per_head[token], out[top + token, head], value_dim, np.float32(1))
 
@@ -150,9 +150,9 @@ def _make_scratch(heads: int, width: int, rank: int) -> _Scratch:
 
 
 @allocating_helper
-def _multiply(x: Array, panels: Array, no_bias: Array, out: Array) -> None:
+def _multiply(x: Array, panels: Array, inputs: int, no_bias: Array, out: Array) -> None:
     """Unlike a plain helper it is not inlined, so both products share one copy of the code."""
-    multiply_panels(x, panels, None, int64(0), no_bias, out, int64(0), len(panels))
+    multiply_panels(x, panels, None, (inputs, int64(0)), no_bias, out, int64(0), count_work(len(x), panels))
 
 
 @helper

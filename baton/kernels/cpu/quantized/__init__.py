@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from baton.kernels.cpu.arrays import CACHE_LINE, round_up
+from baton.kernels.cpu.arrays import round_up
 from baton.kernels.cpu.quantized.dots import Dots
-from baton.kernels.cpu.quantized.layout import TERMS, Layout, pack_panels
+from baton.kernels.cpu.quantized.layout import Layout, pack_panels
 from baton.kernels.cpu.quantized.product import multiply, tile_bytes
 from baton.kernels.cpu.quantized.tiles import compile_layout
 from baton.kernels.cpu.target import WIDTH, Array
@@ -18,7 +18,7 @@ class PackedCodes(NamedTuple):
     """One matrix of every expert, or of just one."""
 
     panels: Array
-    """[expert, panel, bytes]"""
+    """[expert, bytes]"""
     plan: Array
     columns: int
     padding: int
@@ -49,10 +49,10 @@ def pack_codes(
     layout, is_gated = Layout.of(weight, integers), parts > 1 and silu
     groups, columns = weight.scales.shape[1], round_up(weight.columns, layout.block)
     sizes = groups, columns // layout.block // groups, layout.record_bytes
-    lines = columns // TERMS * layout.step_bytes // CACHE_LINE
+    panels, extents = pack_panels(weight, bias, parts, layout)
     return PackedCodes(
-        panels=pack_panels(weight, bias, parts, layout)[None],
-        plan=np.array([*sizes, lines, is_gated, *compile_layout(layout, dots)], np.int64),
+        panels=panels[None],
+        plan=np.array([*sizes, *extents, is_gated, *compile_layout(layout, dots)], np.int64),
         columns=weight.columns,
         padding=columns - weight.columns,
         order=None if weight.order is None else weight.order.numpy(),

@@ -45,6 +45,10 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
     def write(self, address: Value, offset: int, value: Value) -> None:
         self.store(value, self.pointer(address, offset, value.type), align=1)
 
+    def prefetch(self, address: Value, offset: int) -> None:
+        """Into the L1 cache."""
+        self.intrinsic("prefetch.p0", ir.VoidType(), self.pointer(address, offset, I8), I32(0), I32(3), I32(1))
+
     def splat(self, value: Value, count: int) -> Value:
         first = self.insert_element(ir.VectorType(value.type, count)(None), value, I32(0))
         return self.shuffle_vector(first, first, ir.VectorType(I32, count)(None))

@@ -1,20 +1,22 @@
 """How a `QuantizedWeight` lies in memory, and the activations that it multiplies.
 
-A panel is one run of bytes for PANEL outputs, which are two vectors: their biases, any row scales, and then each
-group's scales, any zero points, and codes. Codes come as a word of TERMS consecutive terms for each output. With four
-bits, the first half of a vector has the low bits of each byte and the second half the high ones.
+A panel is for PANEL outputs, which are two vectors. Codes come as a word of TERMS consecutive terms for each output.
+With four bits, the first half of a vector has the low bits of each byte and the second half the high ones. Their cache
+lines are dealt out to the streams in turn. After those come all the panels' headers: the biases, any row scales, and
+then each group's scales and any zero points.
 
-Activations come in tiles of ROWS rows, as [block, row, record]. A record has a block's terms of one row.
+Activations come as [block, row, record], in whole tiles of ROWS rows. A record has a block's terms of one row.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from baton.kernels.cpu.arrays import CACHE_LINE, aligned_zeros, as_array, round_up
-from baton.kernels.cpu.target import WIDTH, Array
+from baton.kernels.cpu.target import STREAM_AHEAD, STREAMS, WIDTH, Array
 from baton.kernels.weight import QuantizedWeight
 
 TERMS = 4
@@ -23,6 +25,7 @@ PANEL, ROWS = 2 * WIDTH, 4
 # The words that follow a record's 8-bit terms. The last is there only for weights with zero points.
 START_LOW, START_HIGH, SCALE, OFFSET, TOTAL = range(5)
 _INTEGER_BLOCK, _FLOAT_BLOCK = 32, 8
+_CACHE_WAY = 4096
 
 
 @dataclass(frozen=True)
@@ -51,12 +54,32 @@ class Layout:
         return PANEL * TERMS // (1 if self.kind == "int8" else 2)
 
     @property
+    def block_lines(self) -> int:
+        return self.block // TERMS * self.step_bytes // CACHE_LINE
+
+    @property
+    def streams(self) -> int:
+        return min(STREAMS, self.block_lines)
+
+    @property
     def record_bytes(self) -> int:
         return self.block + 4 * (TOTAL + self.has_zeros) if self.integers else 4 * self.block
 
 
-def pack_panels(weight: QuantizedWeight, bias: Tensor | None, parts: int, layout: Layout) -> Array:
-    """uint8, [panel, bytes]. Outputs past the last are zero, and a lone group is padded to whole blocks.
+class Extents(NamedTuple):
+    """Where a matrix's panels lie, in bytes."""
+
+    panels: int
+    stream: int
+    """From one stream to the next."""
+    run: int
+    """Of one panel in a stream."""
+    headers: int
+    header: int
+
+
+def pack_panels(weight: QuantizedWeight, bias: Tensor | None, parts: int, layout: Layout) -> tuple[Array, Extents]:
+    """Outputs past the last are zero, and a lone group is padded to whole blocks.
 
     With two parts, a panel has a vector of each.
     """
@@ -82,8 +105,12 @@ def pack_panels(weight: QuantizedWeight, bias: Tensor | None, parts: int, layout
         turned = (np.ascontiguousarray(each.swapaxes(1, 2)).view(np.uint8) for each in fields)
         return np.concatenate([each.reshape(len(codes), count, -1) for each in turned], axis=2).reshape(len(codes), -1)
 
-    runs = joined(once, 1), joined([*by_group, codes.view(np.uint32)], groups)
-    size = sum(each.shape[1] for each in runs)
-    panels = aligned_zeros((len(codes), round_up(size, CACHE_LINE)), np.uint8)
-    np.concatenate(runs, axis=1, out=panels[:, :size])
-    return panels
+    headers = np.concatenate([joined(once, 1), joined(by_group, groups)], axis=1)
+    lines = joined([codes.view(np.uint32)], 1).reshape(-1, layout.streams, CACHE_LINE).swapaxes(0, 1)
+    if (stream := lines[0].size) >= _CACHE_WAY:  # at an odd multiple, the streams fall in different sets of the cache
+        stream = (-(-stream // STREAM_AHEAD) | 1) * STREAM_AHEAD
+    extents = Extents(len(codes), stream, lines[0].size // len(codes), len(lines) * stream, headers.shape[1])
+    memory = aligned_zeros((round_up(extents.headers + headers.size, CACHE_LINE),), np.uint8)
+    memory[: extents.headers].reshape(len(lines), -1, CACHE_LINE)[:, : lines.shape[1]] = lines
+    memory[extents.headers :][: headers.size] = headers.ravel()
+    return memory, extents

@@ -10,25 +10,24 @@ from numba.core import cgutils
 from baton.kernels.cpu.activations import silu_of
 from baton.kernels.cpu.arrays import CACHE_LINE
 from baton.kernels.cpu.jit import allocating_helper, helper, kernel
-from baton.kernels.cpu.pieces import claim, make_tallies, piece_start
+from baton.kernels.cpu.pieces import claim, make_tallies, piece_start, runs_of
 from baton.kernels.cpu.quantized.layout import PANEL, ROWS
 from baton.kernels.cpu.simd import empty_floats, store
 from baton.kernels.cpu.simd.emit import F32, FLOATS, I64, VECTOR, Emitter, instruction
 from baton.kernels.cpu.target import WIDTH, Array
 
-# A plan is an array of: the groups, the blocks in each, a record's bytes, the cache lines of a panel's codes, whether
-# a panel is gates for SiLU and then their ups, and the addresses that `compile_layout` gives.
-_GROUPS, _BLOCKS, _RECORD_BYTES, _LINES, _IS_GATED, _ENCODE = range(6)
+# A plan is an array of: the groups, the blocks in each, a record's bytes, the fields of `Extents`, whether a panel is
+# gates for SiLU and then their ups, and the addresses that `compile_layout` gives.
+_GROUPS, _BLOCKS, _RECORD_BYTES, _PANELS, _STREAM, _RUN, _HEADERS, _HEADER, _IS_GATED, _ENCODE = range(10)
 
-# The records of rows that go through all of a thread's panels together must stay in its L2 cache.
-_GROUP_BYTES, _LEAST_GROUP = 400_000, 16
-_PREFETCH_BYTES = 4096
+# The sums of the tiles of one call must stay in the L1 cache.
+_MOST_TILES = 16
 _ROUNDS, _LEAST_ROWS_FOR_ROUNDS = 5, 24
 
 
 @kernel(parallel=True)
 def multiply(x: Array, starts: Array, panels: Array, plan: Array, out: Array, threads: int) -> None:
-    """Expert e has the rows from starts[e] up to starts[e + 1]. `panels` is [expert, panel, bytes]."""
+    """Expert e has the rows from starts[e] up to starts[e + 1]. `panels` is [expert, bytes]."""
     tallies, records = make_tallies(2), empty_floats(count_tiles(starts), tile_bytes(plan) // 4)
     for _ in prange(threads):
         multiply_pieces(x, starts, panels, plan, records, out, threads, tallies)
@@ -76,17 +75,18 @@ def _encode(x: Array, starts: Array, plan: Array, records: int, tally: Array) ->
         while tile >= passed + _tiles_of(starts, expert):
             expert, passed = expert + 1, passed + _tiles_of(starts, expert)
         top = starts[expert] + (tile - passed) * ROWS
-        for r in range(min(ROWS, starts[expert + 1] - top)):
-            first = records + tile * tile_bytes(plan) + r * plan[_RECORD_BYTES]
-            _call(plan[_ENCODE], _address(x) + (top + r) * x.strides[0], plan[_GROUPS] * plan[_BLOCKS], first)
+        own, stride = records + passed * tile_bytes(plan), _tiles_of(starts, expert) * ROWS * plan[_RECORD_BYTES]
+        for row in range(top, min(top + ROWS, starts[expert + 1])):
+            first = own + (row - starts[expert]) * plan[_RECORD_BYTES]
+            _call(plan[_ENCODE], _address(x) + row * x.strides[0], plan[_GROUPS] * plan[_BLOCKS], first, stride)
 
 
 @helper
 def _multiply_runs(
     starts: Array, panels: Array, plan: Array, records: int, out: Array, threads: int, tally: Array
 ) -> None:
-    """A piece is a run of all the tiles, counted by expert and then by panel."""
-    count, rounds = panels.shape[1], _ROUNDS if len(out) >= _LEAST_ROWS_FOR_ROUNDS else 1
+    """A piece is a run of all the tiles, counted by expert and then as `runs_of` counts."""
+    count, rounds = plan[_PANELS], _ROUNDS if len(out) >= _LEAST_ROWS_FOR_ROUNDS else 1
     work = count * count_tiles(starts)
     for piece in claim(tally, rounds * threads):
         low, high = piece_start(piece, rounds, threads, work), piece_start(piece + 1, rounds, threads, work)
@@ -95,35 +95,34 @@ def _multiply_runs(
             top, bottom = starts[expert], starts[expert + 1]
             if top < bottom:
                 tiles = _tiles_of(starts, expert)
-                first, end = max(0, low // tiles), min(count, high // tiles)
-                _multiply_panels(own, panels[expert], plan, out[top:bottom], first, end)
+                _multiply_run(own, _address(panels[expert]), plan, out[top:bottom], low, high)
                 own, low, high = own + tiles * tile_bytes(plan), low - count * tiles, high - count * tiles
 
 
 @helper
-def _multiply_panels(records: int, panels: Array, plan: Array, out: Array, first: int, end: int) -> None:
-    all_tiles, size, run, sums = (len(out) + ROWS - 1) // ROWS, tile_bytes(plan), panels.shape[1], _stack_tile()
-    groups = 1 + all_tiles // max(_LEAST_GROUP, _GROUP_BYTES // size)
-    for index in range(groups):
-        top = all_tiles * index // groups
-        tiles = all_tiles * (index + 1) // groups - top
-        # Several tiles each fetch their share of what lies ahead, so that memory is read all the while.
-        share = run // tiles
-        stride, distance = (share + plan[_LINES] - 1) // plan[_LINES], run if tiles > 1 else _PREFETCH_BYTES
-        for panel in range(first, end):
-            start = _address(panels) + panel * run
-            for tile in range(tiles):
-                row, own = (top + tile) * ROWS, records + (top + tile) * size
-                rows, ahead = min(ROWS, len(out) - row), start + distance + tile * share
-                _call(plan[_ENCODE + rows], own, start, plan[_GROUPS], plan[_BLOCKS], sums, ahead, stride)
-                for r in range(rows):
-                    low, high = _vector_at(sums + 4 * PANEL * r), _vector_at(sums + 4 * (PANEL * r + WIDTH))
-                    if plan[_IS_GATED]:
-                        store(out, (row + r, panel * WIDTH), high * silu_of(low))
-                    else:
-                        store(out, (row + r, panel * PANEL), low)
-                        if panel * PANEL + WIDTH < out.shape[1]:
-                            store(out, (row + r, panel * PANEL + WIDTH), high)
+def _multiply_run(records: int, matrix: int, plan: Array, out: Array, low: int, high: int) -> None:
+    all_tiles, sums = (len(out) + ROWS - 1) // ROWS, _stack_tiles()
+    step, groups, blocks = ROWS * plan[_RECORD_BYTES], plan[_GROUPS], plan[_BLOCKS]
+    for panel, first, end in runs_of(low, high, plan[_PANELS], all_tiles, ROWS, tile_bytes(plan)):
+        codes, header = matrix + panel * plan[_RUN], matrix + plan[_HEADERS] + panel * plan[_HEADER]
+        for tile in range(first, end, _MOST_TILES):
+            tiles = min(_MOST_TILES, end - tile)
+            own = out[tile * ROWS : (tile + tiles) * ROWS]
+            function, inputs = plan[_ENCODE + len(own) - (tiles - 1) * ROWS], records + tile * step
+            _call(function, inputs, all_tiles * step, codes, plan[_STREAM], header, groups, blocks, tiles, sums)
+            _store_sums(sums, plan[_IS_GATED], panel, own)
+
+
+@helper
+def _store_sums(sums: int, is_gated: int, panel: int, out: Array) -> None:
+    for row in range(len(out)):
+        low, high = _vector_at(sums + 4 * PANEL * row), _vector_at(sums + 4 * (PANEL * row + WIDTH))
+        if is_gated:
+            store(out, (row, panel * WIDTH), high * silu_of(low))
+        else:
+            store(out, (row, panel * PANEL), low)
+            if panel * PANEL + WIDTH < out.shape[1]:
+                store(out, (row, panel * PANEL + WIDTH), high)
 
 
 @instruction(types.int64)
@@ -132,9 +131,9 @@ def _address(emit: Emitter) -> Any:
 
 
 @instruction(types.int64)
-def _stack_tile(emit: Emitter) -> Any:
-    """The address of room for one on the stack."""
-    room = cgutils.alloca_once(emit.ir, ir.ArrayType(F32, ROWS * PANEL))
+def _stack_tiles(emit: Emitter) -> Any:
+    """The address of room for their sums on the stack."""
+    room = cgutils.alloca_once(emit.ir, ir.ArrayType(F32, _MOST_TILES * ROWS * PANEL))
     room.align = CACHE_LINE
     return emit.ir.ptrtoint(room, I64)
 

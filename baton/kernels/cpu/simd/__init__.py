@@ -7,6 +7,7 @@ checked.
 
 import math
 import operator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -27,6 +28,7 @@ Vector = Any
 Tile = tuple[Vector, ...]
 
 _FLOAT16_MAX, _FP8_MAX = 65504.0, 448.0
+_L1, _L2 = I32(3), I32(2)
 
 
 class _BFloat(ir.Type):  # type: ignore[misc]
@@ -48,7 +50,10 @@ def load(emit: Emitter) -> Any:
     """load(array, index): the vector that starts there, widened to float32."""
     if not emit.holds(0, BFLOAT16_PAIRS):
         return emit.widen(0, 1, WIDTH)
-    pairs = emit.read(emit.pointer(0, 1), I32, WIDTH // 2)
+    return _widen_pairs(emit, emit.read(emit.pointer(0, 1), I32, WIDTH // 2))
+
+
+def _widen_pairs(emit: Emitter, pairs: Any) -> Any:
     low = emit.ir.shl(pairs, pairs.type([16] * (WIDTH // 2)))
     high = emit.ir.and_(pairs, pairs.type([-65536] * (WIDTH // 2)))
     return emit.ir.bitcast(emit.join(low, high), FLOATS)
@@ -61,9 +66,26 @@ def load_one(emit: Emitter) -> Any:
 
 
 @instruction(VECTOR)
-def load_halves(emit: Emitter) -> Any:
-    """load_halves(array, first, second): half a vector from each of two indices."""
-    return emit.join(emit.widen(0, 1, WIDTH // 2), emit.widen(0, 2, WIDTH // 2))
+def load_unordered(emit: Emitter) -> Any:
+    """As `load`, in the order of lanes that is quickest to widen: for bfloat16, the even elements and then the odd."""
+    if not emit.holds(0, BFLOAT16_BITS):
+        return emit.widen(0, 1, WIDTH)
+    return _widen_pairs(emit, emit.read(emit.pointer(0, 1), I32, WIDTH // 2))
+
+
+@instruction(VECTOR)
+def load_halves_unordered(emit: Emitter) -> Any:
+    """load_halves_unordered(array, first, second): as `load_unordered`, half a vector from each of two indices."""
+    if not emit.holds(0, BFLOAT16_BITS):
+        return emit.join(emit.widen(0, 1, WIDTH // 2), emit.widen(0, 2, WIDTH // 2))
+    return _widen_pairs(emit, emit.join(*(emit.read(emit.pointer(0, index), I32, WIDTH // 4) for index in (1, 2))))
+
+
+@instruction(VECTOR)
+def in_order(emit: Emitter) -> Any:
+    """in_order(array, vector): undoes the order of that array's unordered loads."""
+    order = [i // 2 + i % 2 * WIDTH // 2 if emit.holds(0, BFLOAT16_BITS) else i for i in range(WIDTH)]
+    return emit.ir.shuffle_vector(emit.values[1], emit.values[1], WORDS(order))
 
 
 @instruction(types.void)
@@ -118,6 +140,12 @@ def _vector_bytes(emit: Emitter) -> int:
     return 2 * WIDTH if emit.holds(0, BFLOAT16_PAIRS) else int(emit.kinds[0].dtype.bitwidth) // 8 * WIDTH
 
 
+@instruction(types.boolean)
+def is_float32(emit: Emitter) -> Any:
+    """is_float32(array), as a constant."""
+    return ir.IntType(1)(emit.holds(0, np.float32))
+
+
 @instruction(types.intp)
 def terms_of(emit: Emitter) -> Any:
     """terms_of(array): how many terms of a sum each element holds, as a constant."""
@@ -157,19 +185,25 @@ def _empty(rows: int, columns: int, dtype: Any) -> Array:
 @instruction(types.void)
 def prefetch(emit: Emitter) -> None:
     """prefetch(array, index, ahead): ask for the cache line `ahead` bytes past that element. It need not exist."""
-    _prefetch(emit, 1)
+    _prefetch(emit, 1, _L2)
 
 
 @instruction(types.void)
 def prefetch_vector(emit: Emitter) -> None:
     """As `prefetch`, for as many lines as `load` reads."""
-    _prefetch(emit, _vector_bytes(emit))
+    _prefetch(emit, _vector_bytes(emit), _L2)
 
 
-def _prefetch(emit: Emitter, size: int) -> None:
+@instruction(types.void)
+def prefetch_soon(emit: Emitter) -> None:
+    """As `prefetch_vector`, but on into the L1 cache."""
+    _prefetch(emit, _vector_bytes(emit), _L1)
+
+
+def _prefetch(emit: Emitter, size: int, cache: Any) -> None:
     start = emit.ir.gep(emit.ir.bitcast(emit.pointer(0, 1), ir.IntType(8).as_pointer()), [emit.scalar(2, types.intp)])
     for offset in range(0, size, CACHE_LINE):
-        emit.call("llvm.prefetch.p0", ir.VoidType(), emit.ir.gep(start, [I64(offset)]), I32(0), I32(2), I32(1))
+        emit.call("llvm.prefetch.p0", ir.VoidType(), emit.ir.gep(start, [I64(offset)]), I32(0), cache, I32(1))
 
 
 @instruction(lambda tile, *_: tile)
@@ -179,15 +213,31 @@ def add_outer(emit: Emitter) -> Any:
     If `x` is bfloat16, the vector is of BFLOAT16_TERMS, and its second terms go with the next column.
     Rows past the end of `x` repeat its last one, so a tile may be taller than what is left.
     """
-    code, tile, x = emit.ir, emit.values[0], emit.array(1)
-    last_row = code.sub(code.extract_value(x.shape, 0), I64(1))
-    for r in range(len(emit.kinds[0])):
-        row = emit.call("llvm.smin.i64", I64, code.add(emit.scalar(2, types.intp), I64(r)), last_row)
-        factor = cgutils.get_item_pointer(emit.context, code, emit.kinds[1], x, [row, emit.scalar(3, types.intp)])
+    code, tile = emit.ir, emit.values[0]
+    for r, factor in enumerate(_down_column(emit, I64(1), 3)):
         factors = emit.splat(code.load(code.bitcast(factor, F32.as_pointer()), align=2))
         terms = factors, emit.values[4], code.extract_value(tile, r)
         tile = code.insert_value(tile, (_dot if emit.holds(1, BFLOAT16_BITS) else _multiply_add)(emit, *terms), r)
     return tile
+
+
+@instruction(lambda tile, *_: tile)
+def add_products(emit: Emitter) -> Any:
+    """add_products(tile, x, row, step, column, vector): as `add_outer`, with a vector of x from every step-th row."""
+    code, tile = emit.ir, emit.values[0]
+    for r, start in enumerate(_down_column(emit, emit.scalar(3, types.intp), 4)):
+        terms = emit.widen_at(1, start, WIDTH), emit.values[5], code.extract_value(tile, r)
+        tile = code.insert_value(tile, _multiply_add(emit, *terms), r)
+    return tile
+
+
+def _down_column(emit: Emitter, step: Any, column: int) -> Iterator[Any]:
+    """The address in x for each of the tile's rows."""
+    code, x = emit.ir, emit.array(1)
+    last_row = code.sub(code.extract_value(x.shape, 0), I64(1))
+    for r in range(len(emit.kinds[0])):
+        row = emit.call("llvm.smin.i64", I64, code.add(emit.scalar(2, types.intp), code.mul(step, I64(r))), last_row)
+        yield cgutils.get_item_pointer(emit.context, code, emit.kinds[1], x, [row, emit.scalar(column, types.intp)])
 
 
 def _multiply_add(emit: Emitter, a: Any, b: Any, sums: Any) -> Any:
@@ -211,6 +261,14 @@ def tile_maker(rows: int) -> Any:
 def filled(emit: Emitter) -> Any:
     """filled(tile, vector): a tile as tall, with the vector in every row."""
     return cgutils.pack_array(emit.ir, [emit.vector(1)] * len(emit.kinds[0]))
+
+
+@instruction(VECTOR)
+def shown_between(emit: Emitter) -> Any:
+    """shown_between(vector, first, end): those lanes, and minus infinity in the others."""
+    code, lanes = emit.ir, FLOATS([float(lane) for lane in range(WIDTH)])
+    inside = code.and_(code.fcmp_ordered("<=", emit.vector(1), lanes), code.fcmp_ordered("<", lanes, emit.vector(2)))
+    return code.select(inside, emit.values[0], _constant(-math.inf))
 
 
 @instruction(VECTOR)

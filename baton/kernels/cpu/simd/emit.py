@@ -57,7 +57,8 @@ class Emitter:
         return self.ir.shuffle_vector(first, first, WORDS([0] * WIDTH))
 
     def join(self, low: Any, high: Any) -> Any:
-        return self.ir.shuffle_vector(low, high, WORDS(list(range(WIDTH))))
+        count = 2 * low.type.count
+        return self.ir.shuffle_vector(low, high, ir.VectorType(I32, count)(list(range(count))))
 
     def halves(self, vector: Any) -> list[Any]:
         indices = ir.VectorType(I32, WIDTH // 2)
