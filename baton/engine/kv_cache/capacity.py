@@ -25,7 +25,7 @@ _MOST_SLOTS, _FEWEST_SLOTS, _ROOMY_STAGING_BYTES = 8, 2, 128 * MIB
 _FEWEST_STATES = 4
 _SHORTEST_INTERVAL = 128
 # No stream waits for an encoder's step, so it may be larger than a CPU's usual one.
-_ENCODER_TOKENS = 1024
+_ENCODER_TOKENS = 512
 
 
 @dataclass(frozen=True)
