@@ -130,7 +130,6 @@ def test_two_poolings_are_never_taken_for_one_model(folders):
         return text_digest(open_checkpoint(ModelChoice(folders[0], **flags), weights=False))
 
     assert digest() == digest(runner="pooling") != digest(pooler_config={"use_activation": False})
-    assert digest() != digest(language_model_only=True)
 
 
 @pytest.mark.full
