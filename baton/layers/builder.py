@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn.functional import gelu
 
 from baton.checkpoint.model_config import AttentionConfig, ModelConfig
 from baton.core.host.heap import trim_heap
@@ -122,6 +123,19 @@ class LayerBuilder:
     def column_linear(self, parts: Mapping[str, Rows], *, bias: bool = False, gate: Activation | None = None) -> Linear:
         projections = [Projection(name, *rows) for name, rows in parts.items()]
         return self.adapted(*self.column_parallel(parts, bias=bias), projections, gate=gate)
+
+    def activated_linear(self, name: str, rows: Rows, activation: str, *, bias: bool = False) -> Linear:
+        """A column-parallel layer and then relu2, gelu, or by any other name GELU's tanh form."""
+        ops, exact = self.ops, activation == "gelu"
+        if not self.lora:
+            read = self.column_parallel({name: rows}, bias=bias)
+            return ops.relu2_linear(*read) if activation == "relu2" else ops.gelu_linear(*read, exact=exact)
+        linear = self.column_linear({name: rows}, bias=bias)
+
+        def activate(x: Tensor) -> Tensor:
+            return x.relu().square() if activation == "relu2" else gelu(x, approximate="none" if exact else "tanh")
+
+        return lambda x: ops.from_torch(activate(ops.to_torch(linear(x))))
 
     def row_linear(self, name: str, inputs: Rows, *, bias: bool = False) -> Linear:
         """This rank's share of the sum."""

@@ -18,6 +18,6 @@ class GatedMlp:
 
 def relu2_mlp(build: LayerBuilder, name: str, size: int, *, bias: bool = False) -> Linear:
     """With no gate."""
-    up = build.ops.relu2_linear(*build.column_parallel({f"{name}.up_proj": build.share(size)}, bias=bias))
+    up = build.activated_linear(f"{name}.up_proj", build.share(size), "relu2", bias=bias)
     down = build.row_linear(f"{name}.down_proj", build.share(size), bias=bias)
     return lambda x: down(up(x))

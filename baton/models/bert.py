@@ -21,8 +21,7 @@ class BertLayer:
         self.qkv = build.column_linear(parts, bias=True)
         self.out = build.all_reduced(build.row_linear(f"{name}.attention.output.dense", heads, bias=True))
         self.attention_norm = build.add_layer_norm(f"{name}.attention.output.LayerNorm")
-        up = build.column_parallel({f"{name}.intermediate.dense": inner}, bias=True)
-        self.up = build.ops.gelu_linear(*up, exact=config.settings["hidden_act"] == "gelu")
+        self.up = build.activated_linear(f"{name}.intermediate.dense", inner, config.settings["hidden_act"], bias=True)
         self.down = build.all_reduced(build.row_linear(f"{name}.output.dense", inner, bias=True))
         self.mlp_norm = build.add_layer_norm(f"{name}.output.LayerNorm")
 

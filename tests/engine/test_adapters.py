@@ -92,6 +92,7 @@ def test_a_split_model_gives_pefts_logits(tiny_model, adapters, tensor, pipeline
                 ("Qwen2ForCausalLM", "all-linear", 1),
                 ("Gemma3ForCausalLM", "all-linear", 1),
                 ("Gemma4UnifiedForCausalLM", "all-linear", 1),
+                ("NemotronHForCausalLM", r".*(q_proj|in_proj|up_proj|mixer.down_proj)(?<!experts.up_proj)", 1),
                 ("Qwen3MoeForCausalLM", PROJECTIONS[:4], 1),
                 ("Qwen3NextForCausalLM", ["in_proj_qkvz", "in_proj_ba", "out_proj", "q_proj"], 2),
             ]

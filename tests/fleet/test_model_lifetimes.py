@@ -27,7 +27,7 @@ def test_an_adapter_gives_its_own_embeddings(tiny_model, tmp_path, kind):
     folder = save_embedder(tmp_path / "embedder", base, "mean" if kind == "encoder" else "lasttoken")
     inputs, oracle = texts(3, 12), SentenceTransformer(str(folder), model_kwargs={"dtype": "float32"})
     expected = {"embed": oracle.encode(inputs)}
-    modules = ["query", "key", "value", "output.dense"] if kind == "encoder" else PROJECTIONS
+    modules = ["query", "key", "value", "output.dense", "intermediate.dense"] if kind == "encoder" else PROJECTIONS
     config = LoraConfig(target_modules=modules, init_lora_weights=False)
     get_peft_model(oracle[0].auto_model, config).save_pretrained(tmp_path / "tuned")
     expected["tuned"] = oracle.encode(inputs)

@@ -42,9 +42,11 @@ TESTS = [
     "tests/fleet/test_api.py",
     "tests/fleet/test_clients.py",
     "tests/fleet/test_schemas.py",
+    "tests/kernels/test_library_calls.py",
     "tests/models/test_families.py",
     "tests/stores/test_contract.py",
 ]
+REAL_WIDTHS = "real_widths and (llama-8b or 35b or 20b or deepseek-v3-)"
 LEFT_OUT = "not lmcache"  # it has one allowed version, and caps many of the others
 
 
@@ -73,7 +75,7 @@ def check_environment(folder, python, *pins):
     command = [environment / "bin/python", "-m", "pytest", "-p", "no:cacheprovider", "-k", LEFT_OUT]
     # Each version of Numba would overwrite the kernels that another has compiled.
     variables = os.environ | {"NUMBA_CACHE_DIR": str(folder / "kernels")}
-    for tests in (["-m", "full", MAIN_JOB], TESTS):
+    for tests in (["-m", "full", MAIN_JOB], TESTS, ["-m", "full", "tests/kernels/test_compiled.py", "-k", REAL_WIDTHS]):
         subprocess.run([*command, *tests], cwd=ROOT, env=variables, check=True)
 
 
