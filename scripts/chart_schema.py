@@ -117,7 +117,7 @@ def flags(*all_settings):
 def component(**own):
     schema = record(
         **own,
-        resources=loose(requests=MAP, limits=MAP, claims=list_of(MAP)),
+        resources=loose(requests={"type": ["object", "null"]}, limits=MAP, claims=list_of(MAP)),
         env=list_of(record(name=TEXT, value=TEXT, valueFrom=MAP) | {"required": ["name"]}),
         podAnnotations=LABELS,
         nodeSelector=LABELS,

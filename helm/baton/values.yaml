@@ -165,9 +165,9 @@ router:
   # Flags of `baton router`. With ssl-certfile, the probes, the hooks, the Ingress and the PodMonitor speak HTTPS.
   flags:
     drain-seconds: 120
-  # For the router and its preprocessing processes. If you set a memory limit, make it 2Gi or more.
+  # For the router and its preprocessing processes. It requests 1Gi, or 512Mi beside a memory limit, which should be 2Gi or more.
   resources:
-    requests: {cpu: "1", memory: 1Gi}
+    requests: {cpu: "1"}
   # By default pods are replaced one at a time, the new one first.
   strategy: {}
   # An account that exists, or annotations for the one that the chart makes. It gets the routers' Role.

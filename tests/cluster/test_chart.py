@@ -421,3 +421,38 @@ def test_the_schema_and_the_dashboards_are_current(tmp_path):
 
 def test_the_chart_has_the_packages_version():
     assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == version("baton-serve")
+
+
+def test_values_of_release_0_1_that_remove_or_cap_a_request_still_do():
+    limits = {"cpu": "16", "memory": "64Gi"}
+    objects = render(
+        {
+            "decode": {"resources": {"requests": None, "limits": limits}},
+            "prefill": {"resources": {"requests": {"cpu": None}}},
+            "router": {"resources": {"limits": {"memory": "768Mi"}}},
+        }
+    )
+    requests = [container(objects, name)["resources"]["requests"] for name in ("decode", "prefill", "router")]
+    assert requests == [{}, {"memory": "8Gi"}, {"cpu": "1", "memory": "512Mi"}]
+    assert container(render({}), "router")["resources"]["requests"] == {"cpu": "1", "memory": "1Gi"}
+
+
+def test_a_prometheus_may_select_by_a_label_that_the_chart_sets_too():
+    labels = {"app.kubernetes.io/instance": "prometheus"}
+    objects = render({"monitoring": {"podMonitor": True, "dashboards": True, "labels": labels}})
+    found = [each["metadata"]["labels"] for each in objects if each["kind"] in ("PodMonitor", "ConfigMap")]
+    assert [each["app.kubernetes.io/instance"] for each in found] == ["prometheus"] * 2
+
+
+def test_a_further_model_over_several_pods_does_not_inherit_a_strategy():
+    wide = {"model": "org/wide", "decode": {"nnodes": 2, "tensorParallelSize": 2}}
+    objects = render({"decode": {"strategy": {"type": "Recreate"}}, "models": {"wide": wide}})
+    assert any(each["metadata"]["name"].endswith("wide-decode-x2") for each in objects)
+
+
+def test_an_upgrade_that_would_delete_the_releases_own_keys_is_refused(control_plane):
+    space = control_plane.namespace("own-keys")
+    space.helm("install", "chat", CHART, "--no-hooks", "--set", "image.registry=example.com")
+    upgrade = "upgrade", "chat", CHART, "--no-hooks", "--reuse-values", "--set", "existingSecret=chat-keys"
+    assert "Helm would delete them" in space.helm(*upgrade, ok=False)
+    assert "chat-keys" in space.kubectl("get", "secrets")

@@ -19,6 +19,7 @@ A value that release 0.1 lacked may be missing in any template, since `helm upgr
 {{- range $values := list (get $first $role) $alone (dict "enabled" (or (eq $role "decode") (hasKey $own $role))) (get $own $role | default dict) }}
 {{- range $field, $value := $values }}{{ $_ := set $pool $field $value }}{{ end }}
 {{- end }}
+{{- if and (gt (int $pool.nnodes) 1) (not (dig $role "strategy" dict $own)) }}{{ $_ := set $pool "strategy" dict }}{{ end }}
 {{- $_ := set $model $role $pool }}
 {{- end }}
 {{- $models = append $models $model }}

@@ -32,7 +32,7 @@ baton/worker: "true"
 {{- define "baton.labels" -}}
 {{- range $label, $value := mergeOverwrite dict ((first .).Values.commonLabels | default dict) (last . | default dict) }}
 {{- if regexMatch "^(app.kubernetes.io/(name|instance|component|version|managed-by)|baton/worker)$" $label }}
-{{- fail (printf "The chart sets the label %s itself. Leave it out of commonLabels, podLabels and monitoring.labels." $label) }}
+{{- fail (printf "The chart sets the label %s itself. Leave it out of commonLabels and podLabels." $label) }}
 {{- end }}
 {{ quote $label }}: {{ quote $value }}
 {{- end }}

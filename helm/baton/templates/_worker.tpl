@@ -3,19 +3,31 @@
 {{- $ := first . }}
 {{- $model := index . 1 }}
 {{- $pool := get $model.pools (last .) }}
-{{- $resources := merge (deepCopy $pool.resources) (dict "requests" dict "limits" dict) }}
+{{- $resources := deepCopy $pool.resources }}
+{{- $_ := set $resources "limits" ($resources.limits | default dict) }}
 {{- $size := $model.modelSizeGiB | int }}
 {{- $cores := mul 2 $pool.gpusPerPod }}
 {{- $memory := add (mul 8 $pool.gpusPerPod) (ternary (div $size $pool.nnodes) 0 (eq $model.device "cpu")) }}
 {{- /* A request may not pass a limit, and a template cannot compare quantities. */}}
 {{- $requests := dict "cpu" (ternary "2" (toString $cores) (hasKey $resources.limits "cpu")) }}
-{{- $_ := set $requests "memory" (printf "%dGi" (ternary 8 $memory (hasKey $resources.limits "memory"))) }}
+{{- $_ = set $requests "memory" (printf "%dGi" (ternary 8 $memory (hasKey $resources.limits "memory"))) }}
 {{- $downloads := not (or $.Values.cache.existingClaim $.Values.cache.hostPath (isAbs $model.model)) }}
 {{- if and $size $downloads (not (hasKey $resources.limits "ephemeral-storage")) }}
 {{- $_ = set $requests "ephemeral-storage" (printf "%dGi" (add $size (div $size 10) 4)) }}
 {{- end }}
 {{- $limits := ternary (dict $model.gpuResource (toString $pool.gpusPerPod)) dict (eq $model.device "cuda") }}
-{{- merge $resources (dict "requests" $requests "limits" $limits) | toJson }}
+{{- include "baton.withRequests" (list (merge $resources (dict "limits" $limits)) $requests) }}
+{{- end }}
+
+{{/* Takes (list RESOURCES DEFAULTS). A null asks for no default, and Kubernetes then requests the limit. */}}
+{{- define "baton.withRequests" -}}
+{{- $resources := deepCopy (first .) }}
+{{- $given := dig "requests" dict $resources }}
+{{- $requests := ternary dict (last .) (kindIs "invalid" $given) }}
+{{- range $name, $amount := $given }}
+{{- if kindIs "invalid" $amount }}{{ $_ := unset $requests $name }}{{ else }}{{ $_ := set $requests $name $amount }}{{ end }}
+{{- end }}
+{{- set $resources "requests" $requests | toJson }}
 {{- end }}
 
 {{- define "baton.workerPod" -}}

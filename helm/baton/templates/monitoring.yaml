@@ -1,5 +1,12 @@
 {{- define "baton.monitoring" -}}
-{{ include "baton.metadata" (append . (first .).Values.monitoring.labels) }}
+{{- /* Nothing of the chart's selects these objects, so a Prometheus may ask for any label. */}}
+{{- $metadata := include "baton.metadata" . | fromYaml -}}
+name: {{ $metadata.name }}
+namespace: {{ quote $metadata.namespace }}
+labels:
+  {{- range $label, $value := mergeOverwrite $metadata.labels (first .).Values.monitoring.labels }}
+  {{ quote $label }}: {{ quote $value }}
+  {{- end }}
 {{- end }}
 
 {{- if .Values.monitoring.podMonitor }}

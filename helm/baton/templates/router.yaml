@@ -61,6 +61,8 @@ spec:
           lifecycle:
             # It goes on listening until the proxies have heard that it is leaving.
             preStop: {sleep: {seconds: 5}}
-          resources: {{ toJson $router.resources }}
+          {{- /* A request may not pass a limit, and a template cannot compare quantities. */}}
+          {{- $memory := ternary "512Mi" "1Gi" (hasKey ($router.resources.limits | default dict) "memory") }}
+          resources: {{ include "baton.withRequests" (list $router.resources (ternary (dict "memory" $memory) dict (hasKey $router.resources "requests"))) }}
           volumeMounts: {{- include "baton.modelMounts" . | nindent 12 }}
       volumes: {{- include "baton.modelVolumes" . | nindent 8 }}

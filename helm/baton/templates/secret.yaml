@@ -1,3 +1,9 @@
+{{- if eq (toString .Values.existingSecret) (printf "%s-keys" (include "baton.name" .)) }}
+{{- $annotations := dig "metadata" "annotations" dict (lookup "v1" "Secret" .Release.Namespace .Values.existingSecret) }}
+{{- if and (eq (get $annotations "meta.helm.sh/release-name") .Release.Name) (not (get $annotations "helm.sh/resource-policy")) }}
+{{- fail (printf "existingSecret names the keys that this release made, so Helm would delete them. Leave it empty, and they are kept.") }}
+{{- end }}
+{{- end }}
 {{- if not .Values.existingSecret }}
 {{- $kept := (lookup "v1" "Secret" .Release.Namespace (include "baton.secret" .)).data | default dict }}
 {{- if and .Values.gitops (not $kept) }}
