@@ -7,15 +7,15 @@ from typing import Literal, get_args, get_origin
 from baton_cli.main import app
 
 COMMANDS = ("serve", "prefill", "decode", "router", "kvstore", "chat", "status")
-COMMANDS += ("bench serve", "bench throughput", "bench latency", "bench tune", "plan")
+COMMANDS += ("bench serve", "bench throughput", "bench latency", "bench tune", "plan", "gpu-check")
 
 INTRO = """\
 # Settings
 
-`make docs` writes this page from the declarations in the code.
+Use this page to look up a flag. `make docs` writes it from the declarations in the code.
 
 Each flag can also be set by a variable: `--max-model-len` is `BATON_MAX_MODEL_LEN`. A flag wins over
-[a config file](vllm-flags.md#config-files), which wins over a variable. The flags from `--model` to `--download-dir`,
+[a config file](vllm-flags.md#config-files), which wins over a variable. The flags from `--model` to `--mm-processor-kwargs`,
 from `--generation-config` to `--seed` and from `--device` to `--threads` are also arguments of `LLM`, as in
 `LLM(model, max_model_len=2048)`. [vllm-flags.md](vllm-flags.md) covers the flags that only vLLM has.
 

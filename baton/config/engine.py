@@ -138,7 +138,8 @@ class EngineConfig:
     auto or -1, the model's own limit, or less if no more fits a GPU."""
     max_num_batched_tokens: int | None = None
     """The most tokens in one step; longer prompts go in chunks. By default 256 on a CPU and 8192 on a GPU. A worker
-    with streams takes fewer where --target-tpot leaves no time for them."""
+    with streams takes fewer where --target-tpot leaves no time for them. It is raised where a step must hold a whole
+    image or an encoder's longest input, and an encoder has 512 or more by default."""
     long_prefill_token_threshold: int = 0
     """The most tokens of one prompt in a step, so that short prompts can pass a long one. 0 is no limit."""
     max_num_seqs: int = 256

@@ -29,7 +29,7 @@ notices.addFilter(_is_first)
 @dataclass(frozen=True, kw_only=True)
 class LogConfig:
     log_format: Literal["text", "json"] = "text"
-    """With json each line is an object, and each step of a request is logged too, under its id."""
+    """With json each line is an object, and each leg of a request is logged too, under its id."""
     disable_uvicorn_access_log: bool = False
     """Leave out the router's line at the end of each request."""
 

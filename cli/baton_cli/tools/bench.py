@@ -12,7 +12,7 @@ from baton_bench.workload import RequestsConfig, WorkloadConfig
 from baton_cli.config import FleetConfig
 
 Model = Annotated[ModelChoice, Parameter(name="*", negative_iterable=())]
-Engine = Annotated[EngineConfig, Parameter(name="*", group="Engine")]
+Engine = Annotated[EngineConfig, Parameter(name="*", group="Engine", negative_iterable=())]
 Fleet = Annotated[FleetConfig, Parameter(name="*")]
 Server = Annotated[ServerConfig, Parameter(name="*")]
 Budget = Annotated[TuneConfig, Parameter(name="*")]
