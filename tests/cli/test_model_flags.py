@@ -31,7 +31,7 @@ def test_llm_takes_vllms_keywords(tiny_model, tiny_llm, caplog):
 
 
 def test_every_wrong_keyword_is_named_at_once():
-    wrong = {"dtyp": 1, "enable_lora": True, "load_format": "gguf", "max_model_len": "long"}
+    wrong = {"dtyp": 1, "enable_sleep_mode": True, "load_format": "gguf", "max_model_len": "long"}
     wrong |= {"hf_overrides": {"dtype": float}, "max_num_seqs": 0, "seed": -1, "override_generation_config": "{}"}
     with pytest.raises(BatonError, match=".*".join(name.replace("_", ".") for name in wrong)):
         read_keywords("org/model", wrong)

@@ -32,7 +32,9 @@ def test_sizes_are_the_published_ones(name, billions):
 
 
 def test_mxfp4_experts_are_planned_at_four_bits_and_their_scales():
-    assert parse_model_config(GPT_OSS_120B).weight_bytes("bfloat16") == pytest.approx(60.8 * 2**30, rel=3e-3)
+    config = parse_model_config(GPT_OSS_120B)
+    wider_scales = config.expert_parameters / 32  # the files have a byte for each, and memory two
+    assert config.weight_bytes("bfloat16") == pytest.approx(60.8 * 2**30 + wider_scales, rel=3e-3)
 
 
 @pytest.mark.parametrize("ops", [CpuOps(1), ReferenceOps()], ids=["cpu", "torch"])
