@@ -15,9 +15,10 @@ INTRO = """\
 Use this page to look up a flag. `make docs` writes it from the declarations in the code.
 
 Each flag can also be set by a variable: `--max-model-len` is `BATON_MAX_MODEL_LEN`. A flag wins over
-[a config file](vllm-flags.md#config-files), which wins over a variable. The flags from `--model` to `--mm-processor-kwargs`,
-from `--generation-config` to `--seed` and from `--device` to `--threads` are also arguments of `LLM`, as in
-`LLM(model, max_model_len=2048)`. [vllm-flags.md](vllm-flags.md) covers the flags that only vLLM has.
+[a config file](vllm-flags.md#config-files), which wins over a variable. The flags from `--model` to
+`--mm-processor-kwargs`, from `--generation-config` to `--seed` and from `--device` to `--threads` are also arguments of
+`LLM`, as in `LLM(model, max_model_len=2048)`.
+[vllm-flags.md](vllm-flags.md) covers the flags that only vLLM has.
 
 | Flag | Commands | Default | Meaning |
 |---|---|---|---|"""
