@@ -46,6 +46,12 @@ def get_list(raw: Fields, key: str, kind: type) -> list[Any]:
     return values
 
 
+def weight_dtype(raw: Fields, default: str) -> str:
+    dtype: str = get(raw, "dtype", str, get(raw, "torch_dtype", str, default))
+    require_supported("weight type", dtype, ("float32", "float16", "bfloat16"))
+    return dtype
+
+
 def require_supported(what: str, value: object, supported: Collection[object]) -> None:
     if value not in list(supported):
         choices = " or ".join(map(str, supported))

@@ -49,10 +49,6 @@ class EngineEvents:
     cache_changes: dict[bytes, bool]
     starts: list[Start]
 
-    @property
-    def queue_seconds(self) -> list[float]:
-        return [start.queue_seconds for start in self.starts]
-
 
 @dataclass(slots=True)
 class _Wait:
@@ -244,14 +240,15 @@ class Engine:
             self._speculator.observe(step)
 
     def _schedule(self, request: Request, guide: Guide | Finish | None = None) -> None:
+        if isinstance(guide, Finish):
+            self._refuse(Output(request.id, finish=guide))
+            return
         try:
-            if isinstance(guide, Finish):
-                return self._refuse(Output(request.id, finish=guide))
             adapter = None if request.load_only else self._prepare(request)
         except InvalidRequest as error:
-            return self._refuse(Output(request.id, finish=Finish.REFUSED, refusal=str(error)))
-        self._scheduler.add(request, guide).adapter = adapter
-        return None
+            self._refuse(Output(request.id, finish=Finish.REFUSED, refusal=str(error)))
+        else:
+            self._scheduler.add(request, guide).adapter = adapter
 
     def _prepare(self, request: Request) -> AdapterWeights | None:
         """Check its images, and find its adapter."""

@@ -257,7 +257,8 @@ class Scheduler:
         tokens = self.config.token_budget - len(ready)
         if pulled := [each for each in (*ready[-1:], *self.waiting[:1]) if each.will_be_pulled]:
             half = (pulled[0].num_tokens - pulled[0].num_computed) // 2
-            spans = [end - start for each in (*ready, *self.waiting) for start, end in each.both_ways]
+            with_spans = (*ready, *self.waiting) if self.config.both_ways != "nothing" else ()
+            spans = [end - start for each in with_spans for start, end in each.both_ways]
             tokens = min(tokens, max(half, _HANDOFF_TOKENS, *spans))
         if self.pace.target < math.inf:
             streams = [each for each in ready if each.num_tokens - each.num_computed == 1]

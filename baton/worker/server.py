@@ -75,8 +75,8 @@ async def _serve(role: str, model: ModelChoice, config: EngineConfig, worker: Wo
         metrics.watch(step_loop)
 
         def publish(outputs: list[Output], engine_events: EngineEvents) -> None:
-            for seconds in engine_events.queue_seconds:
-                metrics.queue_time.observe(seconds)
+            for start in engine_events.starts:
+                metrics.queue_time.observe(start.queue_seconds)
             events.call_soon_threadsafe(service.publish, outputs, engine_events.cache_changes, engine_events.starts)
 
         # A step that raises ends the process. Routers then move its requests, which is all that recovery takes.

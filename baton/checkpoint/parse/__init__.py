@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from baton.checkpoint.auto_config import read_settings
-from baton.checkpoint.fields import Fields, first_key, get, get_list, require_supported
+from baton.checkpoint.fields import Fields, first_key, get, get_list, require_supported, weight_dtype
 from baton.checkpoint.model_config import AttentionConfig, ModelConfig
 from baton.checkpoint.parse.long_tail import parse_long_tail
 from baton.checkpoint.parse.mixers import parse_layers
@@ -64,9 +64,7 @@ def _parse_family(raw: Fields, architecture: str) -> ModelConfig:
         )
     activation = first_key(settings, "hidden_act", "hidden_activation", "activation_function", "mlp_hidden_act")
     require_supported("activation", get(settings, activation, str, "silu"), family.activations)
-    usual_dtype = "bfloat16" if mxfp4 else "float32"  # gpt-oss names none
-    dtype = get(raw, "dtype", str, get(raw, "torch_dtype", str, get(text, "dtype", str, usual_dtype)))
-    require_supported("weight type", dtype, ("float32", "float16", "bfloat16"))
+    dtype = weight_dtype(raw, get(text, "dtype", str, "bfloat16" if mxfp4 else "float32"))  # gpt-oss names none
     if (fp8 or formats) and (name := {"gpt2": "GPT-2", "gpt_oss": "gpt-oss"}.get(family.model_type)):
         what = formats.packing if formats else "FP8"
         raise BatonError(f"{what} is not supported for {name}; choose the checkpoint that its makers published.")

@@ -4,7 +4,7 @@ import logging
 from importlib.metadata import version
 
 from baton.checkpoint.auto_config import read_any_settings
-from baton.checkpoint.fields import Fields, first_key, get, require_supported
+from baton.checkpoint.fields import Fields, first_key, get, weight_dtype
 from baton.checkpoint.model_config import ModelConfig
 from baton.checkpoint.parse.long_tail_models import LONG_TAIL, TEXT_MODELS, refusal
 from baton.checkpoint.parse.long_tail_shapes import attention_layers, count_heads, dense_size, experts_of, mlp_sizes
@@ -57,8 +57,7 @@ def parse_long_tail(raw: Fields) -> ModelConfig:
     text_type, fp8 = settings["text_type"], parse_quantization(raw) or parse_quantization(text)
     if fp8 and text_type in _WITHOUT_FP8:
         raise BatonError(f"FP8 is not supported for {architecture}; choose a checkpoint in 16 bits.")
-    dtype = get(raw, "dtype", str, get(raw, "torch_dtype", str, get(text, "dtype", str, "float32")))
-    require_supported("weight type", dtype, ("float32", "float16", "bfloat16"))
+    dtype = weight_dtype(raw, get(text, "dtype", str, "float32"))
     layers, experts = attention_layers(settings), experts_of(settings)
     code = "transformers_backend.model.TransformersModel"
     return ModelConfig(

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from baton.checkpoint.auto_config import read_settings
-from baton.checkpoint.fields import Fields, get, get_count, require_supported
+from baton.checkpoint.fields import Fields, get, get_count, require_supported, weight_dtype
 from baton.checkpoint.model_config import WHOLE_CONTEXT, AttentionConfig, ModelConfig
 from baton.checkpoint.parse import MAX_LAYERS, parse_model_config
 from baton.checkpoint.pooling import FILES, PoolingConfig, Read, parse_pooling
@@ -69,12 +69,10 @@ def _parse_encoder(raw: Fields, architecture: str) -> ModelConfig:
     first = 0 if family.model_type == "bert" else get_count({"pad_token_id": 1} | raw, "pad_token_id") + 1
     if hidden % (2 * heads) or layers > MAX_LAYERS or positions <= first:
         raise BatonError("config.json: its heads, layers or positions do not make an encoder.")
-    dtype = get(raw, "dtype", str, get(raw, "torch_dtype", str, "float32"))
-    require_supported("weight type", dtype, ("float32", "float16", "bfloat16"))
     return ModelConfig(
         architecture=architecture,
         family=family,
-        dtype=dtype,
+        dtype=weight_dtype(raw, "float32"),
         vocab_size=get(settings, "vocab_size", int),
         hidden_size=hidden,
         intermediate_size=inner,
