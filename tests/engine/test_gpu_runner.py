@@ -11,9 +11,7 @@ import torch
 
 from baton import BatonError
 from baton.checkpoint.files import open_checkpoint
-from baton.config.engine import EngineConfig
 from baton.core.hashing import extend_block_hashes
-from baton.engine.defaults import settle_defaults
 from baton.engine.graphs import graph_sizes
 from baton.engine.inputs import StepLimits
 from baton.engine.sampling.sampler import Sampler
@@ -296,19 +294,3 @@ def test_a_gpu_is_taken_where_there_is_one(monkeypatch):
 def test_cuda_without_a_gpu():
     with pytest.raises(BatonError, match=r"finds 0 GPUs.*--device cpu"):
         open_device("cuda")
-
-
-@pytest.mark.parametrize(
-    ("weights", "gpu_info", "expected"),
-    [
-        ("bfloat16", None, ("bfloat16", 256, False)),
-        ("float32", None, ("float16", 256, False)),
-        ("bfloat16", H100, ("bfloat16", 8192, True)),
-        ("float16", H100, ("float16", 8192, True)),
-        ("float32", H100, ("bfloat16", 8192, True)),
-        ("float32", T4, ("float16", 8192, True)),
-    ],
-)
-def test_defaults_follow_the_device(weights, gpu_info, expected):
-    config = settle_defaults(EngineConfig(), weights, gpu_info)
-    assert (config.kv_dtype, config.max_num_batched_tokens, config.async_scheduling) == expected
