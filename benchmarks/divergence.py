@@ -51,7 +51,7 @@ def logprobs(model: str, flags: str, chunks: list[list[int]]) -> Iterator[Tensor
     sizes = {"max_model_len": CHUNK, "max_num_batched_tokens": CHUNK, "num_gpu_blocks_override": 2 * BLOCKS}
     choice, config, _ = read_keywords(model, sizes | dict(zip(names, values, strict=True)))
     checkpoint, device = open_checkpoint(choice, weights=True), open_device(config.device)
-    config = settle_defaults(config, checkpoint.config.dtype, device.info if isinstance(device, Gpu) else None)
+    config = settle_defaults(config, checkpoint.config, device.info if isinstance(device, Gpu) else None)
     runner = load_rank(checkpoint, config, device, moves_kv=False).runner
     ids = [[0, 0] if isinstance(spec, RecurrentSpec) else range(BLOCKS) for spec in runner.cache.table_specs]
     for tokens in chunks:

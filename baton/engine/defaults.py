@@ -1,24 +1,27 @@
-"""The settings that depend on the device."""
+"""The settings that depend on the device and the model."""
 
 from dataclasses import replace
 
 import torch
 
+from baton.checkpoint.model_config import ModelConfig
 from baton.config.engine import TOKEN_BUDGET, EngineConfig
 from baton.core.errors import BatonError
 from baton.kernels.device import GpuInfo
 
 _FIRST_WITH_BFLOAT16 = (8, 0)
+# No stream waits for an encoder's step, so it may be larger than a CPU's usual one.
+_ENCODER_TOKENS = 512
 
 
-def settle_defaults(config: EngineConfig, weight_dtype: str, gpu_info: GpuInfo | None) -> EngineConfig:
-    """Fill in the settings whose defaults depend on the device."""
-    tokens = config.max_num_batched_tokens or TOKEN_BUDGET["cuda" if gpu_info else "cpu"]
+def settle_defaults(config: EngineConfig, model: ModelConfig, gpu_info: GpuInfo | None) -> EngineConfig:
+    usual = TOKEN_BUDGET["cuda" if gpu_info else "cpu"]
+    tokens = config.max_num_batched_tokens or (max(usual, _ENCODER_TOKENS) if model.family.is_encoder else usual)
     overlaps = gpu_info is not None if config.async_scheduling is None else config.async_scheduling
     return replace(
         config,
         device="cuda" if gpu_info else "cpu",
-        dtype=_gpu_dtype(config.dtype, weight_dtype, gpu_info) if gpu_info else _cpu_dtype(config.dtype, weight_dtype),  # type: ignore[arg-type]
+        dtype=_gpu_dtype(config.dtype, model.dtype, gpu_info) if gpu_info else _cpu_dtype(config.dtype, model.dtype),  # type: ignore[arg-type]
         max_num_batched_tokens=tokens,
         max_num_seqs=min(config.max_num_seqs, tokens),
         async_scheduling=overlaps and config.pipeline_parallel_size == 1,  # a pipeline has its own way of keeping busy

@@ -98,12 +98,11 @@ def start_engine(
     """
     if config.node_rank:
         raise BatonError("only the host with --node-rank 0 takes requests; give the others --headless.")
-    model, given, device = checkpoint.config, config, device or open_device(config.device)
+    model, device = checkpoint.config, device or open_device(config.device)
     if not model.generates:  # no later request or worker can use its KV
         store, peers = NO_STORE, None
     moves_kv = store is not NO_STORE or peers is not None
-    config = settle_defaults(config, model.dtype, device.info if isinstance(device, Gpu) else None)
-    config = fit_to_model(config, model, is_budget_given=bool(given.max_num_batched_tokens))
+    config = fit_to_model(settle_defaults(config, model, device.info if isinstance(device, Gpu) else None), model)
     if config.device == "cuda" and config.dtype == "float16" and not model.family.fits_float16:
         raise BatonError(f"{model.architecture} overflows in float16; pass --dtype bfloat16 or float32.")
     model.check_split(config.split)

@@ -139,8 +139,7 @@ def _open(launch: Launch, gpus: list[str]) -> Checkpoint:
 
 def _planned_bytes(launch: Launch, model: ModelConfig, draft: ModelConfig | None, free: int) -> int:
     """About what its workers will take of the host's memory. It raises if that is more than is free."""
-    engine, workers = launch.engine, launch.most_workers
-    engine = fit_to_model(engine, model, is_budget_given=bool(engine.max_num_batched_tokens))
+    engine, workers = fit_to_model(launch.engine, model), launch.most_workers
     sizes = plan_capacity(engine, model, free, workers, draft).pool_sizes
     kv = sum(size * group.block_bytes(engine.kv_dtype) for size, group in zip(sizes, model.cache_groups, strict=True))
     weights = sum(each.weight_bytes(each.dtype) for each in (model, draft) if each)

@@ -24,8 +24,6 @@ _MOST_SLOTS, _FEWEST_SLOTS, _ROOMY_STAGING_BYTES = 8, 2, 128 * MIB
 # A request's own, the checkpoint that it starts from, and two that it leaves.
 _FEWEST_STATES = 4
 _SHORTEST_INTERVAL = 128
-# No stream waits for an encoder's step, so it may be larger than a CPU's usual one.
-_ENCODER_TOKENS = 512
 
 
 @dataclass(frozen=True)
@@ -159,7 +157,7 @@ def transfer_bytes(model: ModelConfig, kv_dtype: str) -> int:
     return 2 * math.prod(staging_slots(max(group.block_bytes(kv_dtype) for group in model.cache_groups)))
 
 
-def fit_to_model(config: EngineConfig, model: ModelConfig, *, is_budget_given: bool) -> EngineConfig:
+def fit_to_model(config: EngineConfig, model: ModelConfig) -> EngineConfig:
     """A step must hold all the tokens that attend to each other both ways. An encoder needs no more KV than that."""
     if config.enable_lora and not model.has_own_family:
         raise BatonError(f"{model.architecture} runs through Transformers' code, which takes no --enable-lora.")
@@ -170,7 +168,7 @@ def fit_to_model(config: EngineConfig, model: ModelConfig, *, is_budget_given: b
         return replace(config, max_num_batched_tokens=max(tokens, span + config.max_num_seqs))
     if not model.family.is_encoder:
         return config
-    tokens = max(tokens, longest_request(config, model), 0 if is_budget_given else _ENCODER_TOKENS)
+    tokens = max(tokens, longest_request(config, model))
     blocks = 2 * (math.ceil(tokens / BLOCK_SIZE) + config.max_num_seqs)
     return replace(config, max_num_batched_tokens=tokens, num_gpu_blocks_override=blocks, enable_prefix_caching=False)
 

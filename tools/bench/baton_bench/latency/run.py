@@ -47,7 +47,7 @@ def bench_latency(model: ModelChoice, config: EngineConfig, sweep: SweepConfig, 
     checkpoint = open_checkpoint(model, weights=not config.dummy_weights)
     device = open_device(config.device)
     gpu_info = device.info if isinstance(device, Gpu) else None
-    config = settle_defaults(config, checkpoint.config.dtype, gpu_info)
+    config = settle_defaults(config, checkpoint.config, gpu_info)
     sweep = replace(sweep, batch_sizes=_batch_sizes(sweep, config))
     threads, gpus = min(config.threads or usable_cores(), usable_cores()), config.tensor_parallel_size
     hardware = gpu_info.name if gpu_info else _processor()
