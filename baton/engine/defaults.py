@@ -21,7 +21,7 @@ def settle_defaults(config: EngineConfig, model: ModelConfig, gpu_info: GpuInfo 
     return replace(
         config,
         device="cuda" if gpu_info else "cpu",
-        dtype=_gpu_dtype(config.dtype, model.dtype, gpu_info) if gpu_info else _cpu_dtype(config.dtype, model.dtype),  # type: ignore[arg-type]
+        dtype=_gpu_dtype(config.dtype, model, gpu_info) if gpu_info else _cpu_dtype(config.dtype, model.dtype),  # type: ignore[arg-type]
         max_num_batched_tokens=tokens,
         max_num_seqs=min(config.max_num_seqs, tokens),
         async_scheduling=overlaps and config.pipeline_parallel_size == 1,  # a pipeline has its own way of keeping busy
@@ -41,9 +41,11 @@ def _cpu_dtype(asked: str, weight_dtype: str) -> str:
     return asked if asked != "auto" else "bfloat16" if weight_dtype == "bfloat16" else "float16"
 
 
-def _gpu_dtype(asked: str, weight_dtype: str, gpu_info: GpuInfo) -> str:
+def _gpu_dtype(asked: str, model: ModelConfig, gpu_info: GpuInfo) -> str:
     has_bfloat16 = gpu_info.capability >= _FIRST_WITH_BFLOAT16
-    sixteen_bits = weight_dtype if weight_dtype != "float32" else "bfloat16" if has_bfloat16 else "float16"
+    # Vectors and scores are the answer itself, so they gain from float16's three more bits. vLLM chooses alike.
+    prefers_float16 = not has_bfloat16 or (not model.generates and model.family.fits_float16)
+    sixteen_bits = model.dtype if model.dtype != "float32" else "float16" if prefers_float16 else "bfloat16"
     dtype = sixteen_bits if asked == "auto" else asked
     if dtype == "bfloat16" and not has_bfloat16:
         capability = ".".join(map(str, gpu_info.capability))

@@ -40,3 +40,12 @@ def test_defaults_follow_the_device(tiny_checkpoint, weights, gpu_info, expected
 def test_an_encoders_step_is_large_by_default_and_always_holds_its_longest_input(encoder, given, gpu_info, expected):
     config = settle_defaults(EngineConfig(max_num_batched_tokens=given), encoder, gpu_info)
     assert fit_to_model(config, encoder).max_num_batched_tokens == expected
+
+
+@pytest.mark.parametrize(
+    ("weights", "fits_float16", "expected"),
+    [("float32", True, "float16"), ("float32", False, "bfloat16"), ("bfloat16", True, "bfloat16")],
+)
+def test_float32_weights_that_only_pool_get_float16_on_a_gpu_if_they_fit(encoder, weights, fits_float16, expected):
+    model = replace(encoder, dtype=weights, family=replace(encoder.family, fits_float16=fits_float16))
+    assert settle_defaults(EngineConfig(), model, H100).dtype == expected
