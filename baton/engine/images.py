@@ -1,7 +1,7 @@
 """A step's image tokens: their vectors from the vision tower, and their positions under M-RoPE."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,20 +23,23 @@ class ImageEncoder:
         self.tower, self._device, self.runs = tower, device, 0
         self._recent: OrderedDict[bytes, Tensor] = OrderedDict()
 
+    def run_tower(self, chunks: list[Chunk]) -> None:
+        """Ahead of `rows`, which then finds every image encoded."""
+        for chunk in chunks:
+            for image in _images_in(chunk):
+                self._encode(image)
+
     def rows(self, chunks: list[Chunk]) -> ImageRows | None:
         """It runs the tower only for images of which the step computes a token."""
         rows, vectors, positions, first_row, used = [], [], [], 0, set()
         for chunk in chunks:
-            for image in (images := chunk.sequence.request.images):
-                if image.spans[0][0] >= chunk.end or image.spans[-1][1] <= chunk.start:
-                    continue
+            for image in _images_in(chunk):
                 places = np.concatenate([np.arange(*span) for span in image.spans])
                 first, end = places.searchsorted([chunk.start, chunk.end])
-                if first < end:
-                    rows.append(places[first:end] - chunk.start + first_row)
-                    used.add(image.digest)
-                    vectors.append(self._encode(image)[first:end])
-                    positions.append(_grid_positions(images, image, len(places))[first:end])
+                rows.append(places[first:end] - chunk.start + first_row)
+                used.add(image.digest)
+                vectors.append(self._encode(image)[first:end])
+                positions.append(_grid_positions(chunk.sequence.request.images, image, len(places))[first:end])
             first_row += chunk.size
         if not rows:
             return None
@@ -61,6 +64,12 @@ def rope_rows(images: Sequence[Image], positions: Any) -> Any:
     """Under M-RoPE an image takes only as many positions as its longer side, so the text after it moves up."""
     saved = ((image.spans[0][1], image.grid[0] * image.grid[1] - max(image.grid)) for image in images)
     return positions - sum((positions >= end) * count for end, count in saved)
+
+
+def _images_in(chunk: Chunk) -> Iterator[Image]:
+    for image in chunk.sequence.request.images:
+        if chunk.start < image.spans[-1][1] and any(max(a, chunk.start) < min(b, chunk.end) for a, b in image.spans):
+            yield image
 
 
 def _grid_positions(images: Sequence[Image], image: Image, count: int) -> Any:

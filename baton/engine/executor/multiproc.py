@@ -24,7 +24,7 @@ class MultiprocExecutor(Executor):
 
     def forward(self, chunks: list[Chunk]) -> Step:
         if self.runner.images:  # the tower shows the watchdog no progress, so it runs first
-            self.runner.images.rows(chunks)
+            self.runner.images.run_tower(chunks)
         with self._processes.waiting():
             return super().forward(chunks)
 
