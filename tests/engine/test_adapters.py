@@ -141,11 +141,9 @@ def test_a_name_that_is_loaded_again_gets_the_new_weights_and_none_of_the_old_kv
     old = engine.adapters.load("mine", "copy")
     edit_json(copy / "adapter_config.json", lora_alpha=48)
     new = engine.adapters.load("mine", str(copy))
-    assert (engine.adapters.listed["mine"], new.path) == (new, "copy")
+    assert new.path == "copy"
     answers = [run(engine, replace(make_request(PROMPT), adapter=each))[0] for each in (old, new)]
     assert answers[0] != answers[1]
-    engine.adapters.unload("mine")
-    assert "mine" not in engine.adapters.listed
 
 
 def test_a_worker_that_never_loaded_it_takes_the_handoff_and_finds_it_by_its_path(tiny_checkpoint, engine, copy):
@@ -190,7 +188,6 @@ def test_a_config_that_would_be_misread_is_refused_by_name(engine, copy, change,
     edit_json(copy / "adapter_config.json", **change)
     with pytest.raises(BatonError, match=f"The adapter 'bad' cannot be served: .*{cause}"):
         engine.adapters.load("bad", "copy")
-    assert "bad" not in engine.adapters.listed
 
 
 def test_tensors_that_do_not_fit_are_refused_by_name(engine, copy):
@@ -221,6 +218,11 @@ def test_nothing_is_loaded_from_outside_the_operators_folder(tiny_checkpoint, en
             engine.adapters.load("bad", path)
     with pytest.raises(BatonError, match="only with --lora-dir"):
         make_engine(tiny_checkpoint, enable_lora=True).adapters.load("bad", str(copy))
+
+
+def test_an_adapter_may_not_have_the_models_name(tiny_model, adapters):
+    with pytest.raises(BatonError, match="'tiny' has the model's own name"):
+        LLM(tiny_model, served_model_name="tiny", lora_modules=[f"tiny={adapters['all']}"], **SETTINGS)
 
 
 def test_an_adapter_given_as_the_model_gets_the_command_that_would_serve_it(tiny_model, adapters):

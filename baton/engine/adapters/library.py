@@ -45,8 +45,6 @@ class AdapterLibrary:
         renames: Mapping[str, str],
     ) -> None:
         """`shapes` are those of `LoraSlots`, over all ranks."""
-        self.listed: Mapping[str, Adapter] = {}
-        """By name. It is replaced, and never changed."""
         self._model, self._config, self._shapes, self._renames = model, config, shapes, renames
         self._root = Path(config.lora_dir).expanduser().resolve() if config.lora_dir else None
         if self._root and not self._root.is_dir():
@@ -56,8 +54,11 @@ class AdapterLibrary:
         self._in_memory: WeakValueDictionary[str, AdapterWeights] = WeakValueDictionary()
         """Also those that only requests still hold."""
         self._lock = threading.Lock()
-        for name, source in parse_lora_modules(config.lora_modules).items():
-            self._list(self.open(name, source))
+        sources = parse_lora_modules(config.lora_modules)
+        if taken := [name for name in sources if name in model.names]:
+            raise BatonError(f"The adapter {taken[0]!r} has the model's own name; give it another.")
+        self.listed: Mapping[str, Adapter] = {name: self.open(name, source) for name, source in sources.items()}
+        """Those of --lora-modules. Routers keep the list of those that are loaded later."""
 
     @property
     def loads_at_run_time(self) -> bool:
@@ -70,17 +71,11 @@ class AdapterLibrary:
         return adapter
 
     def load(self, name: str, path: str) -> Adapter:
-        """List one from within --lora-dir, in place of any with that name."""
+        """From within --lora-dir, where any worker can find it again by its path."""
         if not is_adapter_name(name):
             raise InvalidRequest(f"lora_name must be printable, and 1 to {MAX_NAME_LENGTH} characters.", "lora_name")
         folder = self._within_root(path)
-        return self._list(Adapter(name, self._read(name, folder).digest, str(folder.relative_to(self._root or ""))))
-
-    def unload(self, name: str) -> None:
-        """Requests that have begun with it go on."""
-        self._within_root("")
-        with self._lock:
-            self.listed = {each: adapter for each, adapter in self.listed.items() if each != name}
+        return Adapter(name, self._read(name, folder).digest, str(folder.relative_to(self._root or "")))
 
     def weights(self, adapter: Adapter) -> AdapterWeights:
         with self._lock:
@@ -92,18 +87,9 @@ class AdapterLibrary:
             raise InvalidRequest(f"The files of the adapter {adapter.name!r} have changed; load it again.")
         return weights
 
-    def _list(self, adapter: Adapter) -> Adapter:
-        if adapter.name in self._model.names:
-            raise InvalidRequest(
-                f"The adapter {adapter.name!r} has the model's own name; give it another.", "lora_name"
-            )
-        with self._lock:
-            self.listed = {**self.listed, adapter.name: adapter}
-        return adapter
-
     def _within_root(self, path: str) -> Path:
         if not self._root:
-            raise InvalidRequest("Adapters can be loaded and unloaded at run time only with --lora-dir.")
+            raise InvalidRequest("Adapters can be loaded at run time only with --lora-dir.")
         try:
             folder = (self._root / path).resolve()
             if folder.is_relative_to(self._root) and folder.is_dir():
