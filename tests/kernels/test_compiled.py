@@ -176,8 +176,7 @@ def test_so_do_those_of_large_models_at_their_real_widths(gpu_info, name, tmp_pa
     grouped = set() if gpu_info.has_pdl else {"_place_pairs", "_spread"}
     assert {kernel.name for kernel in compiled} >= expected - grouped
     for kernel in compiled if name in TUNED else ():
-        may_spill = gpu_info is A100 and kernel.name in ("delta_prepare", "scan_prompts")
-        assert spilled_bytes(kernel) <= 256 * may_spill, kernel.name
+        assert spilled_bytes(kernel) == 0, kernel.name
         if kernel.name.startswith("_attend"):
             buffers = re.findall(r"local_alloc : \(\) -> !ttg.memdesc<(\d+)x\d+x\d+xbf16", kernel.asm["ttgir"])
             assert max(map(int, buffers)) >= 2, f"{kernel.name} loads the next keys while it works on these"

@@ -62,34 +62,40 @@ def delta_prepare(
     new, past = qkvz + start * ROW + head * CHANNELS, pasts + source * (TAPS - 1) * CHANNELS
     has_past, own_taps = tl.load(positions + start) > 0, taps + head * TAPS * CHANNELS
     each = tl.arange(0, CHUNK)
-    rows, columns, tokens, exists = each[:, None], each[None, :], first + each, each < count
-    local, mixed_at = (first - start).to(tl.int32) + rows, mixed + (tokens[:, None] * KEY_HEADS + head) * CHANNELS
+    rows, columns, exists = each[:, None], each[None, :], each < count
+    local, is_row = (first - start).to(tl.int32) + rows, rows < count
+    # Pointers go to the chunk's first token before any tile is added, so that tiles hold 32-bit offsets.
+    mixed, mixed_rows = mixed + (first * KEY_HEADS + head) * CHANNELS, rows * KEY_HEADS * CHANNELS
+    ba, logs, matrices = ba + first * GATE_ROW, logs + first * HEADS, matrices + first * HEADS * 2 * CHUNK
 
-    dims = tl.arange(0, KEY_SPAN)[None, :]
-    in_dim, is_row = dims < KEY_DIM, rows < count
-    q = convolve(new, past, has_past, own_taps, local, is_row, dims, in_dim, ROW, CHANNELS, TAPS)
-    q = (l2_norm(silu(q)) * KEY_DIM**-0.5).to(dtype)
-    tl.store(mixed_at + dims, q, is_row & in_dim)
-    k = convolve(new, past, has_past, own_taps, local, is_row, KEY_DIM + dims, in_dim, ROW, CHANNELS, TAPS)
-    k = l2_norm(silu(k)).to(dtype)
-    tl.store(mixed_at + KEY_DIM + dims, k, is_row & in_dim)
-    for member in range(GROUP):
+    for member in range(GROUP):  # first, while no registers hold q and k
         channels = 2 * KEY_DIM + member * VALUE_DIM + tl.arange(0, VALUE_SPAN)[None, :]
         is_value = tl.arange(0, VALUE_SPAN)[None, :] < VALUE_DIM
         v = convolve(new, past, has_past, own_taps, local, is_row, channels, is_value, ROW, CHANNELS, TAPS)
-        tl.store(mixed_at + channels, silu(v).to(dtype), is_row & is_value)
+        tl.store(mixed + (mixed_rows + channels), silu(v).to(dtype), is_row & is_value)
+    dims = tl.arange(0, KEY_SPAN)[None, :]
+    in_dim = dims < KEY_DIM
+    q = convolve(new, past, has_past, own_taps, local, is_row, dims, in_dim, ROW, CHANNELS, TAPS)
+    q = (l2_norm(silu(q)) * KEY_DIM**-0.5).to(dtype)
+    tl.store(mixed + (mixed_rows + dims), q, is_row & in_dim)
+    k = convolve(new, past, has_past, own_taps, local, is_row, KEY_DIM + dims, in_dim, ROW, CHANNELS, TAPS)
+    k = l2_norm(silu(k)).to(dtype)
+    tl.store(mixed + KEY_DIM + (mixed_rows + dims), k, is_row & in_dim)
 
-    scores, overlaps = product(q, tl.trans(k)), product(k, tl.trans(k))
-    for member in range(GROUP):
-        own = head * GROUP + member
-        beta, log_decay = load_gates(ba + tokens * GATE_ROW + own, rates + own, exists, HEADS, DELTA)
-        log_g, fade = _decays(log_decay, CHUNK)
-        tl.store(logs + tokens * HEADS + own, log_g, exists)
-        at = matrices + (tokens[:, None] * HEADS + own) * 2 * CHUNK + columns
-        tl.store(at + CHUNK, (scores * fade).to(dtype), is_row)
-        # No element passes 1 by much, so float16 serves bfloat16 too, with three more bits.
-        lower = (overlaps * fade * beta[:, None]).to(tl.float32 if dtype == tl.float32 else tl.float16)
-        tl.store(at, (_invert(lower, rows, columns, CHUNK) * beta[None, :]).to(dtype), is_row)
+    for for_t in tl.static_range(2):  # every P and then every T, since sm_80 lacks the registers for both products
+        pairs = product(k if for_t else q, tl.trans(k))
+        for member in range(GROUP):
+            own = head * GROUP + member
+            beta, log_decay = load_gates(ba + own + each * GATE_ROW, rates + own, exists, HEADS, DELTA)
+            log_g, fade = _decays(log_decay, CHUNK)
+            at = matrices + own * 2 * CHUNK + (rows * HEADS * 2 * CHUNK + columns)
+            if for_t:
+                # No element passes 1 by much, so float16 serves bfloat16 too, with three more bits.
+                lower = (pairs * fade * beta[:, None]).to(tl.float32 if dtype == tl.float32 else tl.float16)
+                tl.store(at, (_invert(lower, rows, columns, CHUNK) * beta[None, :]).to(dtype), is_row)
+            else:
+                tl.store(logs + own + each * HEADS, log_g, exists)
+                tl.store(at + CHUNK, (pairs * fade).to(dtype), is_row)
 
 
 @triton.jit
@@ -150,25 +156,28 @@ def scan_prompts(
         return
     head, each, dims = tl.program_id(1), tl.arange(0, CHUNK), tl.arange(0, KEY_SPAN)
     source = find_state(blocks + table, layer, layers, head, HEADS)
-    columns = (tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    rows, columns = each[:, None], (tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     cells, is_cell = dims[:, None] * VALUE_DIM + columns, (dims < KEY_DIM)[:, None] & (columns < VALUE_DIM)
     state = tl.load(states + source * KEY_DIM * VALUE_DIM + cells, is_cell & (tl.load(positions + start) > 0), 0.0)
 
     for done in range(0, length, CHUNK):
-        tokens, exists = (start + done + each)[:, None], (done + each < length)[:, None]
+        first, count = start + done, tl.minimum(length - done, CHUNK)
+        exists, own = rows < count, first * HEADS + head
         is_key, is_value = exists & (dims < KEY_DIM)[None, :], exists & (columns < VALUE_DIM)
-        mixed_at, own = mixed + (tokens * KEY_HEADS + head // GROUP) * CHANNELS, tokens * HEADS + head
-        q, k = tl.load(mixed_at + dims[None, :], is_key, 0.0), tl.load(mixed_at + KEY_DIM + dims[None, :], is_key, 0.0)
-        v = tl.load(mixed_at + 2 * KEY_DIM + head % GROUP * VALUE_DIM + columns, is_value, 0.0).to(tl.float32)
+        q_at, mixed_rows = mixed + (first * KEY_HEADS + head // GROUP) * CHANNELS, rows * KEY_HEADS * CHANNELS
+        q = tl.load(q_at + (mixed_rows + dims[None, :]), is_key, 0.0)
+        k = tl.load(q_at + KEY_DIM + (mixed_rows + dims[None, :]), is_key, 0.0)
+        v_at = q_at + 2 * KEY_DIM + head % GROUP * VALUE_DIM
+        v = tl.load(v_at + (mixed_rows + columns), is_value, 0.0).to(tl.float32)
         rounded = state.to(dtype)
         if DELTA:
-            matrix_at = matrices + own * 2 * CHUNK + each[None, :]
-            transform, scores = tl.load(matrix_at, exists, 0.0), tl.load(matrix_at + CHUNK, exists, 0.0)
-            log_g = tl.load(logs + own, exists, 0.0)
-            log_last = tl.load(logs + (start + tl.minimum(done + CHUNK, length) - 1) * HEADS + head)
-            updates = product(transform, (v - tl.exp(log_g) * product(k, rounded)).to(dtype))
+            matrix_at = matrices + own * 2 * CHUNK + (rows * HEADS * 2 * CHUNK + each[None, :])
+            log_g, log_last = tl.load(logs + own + rows * HEADS, exists, 0.0), tl.load(logs + own + (count - 1) * HEADS)
+            misses = (v - tl.exp(log_g) * product(k, rounded)).to(dtype)
+            updates = product(tl.load(matrix_at, exists, 0.0), misses)
+            scores = tl.load(matrix_at + CHUNK, exists, 0.0)  # no sooner, since it waits in registers
         else:
-            gate_at, is_token = gates + (start + done + each) * GATE_ROW + head, done + each < length
+            gate_at, is_token = gates + first * GATE_ROW + head + each * GATE_ROW, each < count
             dt, log_decay = load_gates(gate_at, rates + head, is_token, HEADS, DELTA)
             falling, fade = _decays(tl.where(is_token, log_decay, 0.0), CHUNK)
             log_g, log_last = falling[:, None], tl.min(falling)
@@ -177,7 +186,7 @@ def scan_prompts(
         result = tl.exp(log_g) * product(q, rounded) + product(scores, updates.to(dtype))
         if not DELTA:
             result += tl.load(rates + SKIP * HEADS + head) * v
-        tl.store(out + own * VALUE_DIM + columns, result.to(dtype), is_value)
+        tl.store(out + own * VALUE_DIM + (rows * HEADS * VALUE_DIM + columns), result.to(dtype), is_value)
         state = state * tl.exp(log_last) + product(tl.trans(k), (updates * tl.exp(log_last - log_g)).to(dtype))
     target = find_state(blocks + table + 1, layer, layers, head, HEADS)
     tl.debug_barrier()  # several threads may hold one element, and all must read before any writes
