@@ -82,8 +82,7 @@ def create_app(catalog: Catalog, processes: ProcessPool, config: RouterConfig) -
         try:
             # Hashing and setting up a thousand choices would hold up every stream.
             plan = replace(planned.plan, requests=requests)
-            reply = partial(make_reply, plan, entry.dispatcher, model, max_len, ticket)
-            return await asyncio.to_thread(reply, record, stream=planned.stream)
+            return await asyncio.to_thread(make_reply, plan, entry.dispatcher, model, max_len, ticket, record)
         except BaseException:
             ticket.hold(0)
             raise

@@ -65,7 +65,7 @@ class ChoicesBody(PlannedBody, ShapeFields):
         self._check_prompt_logprobs(writer.requests)
         beams = BeamSettings(model.eos_token_ids, self.length_penalty) if self.use_beam_search else None
         repeats_prompt = self.echo or self.return_token_ids or self.prompt_logprobs is not None
-        return Plan(writer.requests, writer, turn, repeats_prompt, beams)
+        return Plan(writer.requests, writer, turn, repeats_prompt, beams, stream=writer if self.stream else None)
 
     def _check_prompt_logprobs(self, requests: list[Request]) -> None:
         if (width := requests[0].params.prompt_logprobs) is None:

@@ -17,7 +17,6 @@ class Planned:
     plan: Plan
     choices: int
     priority: int
-    stream: bool
 
 
 class _Named(BaseModel):
@@ -40,7 +39,7 @@ def plan(path: str, data: bytes, model: ServedModel, max_len: int, admission: Ad
     plan = body.plan(model, max_len)
     if model.adapter:
         plan = replace(plan, requests=[replace(each, adapter=model.adapter) for each in plan.requests])
-    return Planned(plan, body.count_choices(), body.priority, body.stream)
+    return Planned(plan, body.count_choices(), body.priority)
 
 
 def answer(path: str, data: bytes, model: ServedModel, max_len: int) -> bytes:

@@ -24,12 +24,16 @@ encode_json = partial(to_json, ensure_ascii=True, inf_nan_mode="null")
 
 
 class Writer(Protocol):
-    """Writes one reply, whole or as server-sent events. A list with an item for each token should be an iterator."""
+    """Writes one reply whole. A list with an item for each token should be an iterator."""
 
     @property
     def id(self) -> str: ...
 
     def whole(self, generation: Generation) -> Json: ...
+
+
+class StreamWriter(Writer, Protocol):
+    """It can also write the reply as server-sent events."""
 
     def events(self, index: int, answer: Answer, delta: Delta) -> bytes: ...
 
@@ -47,6 +51,8 @@ class Plan:
     repeats_prompt: bool = False
     """The reply holds the prompts' text, ids, logprobs or embeddings, so it may be large."""
     beam_search: BeamSettings | None = None
+    stream: StreamWriter | None = None
+    """The writer again, if the client asked for events."""
 
 
 class PlannedBody(GenerationBody, ABC):

@@ -17,7 +17,7 @@ from baton_router import metrics
 from baton_router.api import live_timeline
 from baton_router.api.errors import EXPECTED, record_failure
 from baton_router.api.pieces import PIECE_BYTES, json_pieces, next_piece
-from baton_router.api.plan import Plan, encode_json
+from baton_router.api.plan import Plan, StreamWriter, encode_json
 from baton_router.model import ServedModel
 from baton_router.serving.admission import Ticket
 from baton_router.serving.beams import BeamGeneration
@@ -40,9 +40,9 @@ _STREAM_HEADERS = [
 
 
 class Reply(Response):
-    def __init__(self, generation: Generation, plan: Plan, record: Record, *, stream: bool) -> None:
+    def __init__(self, generation: Generation, plan: Plan, record: Record) -> None:
         super().__init__()
-        self._generation, self._writer, self._record, self._stream = generation, plan.writer, record, stream
+        self._generation, self._writer, self._record, self._stream = generation, plan.writer, record, plan.stream
         self._repeats_prompt, self._has_logprobs = plan.repeats_prompt, plan.requests[0].params.logprobs is not None
         self._many_tokens = _MANY_WITH_LOGPROBS if self._has_logprobs else _MANY_TOKENS
         self._may_have_large_events = self._repeats_prompt or self._has_logprobs or bool(plan.beam_search)
@@ -50,7 +50,7 @@ class Reply(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         work = asyncio.create_task(
-            self._send_events(scope, send) if self._stream else self._send_whole(scope, receive, send)
+            self._send_events(self._stream, scope, send) if self._stream else self._send_whole(scope, receive, send)
         )
         hang_up = asyncio.create_task(self._wait_for_hang_up(receive))
         try:
@@ -90,13 +90,13 @@ class Reply(Response):
         await self._send_pieces(pieces, send)
         await send({"type": "http.response.body", "body": b""})
 
-    async def _send_events(self, scope: Scope, send: Send) -> None:
+    async def _send_events(self, writer: StreamWriter, scope: Scope, send: Send) -> None:
         await self._generation.start()
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         send = scope["state"]["server_send"]  # for every token's sake, events skip the framework's wrappers
         if live_timeline.HEADER in Headers(scope=scope):
             send = live_timeline.with_timeline(send, self._generation.first_timeline, self._wake)
-        answers, write = self._generation.answers, self._writer.events
+        answers, write = self._generation.answers, writer.events
         try:
             async for deltas in self._generation.deltas():
                 if self._may_have_large_events and self._are_large(deltas):
@@ -106,11 +106,11 @@ class Reply(Response):
                 if events or self._silent:
                     body, self._silent, self._sent = events or _KEEP_ALIVE, False, True
                     await send({"type": "http.response.body", "body": body, "more_body": True})
-            is_large, end = self._generation.completion_tokens > self._many_tokens, self._writer.last_events
+            is_large, end = self._generation.completion_tokens > self._many_tokens, writer.last_events
             last = await asyncio.to_thread(end, self._generation) if is_large else end(self._generation)
         except EXPECTED as error:  # the status has gone out
             record_failure(self._record, error)
-            last = self._writer.failure_events(error)
+            last = writer.failure_events(error)
         await send({"type": "http.response.body", "body": last})
 
     def _wake(self) -> None:
@@ -144,18 +144,11 @@ class Reply(Response):
 
 
 def make_reply(
-    plan: Plan,
-    dispatcher: Dispatcher,
-    model: ServedModel,
-    max_len: int,
-    ticket: Ticket,
-    record: Record,
-    *,
-    stream: bool,
+    plan: Plan, dispatcher: Dispatcher, model: ServedModel, max_len: int, ticket: Ticket, record: Record
 ) -> Reply:
     """It hashes the prompts, so it runs off the event loop."""
     requests = (replace(each, log_id=record.request_id) for each in plan.requests)
     plain = PoolingGeneration if plan.requests[0].pooling else Generation
     kind = partial(BeamGeneration, plan.beam_search) if plan.beam_search else plain
     generation = kind(dispatcher, model, requests, plan.turn, max_len, ticket, record.arrived)
-    return Reply(generation, plan, record, stream=stream)
+    return Reply(generation, plan, record)

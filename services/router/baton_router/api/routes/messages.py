@@ -16,7 +16,7 @@ from baton.text.history import Attach, plain_text
 from baton.text.message import Kind, Part
 from baton_router.api.bodies import Items, Json, Object
 from baton_router.api.errors import anthropic_error_body
-from baton_router.api.plan import Writer
+from baton_router.api.plan import StreamWriter
 from baton_router.api.routes.messages_tools import TOOL_CHANGES, offered_tools, with_references_as_text
 from baton_router.api.routes.translation import PartsWriter, TranslatedBody, add_call, assistant_turn
 from baton_router.api.tools import hosted_kind
@@ -103,7 +103,7 @@ class MessagesBody(TranslatedBody):
         )
         return offered_tools(self.tools, blocks, self.tool_choice.name)
 
-    def writer(self, model: ServedModel, request: Request) -> Writer:
+    def writer(self, model: ServedModel, request: Request) -> StreamWriter:
         return MessagesWriter(model.name, request)
 
 

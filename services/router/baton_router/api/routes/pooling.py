@@ -16,7 +16,6 @@ from baton.checkpoint.pooling import PoolingConfig
 from baton.core.errors import InvalidRequest
 from baton.core.request import NOT_POOLING_MESSAGE, Request
 from baton.core.sampling_params import check_number
-from baton.text.answer import Answer, Delta
 from baton.text.pooling import Cut, PoolingInputs, embedding, scores
 from baton.text.prompts import Side
 from baton_router.api.bodies import Items, Json, Object
@@ -49,15 +48,6 @@ class _Writer:
             **self.fields([answer.pooled for answer in generation.answers]),
             "usage": {"prompt_tokens": tokens, "total_tokens": tokens, "completion_tokens": 0},
         }
-
-    def events(self, index: int, answer: Answer, delta: Delta) -> bytes:
-        raise NotImplementedError
-
-    def last_events(self, generation: Generation) -> bytes:
-        raise NotImplementedError
-
-    def failure_events(self, error: Exception) -> bytes:
-        raise NotImplementedError
 
 
 class PoolingBody(QueuedBody, ABC):

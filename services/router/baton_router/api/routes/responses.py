@@ -10,7 +10,7 @@ from baton.core.sampling_params import MAX_LOGPROBS
 from baton.text.history import Attach, plain_text
 from baton.text.prompts import keep_tokens
 from baton_router.api.bodies import Items, Json, Object, unsupported
-from baton_router.api.plan import Writer
+from baton_router.api.plan import StreamWriter
 from baton_router.api.routes.chat import ChatBody
 from baton_router.api.routes.responses_tools import CUSTOM_INPUT, Functions
 from baton_router.api.routes.responses_writer import ResponsesWriter
@@ -88,7 +88,7 @@ class ResponsesBody(TranslatedBody):
     def fitted(self, chat: ChatBody, model: ServedModel, max_len: int) -> ChatBody:
         return truncated(chat, model, max_len) if self.truncation == "auto" else chat
 
-    def writer(self, model: ServedModel, request: Request) -> Writer:
+    def writer(self, model: ServedModel, request: Request) -> StreamWriter:
         echoed = {name: getattr(self, name) for name in sorted(_ECHOED)} | {"text": {"format": self.text.format}}
         return ResponsesWriter(model, self._functions, echoed)
 

@@ -13,7 +13,7 @@ from baton.text.answer import Answer, Delta
 from baton.text.history import Attach
 from baton.text.message import Part
 from baton_router.api.bodies import Json, unsupported
-from baton_router.api.plan import Plan, PlannedBody, Writer, encode_json
+from baton_router.api.plan import Plan, PlannedBody, StreamWriter, encode_json
 from baton_router.api.routes.chat import ChatBody, new_attachments
 from baton_router.model import ServedModel
 
@@ -34,7 +34,7 @@ class TranslatedBody(PlannedBody, ABC):
         """By their fields in this body."""
 
     @abstractmethod
-    def writer(self, model: ServedModel, request: Request) -> Writer: ...
+    def writer(self, model: ServedModel, request: Request) -> StreamWriter: ...
 
     def fitted(self, chat: ChatBody, model: ServedModel, max_len: int) -> ChatBody:
         """For an API that can shorten a chat that is too long."""
@@ -44,7 +44,8 @@ class TranslatedBody(PlannedBody, ABC):
         with self.as_chat(model) as chat:
             chat = self.fitted(chat, model, max_len)
             request, turn = chat.request_and_turn(model, max_len, cut_max_tokens=self.cuts_max_tokens)
-        return Plan([request], self.writer(model, request), turn)
+        writer = self.writer(model, request)
+        return Plan([request], writer, turn, stream=writer if self.stream else None)
 
     @contextmanager
     def as_chat(self, model: ServedModel) -> Iterator[ChatBody]:
