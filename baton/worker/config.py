@@ -17,7 +17,22 @@ ROLES = ("prefill", "decode")
 
 
 @dataclass(frozen=True, kw_only=True)
-class WorkerConfig:
+class WorkerLimits:
+    """What `baton serve` takes too, and hands to each of its workers."""
+
+    max_waiting: int = 2048
+    """The most requests that may queue at a worker. Past it, new ones are turned away, but never those that have
+    begun."""
+    step_timeout: int = 300
+    """After a step of this many seconds the worker fails its health check, and routers move its requests."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "max_waiting", 0)
+        require_range(self, "step_timeout", 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerConfig(WorkerLimits):
     host: str = LOOPBACK
     """The address to listen on. Without --worker-secret, whoever can reach it can use the worker."""
     port: int = 50051
@@ -39,10 +54,6 @@ class WorkerConfig:
     """The port for /metrics. By default, a free one, which the log and /fleet show."""
     otlp_traces_endpoint: str | None = None
     """It has no effect on a worker, whose times are in its router's traces."""
-    max_waiting: int = 2048
-    """The most requests that may queue here. Past it, new ones are turned away, but never those that have begun."""
-    step_timeout: int = 300
-    """After a step of this many seconds the worker fails its health check, and routers move its requests."""
     worker_secret: str | None = field(default=None, repr=False)
     """What routers and other workers must present. Prefer the variable: other users can read a flag."""
     tls_cert: str | None = None
@@ -51,11 +62,10 @@ class WorkerConfig:
     """The PEM key of --tls-cert."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require_range(self, "http_port kv_port", 0, 65535)
         if self.target_tpot is not None and not 0 < self.target_tpot < math.inf:
             raise BatonError(f"--target-tpot must be a number of seconds above 0, not {self.target_tpot!r}.")
-        require_range(self, "max_waiting", 0)
-        require_range(self, "step_timeout", 1)
         if bool(self.tls_cert) != bool(self.tls_key):
             raise BatonError("--tls-cert and --tls-key go together; give both or neither.")
         require_range(self, "port", 1, 65535)

@@ -16,7 +16,7 @@ from baton.config.engine import EngineConfig, ModelChoice
 from baton.config.logs import LogConfig, set_up_logging
 from baton.config.values import without_passwords
 from baton.core.errors import BatonError
-from baton.worker.config import WorkerConfig
+from baton.worker.config import WorkerConfig, WorkerLimits
 from baton_cli.config import ENV_PREFIX, ERROR_PREFIX, SUPERVISED, ClientConfig, FleetConfig
 from baton_cli.flags.parse import Call, UsageError, parse
 from baton_cli.pod.container import adapt_to_container
@@ -30,6 +30,7 @@ _FLAT = Parameter(name="*", negative_iterable=())
 Model = Annotated[ModelChoice, _FLAT]
 Engine = Annotated[EngineConfig, _FLAT]
 Worker = Annotated[WorkerConfig, _FLAT]
+Limits = Annotated[WorkerLimits, _FLAT]
 Router = Annotated[RouterConfig, _FLAT]
 Fleet = Annotated[FleetConfig, _FLAT]
 Scaling = Annotated[ScalingConfig, _FLAT]
@@ -66,6 +67,7 @@ def serve(
     fleet: Fleet = FleetConfig(),
     http: Router = RouterConfig(),
     engine: Engine = EngineConfig(),
+    limits: Limits = WorkerLimits(),
     headless: Headless = False,
     scaling: Scaling = ScalingConfig(),
     logs: Logs = LogConfig(),
@@ -74,8 +76,8 @@ def serve(
     _join_if_headless(model, engine, headless=headless)
     from baton_cli.serve import Launch, serve_fleet
 
-    further = [Launch(*itemgetter("model", "fleet", "http", "engine", "scaling")(each)) for each in models]
-    serve_fleet([Launch(model, fleet, http, engine, scaling), *further], logs)
+    further = [Launch(*itemgetter("model", "fleet", "http", "engine", "limits", "scaling")(each)) for each in models]
+    serve_fleet([Launch(model, fleet, http, engine, limits, scaling), *further], logs)
 
 
 @app.command(sort_key=2)

@@ -32,7 +32,7 @@ from baton.engine.kv_cache.capacity import (
     rank_weight_bytes,
 )
 from baton.text.chat import load_template
-from baton.worker.config import WorkerConfig
+from baton.worker.config import WorkerConfig, WorkerLimits
 from baton_cli.client import Client, OverUnixSocket
 from baton_cli.config import DEFAULT_URL, MAX_WORKERS, FleetConfig
 from baton_cli.fleet_folder import fleet_folder, remove_dead_fleets
@@ -64,6 +64,7 @@ class Launch:
     fleet: FleetConfig
     router: RouterConfig
     engine: EngineConfig
+    limits: WorkerLimits
     scaling: ScalingConfig
 
     @property
@@ -205,7 +206,7 @@ def _start_workers(
         own, shares = shares[: launch.most_workers], shares[launch.most_workers :]
         needs_store = fleet.prefill and not fleet.kv and fleet.kv_transfer == "store"
         kv = (folder / "kv").as_uri() if needs_store else fleet.kv
-        worker = WorkerConfig(kv=kv, kv_transfer=fleet.kv_transfer, worker_secret=secret)
+        worker = WorkerConfig(kv=kv, kv_transfer=fleet.kv_transfer, worker_secret=secret, **asdict(launch.limits))
         listing = folder / f"workers-{index}" if launch.scaling.autoscale else None
         prefix = re.sub(r"[^\w.-]", "-", Path(name).name)[:40] + "-" if index else ""
         prefixes.append(f"{prefix}{index}-" if prefix in prefixes else prefix)

@@ -2,14 +2,16 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from baton.config.engine import EngineConfig
+from baton.config.logs import LogConfig
 from baton.core.errors import BatonError
 from baton_cli import serve
 from baton_cli.flags.parse import UsageError
-from baton_cli.sharing import share_machine
+from baton_cli.sharing import Share, share_machine
 from tests.support.command import parse_command
 
 OWN = {"model": "org/b", "served-model-name": ["1.10", "b"], "decode": 2, "hf_overrides": {"a": 1}, "revision": None}
@@ -57,6 +59,18 @@ def test_a_mistake_in_a_further_model_is_named(further, problem):
         parse_command("serve", "org/a", further)
 
 
+def test_every_worker_gets_the_limits_of_its_model(tmp_path, monkeypatch):
+    launches, started = [], {}
+    monkeypatch.setattr(serve, "serve_fleet", lambda given, _: launches.extend(given))
+    own = json.dumps({"model": "org/b", "max-waiting": 7, "prefill": 0})
+    call = parse_command("serve", "org/a", own, "--step-timeout", "900", "--max-waiting", "0")
+    call.function(**call.arguments)
+    supervisor = SimpleNamespace(names=(), start=lambda name, _, settings, __: started.update({name: settings}))
+    serve._start_workers(supervisor, launches, [Share(EngineConfig(), {})] * 3, None, LogConfig(), tmp_path)
+    limits = {name: (each["step_timeout"], each["max_waiting"]) for name, each in started.items()}
+    assert limits == {"prefill-0": (900, 0), "decode-0": (900, 0), "b-decode-0": (900, 7)}
+
+
 def test_a_small_model_takes_a_small_part_of_the_emptiest_gpu():
     first, small = EngineConfig(gpu_memory_utilization=1), EngineConfig(gpu_memory_utilization=1, max_num_seqs=1)
     shares = share_machine(first, 2, 8, ["0", "1"], Path(), others=[(small, 0.25)])
@@ -68,7 +82,7 @@ def test_models_that_fit_one_at_a_time_are_refused_together(tiny_model, monkeypa
     first = parse_command(
         "serve", tiny_model, json.dumps({"model": str(tiny_model), "served-model-name": "b"})
     ).arguments
-    keys = "model", "fleet", "http", "engine", "scaling"
+    keys = "model", "fleet", "http", "engine", "limits", "scaling"
     launches = [serve.Launch(*map(each.get, keys)) for each in (first, *first["models"])]
     monkeypatch.setattr(serve, "free_memory", lambda: 3 * 2**30)
     for name in ("block_torch", "reserve_port"):

@@ -19,7 +19,7 @@ INHERITED = {
     *_OF_THE_SERVER,
     *map(flag, EACH_MODELS),
     *("--download-dir", "--device", "--dtype", "--load-format", "--threads", "--gpu-memory-utilization"),
-    *("--enforce-eager", "--allow-kernel-fallback", "--kv", "--kv-transfer"),
+    *("--enforce-eager", "--allow-kernel-fallback", "--kv", "--kv-transfer", "--max-waiting", "--step-timeout"),
     *("--target-ttft", "--target-tpot", "--autoscale-period", "--scale-down-delay", "--manual-hold"),
 }
 
