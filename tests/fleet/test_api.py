@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from baton_router.api.bodies import MAX_BODY_BYTES
+from baton_router.api.parsing.bodies import MAX_BODY_BYTES
 from baton_router.api.routes.chat import ChatBody
 from baton_router.api.routes.completions import CompletionBody
 from tests.support.tiny import EOS, MAX_LEN, VOCAB_SIZE, byte_tokens, forcing, random_tokens

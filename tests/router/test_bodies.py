@@ -6,7 +6,7 @@ import random
 import pytest
 
 from baton.core.errors import InvalidRequest
-from baton_router.api.json_limits import MAX_CONTAINERS
+from baton_router.api.parsing.json_limits import MAX_CONTAINERS
 from baton_router.api.routes.table import GENERATING
 
 START = b'{"model": "a \\" {[", "metadata": {"inner": ["x"]},\n  "%b": '

@@ -14,9 +14,9 @@ from starlette.types import ASGIApp
 
 from baton_router import metrics
 from baton_router.api import jobs
-from baton_router.api.bodies import Json
 from baton_router.api.errors import EXPECTED, error_response, record_failure
 from baton_router.api.openapi import describe_api
+from baton_router.api.parsing.bodies import Json
 from baton_router.api.receiving import Bodies, unless_hung_up
 from baton_router.api.reply import make_reply
 from baton_router.api.routes.models import ADAPTER_BODIES, add_model_routes

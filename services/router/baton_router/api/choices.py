@@ -13,11 +13,11 @@ from baton.core.sampling_params import SamplingParams
 from baton.text.answer import Answer, Delta
 from baton.text.prompts import Side
 from baton.text.turn import Turn
-from baton_router.api.bodies import Json, Object
 from baton_router.api.errors import error_body
 from baton_router.api.logprobs import TokenWriter
+from baton_router.api.parsing.bodies import Json, Object
+from baton_router.api.parsing.shapes import ShapeFields
 from baton_router.api.plan import Plan, PlannedBody, encode_json
-from baton_router.api.shapes import ShapeFields
 from baton_router.model import ServedModel
 from baton_router.serving.beams import BeamSettings
 from baton_router.serving.generation import Generation

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from pydantic import BaseModel, ValidationError
 
-from baton_router.api.json_limits import check_containers
+from baton_router.api.parsing.json_limits import check_containers
 from baton_router.api.plan import Plan, encode_json
 from baton_router.api.routes.table import GENERATING, TOKENIZING
 from baton_router.model import ServedModel

@@ -7,7 +7,7 @@ from baton.core.outputs import ranked
 from baton.core.request import TokenLogprobs
 from baton.text.answer import Answer
 from baton.text.tokenizer import Tokenizer
-from baton_router.api.bodies import Json
+from baton_router.api.parsing.bodies import Json
 
 
 def finite(logprob: float) -> float:

@@ -7,7 +7,7 @@ from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 from pydantic.json_schema import models_json_schema
 
-from baton_router.api.bodies import Body, Json
+from baton_router.api.parsing.bodies import Body, Json
 
 
 def describe_api(app: FastAPI, bodies: Mapping[str, type[Body]], root_path: str) -> Json:

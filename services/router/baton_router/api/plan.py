@@ -13,8 +13,8 @@ from baton.core.sampling_params import SamplingParams
 from baton.text.answer import Answer, Delta
 from baton.text.prompts import with_bad_words
 from baton.text.turn import Turn
-from baton_router.api.bodies import Json
-from baton_router.api.sampling import GenerationBody
+from baton_router.api.parsing.bodies import Json
+from baton_router.api.parsing.sampling import GenerationBody
 from baton_router.model import ServedModel
 from baton_router.serving.beams import BeamSettings
 from baton_router.serving.generation import Generation

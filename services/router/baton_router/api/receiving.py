@@ -9,7 +9,7 @@ from typing import TypeVar
 from starlette.requests import ClientDisconnect, Request
 
 from baton.core.errors import InvalidRequest
-from baton_router.api.bodies import MAX_BODY_BYTES
+from baton_router.api.parsing.bodies import MAX_BODY_BYTES
 from baton_router.errors import Overloaded
 
 MAX_HELD_BYTES = 256 * 2**20

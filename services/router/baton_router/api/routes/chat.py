@@ -15,10 +15,10 @@ from baton.text.images import Attachments
 from baton.text.message import Kind, Part, Piece
 from baton.text.prompts import longest_text, truncate_chat
 from baton.text.turn import Thinking, Turn
-from baton_router.api.bodies import Items, Json, unsupported
 from baton_router.api.choices import ChoicesBody, ChoicesWriter
+from baton_router.api.parsing.bodies import Items, Json, unsupported
+from baton_router.api.parsing.tools import ToolFields
 from baton_router.api.plan import Plan, encode_json
-from baton_router.api.tools import ToolFields
 from baton_router.model import ServedModel
 from baton_router.serving.generation import Generation
 

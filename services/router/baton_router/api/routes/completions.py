@@ -14,11 +14,11 @@ from baton.text.answer import Answer, Delta
 from baton.text.prompts import count_bos, longest_text, truncate
 from baton.text.tokenizer import Tokenizer
 from baton.text.turn import Thinking, Turn
-from baton_router.api.bodies import Items, Json
 from baton_router.api.choices import ChoicesBody, ChoicesWriter
 from baton_router.api.logprobs import finite
+from baton_router.api.parsing.bodies import Items, Json
+from baton_router.api.parsing.sampling import MAX_CHOICES_IN_ALL
 from baton_router.api.plan import Plan
-from baton_router.api.sampling import MAX_CHOICES_IN_ALL
 from baton_router.model import ServedModel
 
 

@@ -14,12 +14,12 @@ from baton.core.request import Finish, Request
 from baton.text.answer import Answer, Delta
 from baton.text.history import Attach, plain_text
 from baton.text.message import Kind, Part
-from baton_router.api.bodies import Items, Json, Object
 from baton_router.api.errors import anthropic_error_body
+from baton_router.api.parsing.bodies import Items, Json, Object
+from baton_router.api.parsing.tools import hosted_kind
 from baton_router.api.plan import StreamWriter
 from baton_router.api.routes.messages_tools import TOOL_CHANGES, offered_tools, with_references_as_text
 from baton_router.api.routes.translation import PartsWriter, TranslatedBody, add_call, assistant_turn
-from baton_router.api.tools import hosted_kind
 from baton_router.model import ServedModel
 from baton_router.serving.generation import Generation
 

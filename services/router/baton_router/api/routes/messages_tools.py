@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from baton_router.api.bodies import Json
-from baton_router.api.tools import hosted_kind
+from baton_router.api.parsing.bodies import Json
+from baton_router.api.parsing.tools import hosted_kind
 
 TOOL_CHANGES = ("tool_addition", "tool_removal")
 

@@ -10,7 +10,7 @@ from pydantic import Field
 
 from baton.config.lora import MAX_NAME_LENGTH
 from baton.core.errors import InvalidRequest
-from baton_router.api.bodies import Body, Json
+from baton_router.api.parsing.bodies import Body, Json
 from baton_router.api.receiving import Bodies
 from baton_router.catalog.models import Catalog, tasks_of
 from baton_router.placement.policy import context_limit

@@ -18,9 +18,9 @@ from baton.core.request import NOT_POOLING_MESSAGE, Request
 from baton.core.sampling_params import check_number
 from baton.text.pooling import Cut, PoolingInputs, embedding, scores
 from baton.text.prompts import Side
-from baton_router.api.bodies import Items, Json, Object
+from baton_router.api.parsing.bodies import Items, Json, Object
+from baton_router.api.parsing.sampling import QueuedBody
 from baton_router.api.plan import Plan
-from baton_router.api.sampling import QueuedBody
 from baton_router.model import ServedModel
 from baton_router.serving.generation import Generation
 

@@ -9,14 +9,14 @@ from baton.core.request import Request
 from baton.core.sampling_params import MAX_LOGPROBS
 from baton.text.history import Attach, plain_text
 from baton.text.prompts import keep_tokens
-from baton_router.api.bodies import Items, Json, Object, unsupported
+from baton_router.api.parsing.bodies import Items, Json, Object, unsupported
+from baton_router.api.parsing.tools import hosted_kind
 from baton_router.api.plan import StreamWriter
 from baton_router.api.routes.chat import ChatBody
 from baton_router.api.routes.responses_tools import CUSTOM_INPUT, Functions
 from baton_router.api.routes.responses_writer import ResponsesWriter
 from baton_router.api.routes.translation import TranslatedBody, add_call, assistant_turn
 from baton_router.api.routes.truncation import truncated
-from baton_router.api.tools import hosted_kind
 from baton_router.model import ServedModel
 
 _ITEMS_WITH_TOOLS = ("additional_tools", "tool_search_output")

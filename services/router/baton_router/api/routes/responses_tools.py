@@ -8,7 +8,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from baton.core.errors import InvalidRequest
-from baton_router.api.bodies import Json
+from baton_router.api.parsing.bodies import Json
 
 # A custom tool takes free text, so its function has this one parameter.
 CUSTOM_INPUT = "input"

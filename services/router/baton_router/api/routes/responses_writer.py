@@ -8,9 +8,9 @@ from baton.core.request import Finish
 from baton.text.answer import Answer, Delta
 from baton.text.message import Kind, Part
 from baton.text.tokenizer import Tokenizer
-from baton_router.api.bodies import Json
 from baton_router.api.errors import error_body
 from baton_router.api.logprobs import TokenWriter
+from baton_router.api.parsing.bodies import Json
 from baton_router.api.routes.responses_tools import Functions, custom_input
 from baton_router.api.routes.translation import PartsWriter
 from baton_router.model import ServedModel

@@ -8,7 +8,7 @@ from pydantic_core import to_jsonable_python
 from baton.core.errors import InvalidRequest
 from baton.core.request import Limits
 from baton.text.prompts import longest_text
-from baton_router.api.bodies import Body, Items, Json
+from baton_router.api.parsing.bodies import Body, Items, Json
 from baton_router.api.routes.chat import ChatBody
 from baton_router.api.routes.messages import MessagesBody
 from baton_router.model import ServedModel

@@ -12,7 +12,7 @@ from baton.core.request import Request
 from baton.text.answer import Answer, Delta
 from baton.text.history import Attach
 from baton.text.message import Part
-from baton_router.api.bodies import Json, unsupported
+from baton_router.api.parsing.bodies import Json, unsupported
 from baton_router.api.plan import Plan, PlannedBody, StreamWriter, encode_json
 from baton_router.api.routes.chat import ChatBody, new_attachments
 from baton_router.model import ServedModel

@@ -1,7 +1,7 @@
 """The Responses API's `truncation: "auto"`: a chat that is too long loses its oldest messages."""
 
 from baton.core.errors import InvalidRequest
-from baton_router.api.bodies import Json
+from baton_router.api.parsing.bodies import Json
 from baton_router.api.routes.chat import ChatBody
 from baton_router.model import ServedModel
 

@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import Field, StrictInt
 
 from baton.core.sampling_params import MAX_CHOICES, SamplingParams
-from baton_router.api.bodies import Body, Items, Json
+from baton_router.api.parsing.bodies import Body, Items, Json
 
 MAX_CHOICES_IN_ALL = 1024
 

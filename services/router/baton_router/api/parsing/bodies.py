@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Self, TypeVar
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from baton.core.errors import InvalidRequest
-from baton_router.api.json_limits import check_containers, parser_limit
+from baton_router.api.parsing.json_limits import check_containers, parser_limit
 
 MAX_BODY_BYTES = 16 * 2**20
 

@@ -6,7 +6,7 @@ from pydantic import ConfigDict
 
 from baton.core.errors import InvalidRequest
 from baton.core.structured import LooseSchema, StructuredOutputsParams
-from baton_router.api.bodies import Items, Json, Object, unsupported
+from baton_router.api.parsing.bodies import Items, Json, Object, unsupported
 
 _KINDS = ("json", "regex", "choice", "grammar")
 

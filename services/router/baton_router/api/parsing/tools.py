@@ -10,7 +10,7 @@ from baton.config.logs import notices
 from baton.core.errors import InvalidRequest
 from baton.text.tools.interface import CallFormat, Tool
 from baton.text.turn import Turn
-from baton_router.api.bodies import Items, Json, Object, unsupported
+from baton_router.api.parsing.bodies import Items, Json, Object, unsupported
 
 MAX_TOOLS = 1024
 # Anything that can stand bare in each format of calls.

@@ -1,0 +1,1 @@
+"""How a body is parsed, and the fields that several routes share."""
