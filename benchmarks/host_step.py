@@ -16,7 +16,7 @@ from baton.core.sampling_params import SamplingParams
 from baton.engine.compute_rate import ComputeRate
 from baton.engine.connector.scheduler_side import SchedulerConnector
 from baton.engine.connector.worker_side import WorkerConnector
-from baton.engine.inputs import Inputs, StepLimits
+from baton.engine.inputs import Inputs, StepLimits, Unread
 from baton.engine.kv_cache.groups import PoolConfig
 from baton.engine.scheduler import Scheduler, SchedulerConfig
 from baton.engine.sequence import Samples
@@ -34,7 +34,9 @@ def measure(prompt_len: int) -> dict[str, list[float]]:
     connector = SchedulerConnector(WorkerConnector(None, NO_STORE, ComputeRate(), threading.Event()), "", kv_cache, [0])
     scheduler, inputs = (
         Scheduler(config, kv_cache, connector),
-        Inputs(Device(), StepLimits(BUDGET, REQUESTS, MAX_LEN), [spec]),
+        Inputs(
+            Device(), StepLimits(BUDGET, REQUESTS, MAX_LEN), [spec], unread=(on_device := Unread(Device(), REQUESTS))
+        ),
     )
     for index in range(REQUESTS):
         prompt = random.choices(range(100_000), k=prompt_len + index % 16)
@@ -50,7 +52,7 @@ def measure(prompt_len: int) -> dict[str, list[float]]:
         scheduled = time.perf_counter()
         inputs.upload(chunks)
         sequences = [chunk.sequence for chunk in chunks if chunk.samples]
-        inputs.keep_samples(tokens[: len(sequences)], sequences)
+        on_device.keep_samples(tokens[: len(sequences)], chunks)
         built = time.perf_counter()
         outputs = len(scheduler.apply(unread))
         unread = Samples(sequences, tokens[: len(sequences)].tolist())

@@ -180,9 +180,8 @@ class Engine:
             self._launch(chunks)
         outputs = self._land()
         if self._launched and (len(self._launched) == self._scheduler.config.stages or not chunks):
-            step = self._launched.popleft()
-            self._in_flight = _InFlight(step, self._masks.build(step.chunks), self._executor.sample(step))
-        if not self._overlaps or (self._speculator and self._speculator.needs_tokens):
+            self._sample(self._launched.popleft())
+        if not self._overlaps:
             outputs += self._land()
         self._move_kv(self._connector.build_connector_meta([]), launches=False)
         self._handoffs.hold(self._transfers.saves_begun)
@@ -234,10 +233,17 @@ class Engine:
 
     def _launch(self, chunks: list[Chunk]) -> None:
         if self._speculator:
-            self._speculator.add_drafts(chunks, self._scheduler, is_overlapped=bool(self._in_flight))
+            self._speculator.add_drafts(chunks, self._scheduler)
         self._launched.append(step := self._executor.forward(chunks))
         if self._speculator:
-            self._speculator.observe(step)
+            self._speculator.proposer.observe(step)
+
+    def _sample(self, step: Step) -> None:
+        if self._speculator:
+            self._speculator.proposer.read_drafts(step.chunks)
+        self._in_flight = _InFlight(step, self._masks.build(step.chunks), self._executor.sample(step))
+        if self._speculator:
+            self._speculator.proposer.learn(step)
 
     def _schedule(self, request: Request, guide: Guide | Finish | None = None) -> None:
         if isinstance(guide, Finish):
@@ -270,7 +276,7 @@ class Engine:
             return []
         step, samples, now = flight.step, flight.read(), time.monotonic()
         if self._speculator:
-            self._speculator.learn(step, samples)
+            self._speculator.record(step, samples)
         self._ticks_in_flight.popleft()
         if step.is_typical:
             self._rate.record(step.tokens, now - self._busy_since)

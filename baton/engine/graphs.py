@@ -15,7 +15,7 @@ _DECODE_SIZES = (1, 2, 4, *range(8, 64, 8), *range(64, 513, 16))
 _MIXED_SIZES = (4, 8, 16, 32, 48, 64, 96, *range(128, 512, 64), *range(512, MOST_GRAPHED_TOKENS + 1, 128))
 
 Forward = Callable[[int, int], tuple[Tensor, ...]]
-"""Runs what has been uploaded, given its tokens and its sequences. Each result has a row for each token."""
+"""Runs what has been uploaded, given its tokens and its sequences. A result has a row for each token or sequence."""
 
 
 def graph_sizes(limits: StepLimits, *, mixed: bool = True) -> list[tuple[int, int]]:
@@ -60,4 +60,4 @@ class Graphs:
         results = forward(tokens, sequences)
         self._results = self._results or [result.clone() for result in results]
         for kept, result in zip(self._results, results, strict=True):
-            kept[:tokens] = result
+            kept[: len(result)] = result

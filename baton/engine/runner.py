@@ -11,20 +11,17 @@ from baton.core.sampling_params import MAX_LOGPROBS, SamplingParams
 from baton.engine.adapters.active import ActiveAdapters
 from baton.engine.graphs import Graphs, graph_sizes
 from baton.engine.images import ImageEncoder
-from baton.engine.inputs import Inputs, StepLimits, filler, token_fields
+from baton.engine.inputs import Inputs, StepLimits, Unread, filler, spread, token_fields, warm_up_steps
 from baton.engine.kv_cache.tensors import KVCache
 from baton.engine.pooling import AddPooled, pool
 from baton.engine.sampling.sampler import Sampler
-from baton.engine.sequence import MAX_EXTRA_ROWS, Chunk, Samples, Sequence
+from baton.engine.sequence import MAX_EXTRA_ROWS, Chunk, Samples
 from baton.kernels.device import Device, Gpu
 from baton.kernels.interface import Batch, ImageRows, Ops, Sampling
 from baton.layers.attention import Caches
 from baton.layers.lora import LoraSlots
 from baton.models.causal_lm import AuxStates, CausalLM
 from baton.models.vision.interface import VisionTower
-
-# Kernels change their tiles with a step's size, but never more often than this.
-_WARM_UP_SIZES = [2**power for power in range(5, 20)]
 
 
 class Shape(NamedTuple):
@@ -61,7 +58,9 @@ class Runner:
         aux_layers: tuple[int, ...] | None = None,
         lora: LoraSlots | None = None,
         tower: VisionTower | None = None,
+        unread: Unread | None = None,
     ) -> None:
+        """With `unread`, a step may be launched before the last one is read."""
         self._model, self._ops, self._device, self.cache, self.limits = model, ops, device, cache, limits
         self._vocab_size, self._aux_layers = vocab_size, aux_layers
         self._caches: Caches = cache.layers
@@ -72,10 +71,8 @@ class Runner:
         self._fields = token_fields(model.config)
         if lora:
             self._fields["token_slots"] = lambda chunk, _: self.adapters.slot_of(chunk)
-        self._inputs = Inputs(device, limits, cache.table_specs, self._fields)
+        self.unread, self._inputs = unread, Inputs(device, limits, cache.table_specs, self._fields, unread)
         self._sampler, self._graphs = Sampler(ops, device, limits.sequences), Graphs(self._inputs, cache)
-        self.last_samples: tuple[Tensor, list[Sequence]] = torch.empty(0), []
-        """Of the last step that had no drafts: its tokens on the device, and whose they are."""
 
     def forward(self, chunks: list[Chunk]) -> Step:
         tokens, is_typical = sum([chunk.size for chunk in chunks]), True
@@ -107,40 +104,32 @@ class Runner:
 
     def sample(self, step: Step) -> Callable[[], Samples]:
         """Call it once the tokens of all earlier steps have been applied. Its result waits for this step's."""
-        logits, sequences = step.logits(), [chunk.sequence for chunk in step.chunks if chunk.samples]
+        logits = step.logits()
         with self._device.nvtx_range("sample"), self._ops.running():
             tokens, read = self._sampler.sample(logits, step.chunks, step.sampling)
-        if len(tokens) == len(sequences):  # no step overlaps one with drafts
-            self._inputs.keep_samples(tokens, sequences)
-            self.last_samples = tokens, sequences
+            if self.unread:
+                self.unread.keep_samples(tokens, step.chunks)
         add_pooled = step.add_pooled
         return (lambda: add_pooled(read())) if add_pooled else read
-
-    def keep_drafts(self, tokens: Tensor) -> None:
-        self._inputs.keep_drafts(tokens)
 
     def warm_up(self) -> None:
         """Compile every kernel now, not during a request."""
         self._rehearse([min(2, self.limits.tokens)], SamplingParams())
         self._rehearse([1], SamplingParams(presence_penalty=1))
         if isinstance(self._device, Gpu):
-            for tokens in (size for size in _WARM_UP_SIZES if size < self._most_tokens):
-                self._rehearse(_spread(tokens, -(-tokens // self.limits.max_len)), SamplingParams(prompt_logprobs=0))
+            for lengths in warm_up_steps(self.limits):
+                self._rehearse(lengths, SamplingParams(prompt_logprobs=0))
             self.run_largest_step()
 
     def run_largest_step(self) -> None:
         """A step that takes as much memory as any can."""
         params = SamplingParams(logprobs=MAX_LOGPROBS, prompt_logprobs=MAX_LOGPROBS, presence_penalty=1)
-        self._rehearse(_spread(self._most_tokens, self.limits.sequences), params)
+        self._rehearse(spread(self.limits.most_tokens, self.limits.sequences), params)
         if self.images:
             self.images.tower.rehearse()
 
     def capture_graphs(self, gpu: Gpu) -> None:
         self._graphs.capture(gpu, graph_sizes(self.limits), self._run_layers)
-
-    @property
-    def _most_tokens(self) -> int:
-        return min(self.limits.tokens, self.limits.sequences * self.limits.max_len)
 
     def _rehearse(self, lengths: list[int], params: SamplingParams) -> None:
         chunks = [filler(length, self.cache, params if self._model.generates else None) for length in lengths]
@@ -187,7 +176,3 @@ class Runner:
         if not (self._image_rows or self._model.config.family.is_encoder):
             more.pop("last_seen", None)
         return replace(batch, images=self._image_rows, **more)  # type: ignore[arg-type]
-
-
-def _spread(tokens: int, sequences: int) -> list[int]:
-    return [(tokens + row) // sequences for row in range(sequences)]

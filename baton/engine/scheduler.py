@@ -5,6 +5,7 @@ import math
 from bisect import insort
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from collections.abc import Sequence as Items
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Literal, Protocol
@@ -71,7 +72,8 @@ class Scheduler:
         self._arrivals = itertools.count()
         self._totals: Counter[str] = Counter()
         self._extra_rows = MAX_EXTRA_ROWS
-        self._drafting: list[Sequence] = []
+        self._drafting: dict[Sequence, Chunk] = {}
+        """The latest chunk of each sequence that awaits a verdict on drafts."""
 
     def add(self, request: Request, guide: Guide | None = None, block_hashes: Iterable[bytes] = ()) -> Sequence:
         """`block_hashes` are those of its first blocks, if the caller has them."""
@@ -128,7 +130,10 @@ class Scheduler:
             self._requeue(sequence)
 
     def schedule(self) -> list[Chunk]:
-        """The next step. It may be called once more, or once for each stage, before `apply` has had its samples."""
+        """The next step. It may be called once more, or once for each stage, before `apply` has had its samples.
+
+        Until then it takes every draft to be rejected.
+        """
         preemptions, ready = self._totals["preemptions"], []
         # Preemption shortens the list, but only from its end.
         for sequence in self.running if self.config.stages == 1 else self._next_in_pipeline():
@@ -158,13 +163,21 @@ class Scheduler:
         return max(0, min(self.config.token_budget - tokens, self._extra_rows))
 
     def reserve(self, chunk: Chunk, drafts: int) -> int:
-        """How many of the drafts have room in the pool. None is worth a preemption."""
-        self._drafting.append(chunk.sequence)
-        return self.kv_cache.reserve(chunk.sequence, chunk.end, drafts)
+        """How many of the drafts have room in the pool. None is worth a preemption. `attach` must follow."""
+        return drafts and self.kv_cache.reserve(chunk.sequence, chunk.start, chunk.latest_end, drafts)
+
+    def attach(self, chunk: Chunk, drafts: Items[int]) -> None:
+        """Give a chunk no more drafts than were reserved."""
+        chunk.drafts = drafts
+        self.kv_cache.keep_drafts(chunk.sequence, 0, max(len(drafts), len(chunk.unjudged)))
+        if drafts:
+            self._drafting[chunk.sequence] = chunk
 
     def apply(self, samples: Samples) -> list[Output]:
         """Record a step's samples. A sequence may have been preempted, or have ended, since it was scheduled."""
         outputs, size, logprobs = [], self.config.block_size, samples.logprobs
+        for sequence, accepted in samples.accepted.items():
+            self._judge(sequence, accepted)
         for chunk, scores in samples.scores:
             if (known := chunk.sequence.prompt_logprobs) is not None:
                 known[chunk.start :] = scores
@@ -190,10 +203,7 @@ class Scheduler:
             length, finish = len(sequence.token_ids), None
             if sequence.sort_key.is_new:
                 self._begin(sequence)
-            if follows_draft := length > sequence.num_tokens:  # so the token before it has been computed after all
-                sequence.num_tokens, sequence.num_computed = length, length - 1
-                self.kv_cache.accept_draft(sequence)
-            if not length % size or (follows_draft and not sequence.num_computed % size):
+            if not length % size:
                 self.kv_cache.commit(sequence)
             if token_id in sequence.stop_ids or length == sequence.final_length:
                 finish = Finish.STOP if token_id in sequence.stop_ids else sequence.final_reason
@@ -206,8 +216,6 @@ class Scheduler:
             outputs.append(Output(sequence.request.id, (token_id,), report, finish, sequence.cached_tokens or 0))
             if sequence.prompt_logprobs is not None:
                 outputs[-1].prompt_logprobs, sequence.prompt_logprobs = sequence.prompt_logprobs, None
-        while self._drafting:
-            self.kv_cache.reject_drafts(self._drafting.pop())
         self._totals["generated_tokens"] += len(outputs) - tokenless
         return outputs
 
@@ -276,6 +284,17 @@ class Scheduler:
             if len(sequence.token_ids) == sequence.num_tokens and (share or not is_stream):
                 share -= is_stream
                 yield sequence
+
+    def _judge(self, sequence: Sequence, accepted: int) -> None:
+        """Count its accepted drafts. A chunk that was scheduled since has been moved on by the device already."""
+        chunk = self._drafting.pop(sequence)
+        sequence.num_tokens += accepted
+        sequence.num_computed += accepted if sequence.tables else 0
+        if not chunk.unjudged:
+            self.kv_cache.keep_drafts(sequence, accepted, 0)
+            return
+        chunk.start, chunk.end, chunk.unjudged = chunk.start + accepted, chunk.end + accepted, ()
+        self.attach(chunk, chunk.drafts)
 
     def _begin(self, sequence: Sequence) -> None:
         self._totals["prompts"] += 1
@@ -387,7 +406,10 @@ class Scheduler:
             self._totals["prompt_tokens_computed"] += min(end, sequence.request.prompt_len) - start
         if end // size > start // size:
             self.kv_cache.commit(sequence)
-        return Chunk(sequence, start, end, samples and not sequence.request.pooling, scored)
+        chunk = Chunk(sequence, start, end, samples and not sequence.request.pooling, scored)
+        if before := self._drafting.get(sequence):
+            chunk.unjudged, self._drafting[sequence] = before.drafts, chunk
+        return chunk
 
     def _remove(self, sequence: Sequence) -> None:
         (self.running if sequence.tables else self.waiting).remove(sequence)

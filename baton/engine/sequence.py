@@ -85,7 +85,10 @@ class Sequence:
     token_filter: "TokenFilter | None" = None
     """The sampler makes it when it is first needed."""
     num_tokens: int = field(init=False)
-    """Its tokens, counting those that a scheduled step will sample and that are not in `token_ids` yet."""
+    """Its tokens, counting those that a scheduled step will sample and that are not in `token_ids` yet.
+
+    Neither this nor the next counts a draft until its verdict is applied.
+    """
     num_computed: int = 0
     """How many tokens are in its caches, counting those in the steps that are scheduled."""
     tables: list[BlockTable] = field(default_factory=list)
@@ -152,13 +155,24 @@ class Chunk:
     scored: int = 0
     """How many of its first tokens predict a token of the prompt whose logprob is wanted."""
     drafts: Items[int] = ()
-    """Guesses at the tokens from `end` on, which the step computes too. They count only once accepted."""
+    """Guesses at the tokens from `end` on, which the step computes too. They count only once accepted.
+
+    One is negative while it is only on the device; see `Unread`.
+    """
+    unjudged: Items[int] = ()
+    """The drafts of the step before, until their verdict is applied. Each accepted one moves this chunk on."""
+    guess: int | None = None
+    """A free proposer's first draft. The sample judges it even if it was left out of the step."""
     masks: "Mask | None" = None
     """From its grammar: a row for the token after it, and for those after as many drafts as fit."""
 
     @property
     def size(self) -> int:
         return self.end - self.start + len(self.drafts)
+
+    @property
+    def latest_end(self) -> int:
+        return self.end + len(self.unjudged)
 
 
 class Row(NamedTuple):
@@ -191,3 +205,5 @@ class Samples:
     late: Set[Sequence] = frozenset()
     """Those that were sampled without their masks."""
     pooled: Mapping[Sequence, bytes] = field(default_factory=dict)
+    accepted: Mapping[Sequence, int] = field(default_factory=dict)
+    """The verdict on each sequence that had drafts."""

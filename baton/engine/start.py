@@ -16,6 +16,7 @@ from baton.checkpoint.grammar import GrammarCompiler
 from baton.checkpoint.speculative import Speculation, open_speculation
 from baton.config.engine import EngineConfig
 from baton.config.profiler import parse_profiler_config
+from baton.config.speculative import parse_speculative_config
 from baton.core.cache_spec import BLOCK_SIZE, FP8_KV, AttentionSpec
 from baton.core.errors import BatonError
 from baton.core.host.machine import free_memory, usable_cores
@@ -29,7 +30,7 @@ from baton.engine.executor.multiproc import MultiprocExecutor
 from baton.engine.executor.parallel_groups import ParallelGroups
 from baton.engine.executor.processes import RankProcesses
 from baton.engine.executor.rank_runner import RankRunner
-from baton.engine.inputs import StepLimits
+from baton.engine.inputs import StepLimits, Unread
 from baton.engine.kv_cache.capacity import (
     Capacity,
     fit_to_model,
@@ -46,6 +47,7 @@ from baton.engine.profiler import Profiler
 from baton.engine.runner import Runner
 from baton.engine.scheduler import SchedulerConfig
 from baton.engine.speculation.proposer import Proposer
+from baton.engine.speculation.rounds import Target
 from baton.engine.speculation.setup import load_drafter, make_speculator
 from baton.engine.transfer.messages import PeerConfig, Plan
 from baton.engine.transfer.setup import start_transfers
@@ -245,12 +247,14 @@ def load_rank(
             own = speculation.checkpoint and _within(speculation.checkpoint, longest)
             drafter = load_drafter(replace(speculation, checkpoint=own), model, ops, dummy=dummy)
 
+    unread = _make_unread(config, device)
+
     def make_runner(pool_sizes: tuple[int, ...], max_len: int) -> Runner:
         cache = KVCache(ops, device, shape.rank_groups(model.split), pool_sizes, dtype)
         limits = StepLimits(config.max_num_batched_tokens or 0, config.max_num_seqs, max_len, config.split.pipeline)
         make = partial(RankRunner, parallel) if parallel else Runner
         aux_layers = drafter.aux_layers if drafter else None
-        return make(model, ops, device, cache, limits, checkpoint.vocab_size, aux_layers, lora, tower)
+        return make(model, ops, device, cache, limits, checkpoint.vocab_size, aux_layers, lora, tower, unread)
 
     if gpu:  # the pools take what the largest step leaves
         # The plan does not know of rotary tables, kernels' buffers, a drafter, or an FP8 checkpoint's 16-bit layers.
@@ -275,9 +279,9 @@ def load_rank(
         runner.warm_up()
         for group in () if gpu else runner.cache.groups:  # in proportion, so that a small model still starts quickly
             group.touch(2 * shape.weight_bytes(shape.dtype) // len(shape.cache_groups))
-        if drafter:
-            sizes = runner.limits, checkpoint.vocab_size, capacity.num_blocks, dtype
-            proposer = drafter.make_proposer(ops, device, *sizes, graphs=graphs)
+        if drafter and unread:
+            target = Target(ops, device, runner.limits, unread, checkpoint.vocab_size)
+            proposer = drafter.make_proposer(target, capacity.num_blocks, dtype, graphs=graphs)
     if gpu and graphs:
         with phase("Captured the graphs"):
             runner.capture_graphs(gpu)
@@ -286,6 +290,14 @@ def load_rank(
     if proposer and proposer.cache:
         pools[0].append(proposer.cache.groups[0])
     return LoadedRank(model, runner, pools, capacity, proposer, failed, _lora_shapes(lora, parallel) if lora else {})
+
+
+def _make_unread(config: EngineConfig, device: Device) -> Unread | None:
+    """Alike on every rank, since it shapes a step's inputs."""
+    if not config.speculative_config:
+        return Unread(device, config.max_num_seqs) if config.async_scheduling else None
+    drafts = parse_speculative_config(config.speculative_config).num_speculative_tokens
+    return Unread(device, config.max_num_seqs, drafts if config.async_scheduling else 0)
 
 
 def _lora_shapes(lora: LoraSlots, parallel: ParallelGroups | None) -> dict[str, tuple[int, int]]:

@@ -299,7 +299,7 @@ def test_drafts_change_no_token_of_a_model_with_windows(models, method):
     checkpoint, prompt = models["gemma"], random_tokens(20, 0) * 5
     drafting = {"method": method, "model": str(checkpoint.folder), "adaptive": False}
     engine, options = (
-        make_engine(checkpoint, speculative_config=drafting),
+        make_engine(checkpoint, speculative_config=drafting, async_scheduling=True),
         {"max_tokens": 80, "repetition_penalty": 0.5},
     )
     assert run(engine, make_request(prompt, **options)) == [alone(checkpoint, prompt, **options)]

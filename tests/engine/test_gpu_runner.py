@@ -28,6 +28,7 @@ from tests.support.tiny import GEMMA4_SMALL, random_tokens, save_tiny_model
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux only")
 
 T4 = GpuInfo("Tesla T4", (7, 5), 40)
+PENALIZED = {"presence_penalty": 1, "temperature": 1, "top_p": 0.9}
 EVERYTHING = {"temperature": 0.8, "top_k": 5, "top_p": 0.9, "min_p": 0.1, "logit_bias": {3: 1}, "logprobs": 3}
 EVERYTHING |= {"repetition_penalty": 1.1, "frequency_penalty": 1, "min_tokens": 4, "stop_token_ids": [9]}
 EVERYTHING |= {"allowed_token_ids": range(50), "bad_words_token_ids": [[5], [2, 2, 7]]}
@@ -103,18 +104,20 @@ def test_a_decode_step_is_one_upload_and_is_launched_before_the_last_one_is_read
 @pytest.mark.parametrize(
     ("params", "method", "expected"),
     [
-        ({}, None, (1, 6, 1)),
-        ({"presence_penalty": 1, "temperature": 1, "top_p": 0.9}, None, (1, 9, 1)),
-        ({}, "ngram", (1, 5, 1)),
-        ({}, "draft_model", (4, 25, 2)),
-        ({}, "eagle3", (5, 17, 2)),
+        ({}, None, (1, 6)),
+        (PENALIZED, None, (1, 9)),
+        ({}, "ngram", (1, 11)),
+        (PENALIZED, "ngram", (1, 30)),
+        ({}, "draft_model", (4, 14)),
+        ({}, "eagle3", (5, 20)),
+        ({}, "medusa", (4, 17)),
     ],
-    ids=["greedy", "penalties", "ngram", "draft_model", "eagle3"],
+    ids=["greedy", "penalties", "ngram", "ngram and penalties", "draft_model", "eagle3", "medusa"],
 )
 def test_a_steady_step_is_graphs_and_a_fixed_handful_of_kernels(
     start, tiny_checkpoint, tmp_path, params, method, expected
 ):
-    """Graphs, other launches and waits. Nothing is waited for until the step's own graph is launched.
+    """Graphs and other launches. The host waits only for work from before the step's own graph, once that is queued.
 
     With three drafts a proposer has three rounds, and a head has one more graph that stores its KV.
     """
@@ -125,30 +128,40 @@ def test_a_steady_step_is_graphs_and_a_fixed_handful_of_kernels(
         for rows in (1, 4):
             for _ in range(rows):
                 engine.add(make_request([2] * 4, max_tokens=100, **params))
-            for _ in range(4):
-                gpu.timeline.clear()
+            for _ in range(5):
                 gpu.operations.clear()
-                engine.step()
-            waits = [index for index, event in enumerate(gpu.timeline) if event[0] == "wait"]
-            assert (gpu.timeline.count("graph"), len(gpu.operations), len(waits)) == expected
-            assert gpu.timeline[: waits[0]].count("graph") == min(4, expected[0])
+                before, outputs = len(gpu.timeline), engine.step()
+            assert len(outputs) == rows * (4 if method else 1)
+            graphs = [at for at, event in enumerate(gpu.timeline) if at >= before and event == "graph"]
+            assert (len(graphs), len(gpu.operations)) == expected
+            own = graphs[3 if len(graphs) > 1 else 0]
+            waits = [(at, event[1]) for at, event in enumerate(gpu.timeline) if at >= before and event[0] == "wait"]
+            assert waits
+            assert all(recorded < own and graphs[-1] < at for at, recorded in waits)
             engine.reset()
 
 
-def test_while_drafts_would_not_pay_a_step_is_launched_before_the_last_one_is_read(start, tiny_checkpoint, tmp_path):
+def test_while_drafts_would_not_pay_a_head_costs_one_graph_for_each_block(start, tiny_checkpoint, tmp_path):
     head = save_random_head(tmp_path, "eagle3", tiny_checkpoint.config)
     engine = start(gpu := MetaGpu(), speculative_config={"method": "eagle3", "model": str(head), "adaptive": False})
     engine._speculator._plan = lambda chunks, *_: [0] * len(chunks)
     with gpu.watch():
         engine.add(make_request([2] * 4, max_tokens=100))
-        engine.step()
-        for _ in range(20):  # through the end of a block, where the head stores its KV
+        for _ in range(21):
+            engine.step()
+    assert gpu.timeline.count("graph") == 2 + 20 + 1
+
+
+def test_a_trial_draft_waits_for_nothing_either(start, tiny_checkpoint):
+    engine = start(gpu := MetaGpu(), speculative_config={"model": str(tiny_checkpoint.folder)})
+    engine._speculator._plan = lambda chunks, *_: [0] * len(chunks)
+    with gpu.watch():
+        engine.add(make_request([2] * 70, max_tokens=100))
+        while not engine.stats().drafts:
             before = len(gpu.timeline)
             engine.step()
             step = gpu.timeline[before:]
-            assert step[:2] == ["upload", "graph"]
-            assert all(event[1] < before for event in step if event[0] == "wait")
-    assert gpu.timeline.count("graph") == 2 + 20 + 1
+            assert not any(event[0] == "wait" for event in step[: len(step) - step[::-1].index("graph")])
 
 
 def test_graphs_are_captured_on_the_engines_own_stream_and_can_be_released(start):

@@ -129,8 +129,13 @@ def test_a_tokenizer_may_have_more_tokens_than_the_model(tiny_model, tmp_path, t
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"async_scheduling": True, "num_gpu_blocks_override": 8}, {"speculative_config": {"method": "ngram"}}],
-    ids=["plain", "overlapped and preempted", "with drafts"],
+    [
+        {},
+        {"async_scheduling": True, "num_gpu_blocks_override": 8},
+        {"speculative_config": {"method": "ngram"}},
+        {"speculative_config": {"method": "ngram", "adaptive": False}, "async_scheduling": True},
+    ],
+    ids=["plain", "overlapped and preempted", "with drafts", "with overlapped drafts"],
 )
 def test_masks_from_the_background_change_no_answer(tiny_checkpoint, guided, request, settings):
     engine = make_engine(tiny_checkpoint, **settings)

@@ -40,7 +40,7 @@ def play(engine, seed, seen):
             in_flight = sequence.num_tokens > len(sequence.token_ids)
             result.append((*output.token_ids, output.finish, *(each.rank for each in output.logprobs)))
             seen["stop"] += in_flight and output.finish == "stop"
-            assert not (in_flight and output.finish == "length"), "a step was spent past a known end"
+            seen["spare step"] += in_flight and output.finish == "length"
             if len(result) == abort_at.get(output.request_id):
                 engine.abort(output.request_id)
                 seen["abort"] += in_flight
@@ -56,6 +56,7 @@ def test_stops_aborts_and_preemptions_that_land_on_the_step_in_flight_change_no_
         assert play(overlapped, seed, in_overlapped) == play(plain, seed, in_plain)
     assert not +in_plain
     assert min(in_overlapped[event] for event in ("stop", "abort", "preemption")) >= 5
+    assert not in_overlapped["spare step"], "a step was spent past a known end"
 
 
 def test_a_handoff_between_overlapped_engines(tiny_checkpoint, tiny_oracle, tmp_path):

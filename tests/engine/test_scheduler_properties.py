@@ -3,6 +3,7 @@
 import math
 import random
 from collections import Counter, deque
+from dataclasses import replace
 
 import pytest
 
@@ -59,9 +60,9 @@ class World:
         self.has_store = rng.random() < 0.6
         self.scheduler.pace.target = rng.choice([math.inf, 0.02])
         self.lag = self.config.stages - 1 or rng.randint(0, 1)
-        self.in_flight, self.speculates = deque(), not (self.lag or self.recurrent) and rng.random() < 0.6
+        self.in_flight, self.speculates = deque(), self.config.stages == 1 and rng.random() < 0.6
         self.slots, self.loads, self.live, self.answers = {}, {}, {}, {}
-        self.leases = []
+        self.leases, self.moves = [], 0
         self.stems = [rng.choices(range(4), [1, 9, 9, 9], k=self.config.max_len) for _ in range(2)]
 
     def get_num_new_matched_tokens(self, sequence, num_local):
@@ -101,9 +102,18 @@ class World:
             self.load(sequence, promised, arrived)
             self.scheduler.finish_load(sequence.request.id, arrived)
 
-        chunks = self.scheduler.schedule()
+        chunks, last = self.scheduler.schedule(), Samples([], [])
+        if self.in_flight and self.config.stages == 1:
+            last = self.in_flight[-1]
+        tokens = {chunk.sequence: list(chunk.sequence.token_ids) for chunk in chunks}
+        for sequence, token_id in zip(last.sequences, last.token_ids, strict=True):
+            tokens.get(sequence, []).append(token_id)
         for chunk in chunks if self.speculates else ():
-            self.add_drafts(chunk, self.scheduler.room_for_drafts(sum(each.size for each in chunks)))
+            self.add_drafts(chunk, tokens, self.scheduler.room_for_drafts(sum(each.size for each in chunks)))
+        # As the device has them. The scheduler's own must have come to the same once it has applied the verdicts.
+        scheduled, moves = chunks, [last.accepted.get(chunk.sequence, 0) for chunk in chunks]
+        chunks = [replace(c, start=c.start + move, end=c.end + move) for c, move in zip(chunks, moves, strict=True)]
+        self.moves += sum(moves)
         assert sum(chunk.size for chunk in chunks) <= self.config.token_budget
         if spans := [(chunk.start, chunk.end) for chunk in chunks]:
             self.scheduler.pace.record(spans, 0.01 + 0.001 * sum(chunk.size for chunk in chunks))
@@ -112,11 +122,6 @@ class World:
         self.check_blocks()
         for sequence, promised in self.loads.items():  # a load in flight may scribble on its blocks at any time
             self.load(sequence, promised, 0)
-        last = self.in_flight[-1] if self.in_flight and self.config.stages == 1 else Samples([], [])
-        unread = dict(zip(last.sequences, last.token_ids, strict=True))
-        tokens = {chunk.sequence: list(chunk.sequence.token_ids) for chunk in chunks}
-        for sequence in tokens.keys() & unread.keys():
-            tokens[sequence].append(unread[sequence])
         for chunk in chunks:
             assert chunk.start < chunk.end <= len(tokens[chunk.sequence])
             tokens[chunk.sequence] += chunk.drafts
@@ -134,19 +139,21 @@ class World:
                         chunk.sequence, tokens[chunk.sequence], position
                     )
         for group in self.recurrent:
-            self.advance_states(group, chunks, tokens)
+            self.advance_states(group, chunks, moves, tokens)
 
         sampled = [chunk for chunk in chunks if chunk.samples]
         rows = [(chunk.sequence, chunk.end + count) for chunk in sampled for count in range(1 + len(chunk.drafts))]
         token_ids = [next_token(tokens[sequence][:end]) for sequence, end in rows]
-        accepted = accepted_rows(sampled, token_ids)
-        self.in_flight.append(Samples([rows[row][0] for row in accepted], [token_ids[row] for row in accepted]))
+        accepted, verdicts = accepted_rows(sampled, token_ids)
+        owners, token_ids = [rows[row][0] for row in accepted], [token_ids[row] for row in accepted]
+        self.in_flight.append(Samples(owners, token_ids, accepted=verdicts))
         samples = self.in_flight.popleft() if len(self.in_flight) > self.lag else Samples([], [])
         for output in self.scheduler.apply(samples):
             self.answers[output.request_id] += output.token_ids
             assert output.request_id in self.live
             if output.finish:
                 assert (self.answers[output.request_id], output.finish) == self.alone(self.live.pop(output.request_id))
+        assert [(c.start, c.end) for c in scheduled] == [(c.start, c.end) for c in chunks]
         for request, finish in self.scheduler.ended:
             assert (self.answers[request.id], finish) == self.alone(self.live.pop(request.id))
             self.leases.append(request.id)
@@ -155,12 +162,13 @@ class World:
             self.scheduler.abort(self.leases.pop(0))
         self.check_blocks()
 
-    def add_drafts(self, chunk, room):
+    def add_drafts(self, chunk, known, room):
         if chunk.samples and chunk.size == 1:
-            tokens, most = list(chunk.sequence.token_ids), min(room, chunk.sequence.final_length - chunk.end - 1, 6)
-            for _ in range(self.scheduler.reserve(chunk, most)):
+            tokens, most = known[chunk.sequence][:], min(room, chunk.sequence.final_length - chunk.latest_end - 1, 6)
+            reserved = self.scheduler.reserve(chunk, max(0, most))
+            for _ in range(self.random.choice([reserved, reserved, reserved // 2])):
                 tokens.append(next_token(tokens) if self.random.random() < 0.8 else 1)
-            chunk.drafts = tokens[chunk.end :]
+            self.scheduler.attach(chunk, tokens[len(known[chunk.sequence]) :])
 
     def slot(self, sequence, group, position):
         index, place = divmod(position, self.config.block_size)
@@ -175,16 +183,18 @@ class World:
                     own = content(sequence, sequence.token_ids, position := index * size + place)
                     self.slots[group, block, place] = own if position < hit + arrived else None
 
-    def advance_states(self, group, chunks, tokens):
+    def advance_states(self, group, chunks, moves, tokens):
         """A step's sequences run side by side, so none may write a block that another uses."""
         last, tables = self.config.block_size - 1, [chunk.sequence.tables[group].ids for chunk in chunks]
         users = Counter(block for table in tables for block in set(table))
-        for chunk, (source, target) in zip(chunks, tables, strict=True):
-            sequence = chunk.sequence
-            assert users[target] == 1
+        for chunk, move, table in zip(chunks, moves, tables, strict=True):
+            sequence, source = chunk.sequence, table[1 + move] if chunk.unjudged else table[0]
             if chunk.start:
                 assert self.slots[group, source, last] == content(sequence, tokens[sequence], chunk.start - 1)
-            self.slots[group, target, last] = content(sequence, tokens[sequence], chunk.end - 1)
+            for count in range(1 + len(chunk.drafts)):
+                target = table[1 + count]
+                assert users[target] == 1
+                self.slots[group, target, last] = content(sequence, tokens[sequence], chunk.end - 1 + count)
 
     def check_blocks(self):
         running, waiting = self.scheduler.running, self.scheduler.waiting
@@ -227,11 +237,12 @@ def play(seed):
         world.step()
     assert not world.live, "some request never ended"
     assert world.scheduler.kv_cache.num_used == 0
-    return world.scheduler.stats()
+    return world.scheduler.stats(), world.moves
 
 
 @pytest.mark.parametrize("seeds", [range(60), pytest.param(range(60, 2000), marks=pytest.mark.full)], ids=str)
 def test_no_block_leaks_or_is_wrongly_shared_no_budget_is_passed_and_every_request_ends(seeds):
-    stats = [play(seed) for seed in seeds]
+    stats, moves = zip(*map(play, seeds), strict=True)
+    assert sum(map(bool, moves)) > len(seeds) / 20
     assert sum(each.preemptions > 0 for each in stats) > len(seeds) / 10
     assert sum(each.prompt_tokens_loaded > 0 for each in stats) > len(seeds) / 10

@@ -1,4 +1,5 @@
 import json
+import random
 import shutil
 from collections import Counter
 from itertools import count
@@ -11,7 +12,10 @@ from scipy.stats import chisquare
 from baton import LLM, BatonError, StructuredOutputsParams
 from baton.checkpoint.files import open_checkpoint
 from baton.engine.sampling import verifier
+from baton.engine.sequence import Chunk, Sequence
+from baton.engine.speculation.ngram import NgramProposer
 from baton.engine.speculation.planner import StepCosts, plan_lengths
+from baton.kernels.device import Device
 from baton.stores import open_store
 from scripts import train_heads
 from tests.engine.test_overlap import play
@@ -86,7 +90,7 @@ def test_answers_are_those_of_plain_decoding(heads, plain, method, options):
 
 
 @pytest.mark.parametrize("method", ["draft_model", "eagle3", "medusa", "mixer"])
-def test_steps_overlap_while_no_drafts_are_wanted_and_no_token_changes(tiny_model, tmp_path, monkeypatch, method):
+def test_overlapped_steps_with_and_without_drafts_change_no_token(tiny_model, tmp_path, monkeypatch, method):
     """Through stops, aborts and preemptions. A `mixer` has recurrent state."""
     folder = save_tiny_model(tmp_path / "model", "Lfm2ForCausalLM") if method == "mixer" else tiny_model
     config = {"model": str(tiny_model), "adaptive": False}
@@ -103,8 +107,54 @@ def test_steps_overlap_while_no_drafts_are_wanted_and_no_token_changes(tiny_mode
     for seed in range(2):
         for found, expected in zip(play(engine, seed, seen), play(plain, seed, Counter()), strict=True):
             assert found[: len(expected)] == expected  # accepted drafts may pass the point of an abort
-    assert seen["stop"] + seen["abort"]
+    assert min(seen[event] for event in ("stop", "abort", "preemption"))
     assert engine.stats().draft_tokens > 50
+
+
+@pytest.mark.parametrize("method", METHODS[1:])
+def test_overlap_changes_no_draft(heads, monkeypatch, method):
+    """So the device gives each round the position, the token, the state and the seed that the host would."""
+
+    def drafts_by_place(overlaps):
+        llm, found = start(heads, method, async_scheduling=overlaps), {}
+        proposer = llm._engine._speculator.proposer
+
+        def judge(chunk, accepted, own=proposer.judge):
+            found[*chunk.sequence.token_ids] = chunk.drafts, accepted
+            own(chunk, accepted)
+
+        monkeypatch.setattr(proposer, "judge", judge)
+        answers(llm, temperature=1.5, seed=1, max_tokens=40, ignore_eos=True)
+        return {place: each for place, each in found.items() if len(place) < 48}  # the last steps have fewer
+
+    assert (found := drafts_by_place(overlaps=True)) == drafts_by_place(overlaps=False)
+    assert {accepted for _, accepted in found.values()} == ({3} if method == "draft_model" else {0, 1, 2, 3})
+
+
+def test_ngram_follows_a_copied_passage_past_the_step_in_flight():
+    def drafts(known, **more):
+        sequence = Sequence(make_request(tokens := [*range(10, 30), *known]), tokens)
+        chunk = Chunk(sequence, len(tokens), len(tokens) + 1, samples=True, **more)
+        return NgramProposer(3, 2, 4).propose([chunk], [3])[0]
+
+    assert drafts([10, 11]) == [13, 14, 15]
+    assert drafts([10, 11], unjudged=[12, 13, 14]) == [16, 17, 18]
+    assert drafts([10, 11], unjudged=[12, 99, 14]) == [14, 15, 16]
+    assert drafts([10, 99], unjudged=[12, 13, 14]) == []
+
+
+def test_the_device_counts_as_many_accepted_drafts_as_the_host():
+    rng = random.Random(0)
+    for _ in range(200):
+        chunks = [Chunk(object(), 0, 1, True, drafts=rng.choices([0, 0, 1, -1], k=rng.randint(1, 4)))]
+        for _ in range(rng.randrange(4)):
+            samples = rng.random() < 0.7
+            chunks.append(Chunk(object(), 0, 1, samples, drafts=[0] * rng.randrange(3) * samples))
+        rng.shuffle(chunks)
+        tokens = rng.choices([0, 0, 0, 1], k=sum(chunk.samples + len(chunk.drafts) for chunk in chunks))
+        _, counts = verifier.accepted_rows(chunks, tokens)
+        on_device = verifier.count_accepted(chunks, torch.tensor(tokens), Device())
+        assert on_device.tolist() == [counts.get(chunk.sequence, 0) for chunk in chunks]
 
 
 def test_a_model_that_drafts_for_itself_is_always_right_since_it_has_the_same_noise(heads):
@@ -167,7 +217,7 @@ def test_eagles_kv_travels_with_its_block_under_a_namespace_of_its_own(heads, tm
 
 
 @pytest.mark.parametrize("method", ["eagle", "eagle3"])
-@pytest.mark.parametrize(("pause", "overlaps"), [(1, False), (5, False), (7, True)])
+@pytest.mark.parametrize(("pause", "overlaps"), [(1, False), (5, False), (1, True), (7, True)])
 def test_eagle_gives_the_logits_of_the_head_as_it_was_trained(heads, method, pause, overlaps, monkeypatch):
     """After chunked prefill, rejected drafts and steps with none. The first token takes its own state."""
     from transformers import AutoModelForCausalLM
@@ -177,7 +227,7 @@ def test_eagle_gives_the_logits_of_the_head_as_it_was_trained(heads, method, pau
     engine = make_engine(checkpoint, speculative_config=config, max_num_batched_tokens=7, async_scheduling=overlaps)
     prompt = list(range(60, 80))
     proposer, sample = engine._speculator.proposer, engine._speculator.proposer._sample
-    monkeypatch.setattr(proposer, "_sample", lambda logits, how: seen.append(logits[0].clone()) or sample(logits, how))
+    monkeypatch.setattr(proposer, "_sample", lambda logits: seen.append(logits[0].clone()) or sample(logits))
     monkeypatch.setattr(engine._speculator, "_plan", lambda chunks, *_: [int(chunks[0].end % pause <= overlaps)])
     [answer] = run(engine, make_request(prompt, max_tokens=40, logit_bias={66: 9}, repetition_penalty=9))
     assert engine.stats().accepted_draft_tokens < engine.stats().draft_tokens

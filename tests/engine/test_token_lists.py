@@ -53,8 +53,11 @@ def test_so_is_one_that_is_handed_off_and_overlapped(tiny_checkpoint, tmp_path, 
     assert hand_off(prefill, decode, PROMPT, max_tokens=LENGTH, **LISTS) == expected
 
 
-def test_drafts_change_no_answer(tiny_checkpoint, engine, expected):
-    drafting = make_engine(tiny_checkpoint, speculative_config={"method": "ngram", "adaptive": False})
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_drafts_change_no_answer(tiny_checkpoint, engine, expected, overlaps):
+    drafting = make_engine(
+        tiny_checkpoint, speculative_config={"method": "ngram", "adaptive": False}, async_scheduling=overlaps
+    )
     assert run(drafting, make_request(PROMPT, max_tokens=LENGTH, **LISTS)) == [expected]
     more = {"temperature": 2, "max_tokens": 99, "min_tokens": 60, "stop_token_ids": [D], "frequency_penalty": 0.1}
     requests = [make_request(PROMPT, seed=seed, **more, **LISTS) for seed in range(3)]

@@ -3,14 +3,14 @@ import torch
 
 from baton.checkpoint.files import open_checkpoint
 from baton.kernels.reference import ReferenceOps
-from tests.support.engines import make_engine, make_request, run
+from tests.support.engines import make_engine, make_request, run, tokens_after
 from tests.support.heads import save_random_head
 from tests.support.mtp import PaperMtp
 from tests.support.oracle import Oracle
 from tests.support.tiny import random_tokens, save_tiny_model
 
-# The interpreter is slow, so there it is one proposer: the one with most code on the device.
-METHODS = ["ngram", "draft_model", "eagle", "eagle3", "medusa"] if torch.cuda.is_available() else ["eagle3"]
+# The interpreter is slow, so there it leaves out those that add no graph of their own.
+METHODS = ["draft_model", "eagle3", "medusa", *["ngram", "eagle"] * torch.cuda.is_available()]
 
 
 @pytest.mark.full
@@ -19,14 +19,14 @@ def test_drafts_are_those_of_a_cpu_and_change_no_token(gpu, checkpoint, oracle, 
     model = checkpoint.folder if method == "draft_model" else save_random_head(tmp_path, method, checkpoint.config)
     config = {"method": method, "model": str(model), "num_speculative_tokens": 2, "adaptive": False}
     settings, prompt = (
-        {"speculative_config": config, "max_num_seqs": 1, "max_num_batched_tokens": 16},
+        {"speculative_config": config, "max_num_seqs": 1, "max_num_batched_tokens": 16, "async_scheduling": True},
         random_tokens(5, 1) * 3,
     )
 
     def drafts_of(engine):
-        learn, found = engine._speculator.learn, []
-        engine._speculator.learn = lambda step, samples: found.extend(step.chunks[0].drafts) or learn(step, samples)
-        oracle.check_greedy(prompt, *run(engine, make_request(prompt, max_tokens=5)))
+        record, found = engine._speculator.record, []
+        engine._speculator.record = lambda step, samples: found.extend(step.chunks[0].drafts) or record(step, samples)
+        oracle.check_greedy(prompt, *run(engine, make_request(prompt, max_tokens=8)))
         return found
 
     found = drafts_of(make_engine(checkpoint, on=gpu, **settings))
@@ -44,7 +44,8 @@ def test_a_state_is_rolled_back_in_graphs(gpu, tmp_path, monkeypatch, architectu
         tokens.append(int(oracle.logits(tokens, [0]).argmax()))
 
     def propose(chunks, lengths):
-        drafts = [[tokens[chunk.end], tokens[chunk.end + 1] ^ 1, 2] for chunk in chunks]
+        rests = [[*tokens_after(chunk, tokens), 2, 2] for chunk in chunks]
+        drafts = [[rest[0], rest[1] ^ 1, 2] for rest in rests]
         return [each[:length] for each, length in zip(drafts, lengths, strict=True)]
 
     config = {"method": "ngram", "num_speculative_tokens": 3, "adaptive": False}

@@ -157,9 +157,10 @@ def test_two_ranks(saved, oracle, name, split):
 @pytest.mark.parametrize("method", ["ngram", "draft_model"])
 def test_speculation(saved, oracle, name, method):
     draft = {"model": str(saved("Qwen3VL" if "Qwen" in name else name))} if method == "draft_model" else {}
-    llm = start(saved(name), speculative_config={"method": method, "num_speculative_tokens": 3} | draft)
+    config = {"method": method, "num_speculative_tokens": 3, "adaptive": False} | draft
+    llm = start(saved(name), speculative_config=config, async_scheduling=True)
     check_answers(llm, oracle(name), PARTS, params=replace(GREEDY, max_tokens=80))
-    assert llm._engine.stats().draft_tokens
+    assert llm._engine.stats().accepted_draft_tokens
 
 
 @full

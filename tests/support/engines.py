@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import operator
 from dataclasses import replace
 
 import numpy as np
@@ -67,6 +68,12 @@ def run(engine, *requests):
             tokens[output.request_id] += output.token_ids
     assert bool(engine.stats().kv_blocks_used) <= bool(engine._handoffs.leases)
     return list(tokens.values())
+
+
+def tokens_after(chunk, answer):
+    """What right drafts would be, given all the sequence's tokens."""
+    accepted = sum(itertools.takewhile(bool, map(operator.eq, chunk.unjudged, answer[chunk.start :])))
+    return answer[chunk.end + accepted :]
 
 
 def source_of(engine):

@@ -63,8 +63,7 @@ class RankProcesses:
         self._watchdog = threading.Thread(target=self._watch, name="watchdog", daemon=True)
         try:
             store = open_rendezvous(config, 0, file := self._folder and f"{self._folder}/store")
-            settings = asdict(config) | {"speculative_config": None}
-            store.set("plan", json.dumps({"config": settings, "moves_kv": moves_kv}))
+            store.set("plan", json.dumps({"config": asdict(config), "moves_kv": moves_kv}))
             self._processes = start_ranks(local_ranks(config)[1:], checkpoint.choice, config, file, gpus)
             self._rendezvous(store, config, identity(checkpoint, config))
             self.parallel = ParallelGroups(config.split, store, own_address(config), on_gpu=bool(gpus))

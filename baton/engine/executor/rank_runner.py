@@ -109,11 +109,10 @@ class RankRunner(Runner):
         return partial(self.finish, shape.logit_rows), hidden
 
     def _batch(self, shape: Shape) -> Batch:
+        if self.unread and self._split.is_first_stage:
+            self._parallel.broadcast(self.unread.values)  # only rank 0 samples and drafts
         # At least one row of logits, so that no message is empty and rank 0 hears when any step has ended.
-        batch = super()._batch(shape._replace(logit_rows=max(1, shape.logit_rows)))
-        if self._split.is_first_stage:
-            self._parallel.broadcast(batch.token_ids)  # some may be samples that only rank 0's device has
-        return batch
+        return super()._batch(shape._replace(logit_rows=max(1, shape.logit_rows)))
 
     def _blank(self, rows: int, width: int) -> Tensor:
         return self._ops.to_torch(self._ops.from_torch(torch.empty(rows, width, device=self._device.torch_device)))

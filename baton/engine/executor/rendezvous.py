@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterable
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from datetime import timedelta
 
 from torch import distributed
@@ -38,8 +38,7 @@ def start_ranks(
         environment = (
             _QUIET | os.environ | {"CUDA_VISIBLE_DEVICES": ",".join(names[own:] + names[:own]) if gpus else ""}
         )
-        settings = asdict(replace(config, speculative_config=None))
-        order = json.dumps({"rank": rank, "model": asdict(model), "config": settings, "file": file})
+        order = json.dumps({"rank": rank, "model": asdict(model), "config": asdict(config), "file": file})
         command = [sys.executable, "-P", "-m", "baton.engine.follower", order]
         output = subprocess.PIPE if config.node_rank else None  # for a headless host to hear their heartbeat
         processes.append(

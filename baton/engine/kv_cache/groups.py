@@ -12,6 +12,7 @@ from baton.engine.kv_cache.block_pool import BlockPool, Ticks
 from baton.engine.sequence import BlockTable, Sequence
 
 NO_LIMIT = 2**62
+_MOST_STATES_TO_ADMIT = 2
 
 
 @dataclass(frozen=True)
@@ -40,9 +41,12 @@ class GroupManager(ABC):
     def allocate(self, sequence: Sequence, table: BlockTable, start: int, end: int) -> int:
         """Get ready for a step that computes these positions. Returns the end that it has room for."""
 
-    def reserve(self, sequence: Sequence, table: BlockTable, end: int, drafts: int) -> int:
-        """How many drafts it has room for, after a token that is scheduled and ends at `end`."""
-        return self.allocate(sequence, table, end - 1, end + drafts) - end
+    def reserve(self, sequence: Sequence, table: BlockTable, start: int, end: int, drafts: int) -> int:
+        """How many drafts it has room for, after a token that is scheduled and lies from `start` up to `end`.
+
+        The token after them must have room too, since it may be scheduled before their verdict is known.
+        """
+        return max(0, self.allocate(sequence, table, start, end + drafts + 1) - end - 1)
 
     @abstractmethod
     def room(self, sequence: Sequence, table: BlockTable) -> int:
@@ -139,6 +143,7 @@ class StateManager(GroupManager):
     So nothing is copied. A checkpoint is published in a later step than its own, whose sequences run side by side.
 
     In a step with drafts, a block follows for the state after each. Rolling back is choosing one of them.
+    The next step may be launched first. The device then picks the one to read, and writes the same blocks again.
     """
 
     def needs(self, sequence: Sequence, first_new: int) -> tuple[int, list[int]]:
@@ -152,7 +157,7 @@ class StateManager(GroupManager):
 
     def allocate(self, sequence: Sequence, table: BlockTable, start: int, end: int) -> int:
         if start > table.position:
-            source, target = table.ids
+            source, target = table.ids[:2]
             self.pool.release([source] if source != target else [])
             table.ids[0], request = target, sequence.request
             if not self.pool.num_free and request.hand_off and start == request.prompt_len // self._size * self._size:
@@ -162,21 +167,21 @@ class StateManager(GroupManager):
                 [table.ids[1]] = self.pool.allocate(1)
         return min(end, self._next_checkpoint(sequence, start))
 
-    def reserve(self, sequence: Sequence, table: BlockTable, end: int, drafts: int) -> int:
-        # Drafts may evict old checkpoints, but leave them a quarter of the pool.
-        spare = self.pool.num_free - min(self.pool.num_evictable, self.pool.num_blocks // 4)
-        drafts = min(super().reserve(sequence, table, end, drafts), spare)
-        table.ids.extend(self.pool.allocate(drafts))
+    def reserve(self, sequence: Sequence, table: BlockTable, start: int, end: int, drafts: int) -> int:
+        room, pool, held = super().reserve(sequence, table, start, end, drafts), self.pool, len(table.ids) - 2
+        # Drafts may evict old checkpoints, but leave them a quarter of the pool, and leave enough to admit a request.
+        left = max(_MOST_STATES_TO_ADMIT, min(pool.num_evictable, pool.num_blocks // 4))
+        drafts = max(0, min(room, held + pool.num_free - left))
+        table.ids.extend(pool.allocate(max(0, drafts - held)))
         return drafts
 
-    def accept_draft(self, table: BlockTable) -> None:
-        self.pool.release([outdated := table.ids.pop(1)])
-        if table.ids[0] == outdated:
-            table.ids[0] = table.ids[1]
-
-    def reject_drafts(self, table: BlockTable) -> None:
-        self.pool.release(table.ids[2:])
-        del table.ids[2:]
+    def keep_drafts(self, table: BlockTable, accepted: int, room: int) -> None:
+        ids = table.ids
+        if ids[0] == ids[1]:
+            ids[0] = ids[1 + accepted]
+        ids[1], ids[1 + accepted] = ids[1 + accepted], ids[1]
+        self.pool.release(ids[2 + room :])
+        del ids[2 + room :]
 
     def room(self, sequence: Sequence, table: BlockTable) -> int:
         return self._next_checkpoint(sequence, table.position) if table.ids[0] == table.ids[1] else table.position + 1

@@ -115,22 +115,17 @@ class KVCacheManager:
         self._note_room(sequence)
         return end
 
-    def reserve(self, sequence: Sequence, end: int, drafts: int) -> int:
-        """How many drafts have room after a token that is scheduled and ends at `end`. Each must get a verdict."""
+    def reserve(self, sequence: Sequence, start: int, end: int, drafts: int) -> int:
+        """How many drafts have room after a token that is scheduled, and lies somewhere from `start` up to `end`."""
         for group, table in zip(self.groups, sequence.tables, strict=True):
-            drafts = group.reserve(sequence, table, end, drafts)
+            drafts = group.reserve(sequence, table, start, end, drafts)
         self._note_room(sequence)
         return drafts
 
-    def accept_draft(self, sequence: Sequence) -> None:
-        """The first that has no verdict yet."""
-        for index, group in self._states.items():
-            group.accept_draft(sequence.tables[index])
-
-    def reject_drafts(self, sequence: Sequence) -> None:
-        """All the rest. Their KV will just be overwritten."""
+    def keep_drafts(self, sequence: Sequence, accepted: int, room: int) -> None:
+        """Go on from after the `accepted` drafts, with room for that many more. Other KV will just be overwritten."""
         for index, group in self._states.items() if sequence.tables else ():
-            group.reject_drafts(sequence.tables[index])
+            group.keep_drafts(sequence.tables[index], accepted, room)
 
     def commit(self, sequence: Sequence) -> None:
         """Hash each whole block whose tokens are known, and cache what is computed."""

@@ -54,15 +54,16 @@ class Sampler:
                 copied.synchronize()
             owners, token_ids, is_finite = sequences, on_host.tolist(), np.isfinite(chosen_logits.numpy()[:, 0])
             reports, scores = dict(zip(reported, read_reports(), strict=True)), iter(read_scores())
+            verdicts: dict[Sequence, int] = {}
             if has_drafts:
-                accepted = verifier.accepted_rows(sampled, token_ids)
+                accepted, verdicts = verifier.accepted_rows(sampled, token_ids)
                 owners = [chunk.sequence for chunk in sampled for _ in range(1 + len(chunk.drafts))]
                 owners, token_ids = [owners[row] for row in accepted], [token_ids[row] for row in accepted]
                 reports = {index: reports[row] for index, row in enumerate(accepted) if row in reports}
                 is_finite = is_finite[accepted]
             not_finite = {owners[index]: Finish.NOT_FINITE for index in (~is_finite).nonzero()[0]}
             by_chunk = [(chunk, list(islice(scores, chunk.scored))) for chunk in scored]
-            return Samples(owners, token_ids, reports, not_finite | failed, by_chunk)
+            return Samples(owners, token_ids, reports, not_finite | failed, by_chunk, accepted=verdicts)
 
         return tokens, read
 

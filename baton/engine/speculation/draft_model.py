@@ -1,19 +1,21 @@
 """Guesses by running a smaller model of the same vocabulary."""
 
-from collections.abc import Mapping
-from copy import copy
 from itertools import takewhile
 
-import torch
+from torch import Tensor
 
 from baton.core.cache_spec import BLOCK_SIZE
-from baton.engine.runner import Runner, Step
-from baton.engine.sequence import Chunk, Sequence
-from baton.engine.speculation.proposer import Proposer, UnreadDrafts
-from baton.kernels.device import Device
+from baton.core.sampling_params import SamplingParams
+from baton.engine.graphs import Forward, Graphs, graph_sizes
+from baton.engine.inputs import filler, spread, warm_up_steps
+from baton.engine.kv_cache.tensors import KVCache
+from baton.engine.sequence import Chunk
+from baton.engine.speculation.rounds import RoundsProposer, Target
+from baton.kernels.device import Gpu
+from baton.models.causal_lm import AuxStates, CausalLM
 
 
-class DraftModelProposer(Proposer):
+class DraftModelProposer(RoundsProposer):
     """Its pool is private and never stored, but has the same block ids as the model's, so it needs no allocator.
 
     Its state is how many of a sequence's tokens it has computed. It catches up only when it is asked for drafts.
@@ -21,49 +23,64 @@ class DraftModelProposer(Proposer):
 
     has_kv = True
 
-    def __init__(self, runner: Runner, device: Device, most_drafts: int, token_budget: int, max_len: int) -> None:
-        self._runner, self.most_drafts, self._token_budget, self._max_len = runner, most_drafts, token_budget, max_len
-        self._device = device
+    def __init__(self, model: CausalLM, cache: KVCache, target: Target, most_drafts: int) -> None:
+        super().__init__(target, cache, most_drafts)
+        self._model, self._graphs = model, Graphs(self._inputs, cache)
         self._hash_by_block: dict[int, bytes] = {}
 
-    def propose(self, chunks: list[Chunk], lengths: list[int]) -> list[list[int]]:
-        drafts: list[list[int]] = [[] for _ in chunks]
-        wanted: dict[Sequence, tuple[list[int], int]] = {}
-        work, spare = [], self._token_budget - len(chunks)
-        for chunk, length, found in zip(chunks, lengths, drafts, strict=True):
-            if chunk.end + length <= self._max_len:
-                work.append(own := self._catch_up(chunk, 1 + spare, length))
-                spare -= own.end - own.start - 1
-                wanted[own.sequence] = found, length
-        rounds, owners = [], []
-        while work:  # each round takes the last one's tokens on the device
-            self._runner.sample(self._runner.forward(work))
-            tokens, sequences = self._runner.last_samples
-            rounds.append(tokens)
-            owners += sequences
-            going_on = [chunk for chunk in work if chunk.samples and len(rounds) < wanted[chunk.sequence][1]]
-            work = [Chunk(chunk.sequence, chunk.end, chunk.end + 1, samples=True) for chunk in going_on]
-        for place, sequence in enumerate(owners):
-            wanted[sequence][0].append(~place)
-        self.unread = UnreadDrafts(torch.cat(rounds), self._device) if rounds else None
-        return drafts
+    def warm_up(self) -> None:
+        """Compile every kernel now, not during a request."""
+        limits, steps = self._limits, [[1], [min(2, self._limits.tokens)]]
+        if isinstance(self._device, Gpu):
+            steps += [*warm_up_steps(limits), spread(limits.most_tokens, limits.sequences)]
+        for lengths in steps:
+            self._run(*self._round(0), [filler(length, self._cache, SamplingParams()) for length in lengths])
+            self._device.record().synchronize()
 
-    def is_behind(self, chunk: Chunk) -> bool:
-        return 0 < (chunk.sequence.proposer_state or 0) < chunk.end < self._max_len
+    def capture_graphs(self, gpu: Gpu) -> None:
+        if self._model.config.family.graphs:
+            self._graphs.capture(gpu, graph_sizes(self._limits), self._run_round)
 
-    def learn(self, step: Step, accepted: Mapping[Sequence, int]) -> None:
-        for chunk in step.chunks:
-            if chunk.drafts:  # it has computed all of them but the last
-                chunk.sequence.proposer_state = chunk.end + min(accepted[chunk.sequence], len(chunk.drafts) - 1)
+    def backlog(self, chunk: Chunk) -> int:
+        return max(0, chunk.start - self._first_lacking(chunk)) if self._can_draft(chunk, 1) else 0
 
-    def _catch_up(self, chunk: Chunk, most: int, length: int) -> Chunk:
+    def judge(self, chunk: Chunk, accepted: int) -> None:
+        if chunk.sequence.tables:  # it has computed all the drafts but the last
+            chunk.sequence.proposer_state = chunk.end + min(accepted, len(chunk.drafts) - 1)
+
+    def _can_draft(self, chunk: Chunk, length: int) -> bool:
+        return chunk.latest_end + length <= self._model.config.max_len
+
+    def _begin(self, chunks: list[Chunk], lengths: list[int]) -> list[Chunk]:
+        work, spare = [], self._limits.tokens - sum([1 + bool(chunk.unjudged) for chunk in chunks])
+        for chunk, length in zip(chunks, lengths, strict=True):
+            sequence, start, least = chunk.sequence, self._first_lacking(chunk), 1 + bool(chunk.unjudged)
+            end = sequence.proposer_state = min(chunk.end, start + least + spare)
+            spare -= end - start - least
+            whole, blocks = min(end // BLOCK_SIZE, len(sequence.block_hashes)), sequence.tables[0].ids
+            for index in range(
+                max(0, start // BLOCK_SIZE - 1), (end + len(chunk.unjudged) + length - 1) // BLOCK_SIZE + 1
+            ):
+                self._hash_by_block[blocks[index]] = sequence.block_hashes[index] if index < whole else b""
+            work.append(Chunk(sequence, start, end, samples=True, unjudged=chunk.unjudged))
+        return work
+
+    def _first_lacking(self, chunk: Chunk) -> int:
         sequence, blocks, hashes = chunk.sequence, chunk.sequence.tables[0].ids, chunk.sequence.block_hashes
-        if (start := sequence.proposer_state) is None:
+        if chunk.unjudged:  # the token before may be the last draft, which it has not computed
+            return chunk.start - 1
+        if sequence.proposer_state is None:
             whole = range(chunk.start // BLOCK_SIZE)
-            start = BLOCK_SIZE * len([*takewhile(lambda i: self._hash_by_block.get(blocks[i]) == hashes[i], whole)])
-        end = sequence.proposer_state = min(chunk.end, start + most)
-        for index in range(max(0, start // BLOCK_SIZE - 1), (end + length - 1) // BLOCK_SIZE + 1):
-            self._hash_by_block[blocks[index]] = hashes[index] if index < end // BLOCK_SIZE else b""
-        plain = copy(sequence)  # with the same noise, but no penalties or grammar
-        plain.is_plain = True
-        return Chunk(plain, start, end, samples=end == chunk.end)
+            return BLOCK_SIZE * len([*takewhile(lambda i: self._hash_by_block.get(blocks[i]) == hashes[i], whole)])
+        return int(sequence.proposer_state)
+
+    def _round(self, depth: int) -> tuple[Graphs, Forward]:
+        return self._graphs, self._run_round
+
+    def _run_round(self, tokens: int, sequences: int) -> tuple[Tensor]:
+        ops, batch = self._ops, self._inputs.batch(tokens, sequences, sequences)
+        with ops.running():
+            hidden = ops.to_torch(self._model.forward(batch, self._cache.layers, None, AuxStates(())))
+            return self._sample(
+                ops.to_torch(self._model.logits(ops.from_torch(hidden.index_select(0, batch.logit_rows))))
+            )

@@ -1,5 +1,8 @@
 """Guesses that the last few tokens go on as they did before."""
 
+from itertools import takewhile
+from operator import eq
+
 from baton.engine.sequence import Chunk, Sequence
 from baton.engine.speculation.proposer import Proposer
 
@@ -11,7 +14,14 @@ class NgramProposer(Proposer):
         self.most_drafts, self._sizes = most_drafts, range(shortest, longest + 1)
 
     def propose(self, chunks: list[Chunk], lengths: list[int]) -> list[list[int]]:
-        return [self._look_up(chunk.sequence, length) for chunk, length in zip(chunks, lengths, strict=True)]
+        return [self._after(chunk, length) for chunk, length in zip(chunks, lengths, strict=True)]
+
+    def _after(self, chunk: Chunk, length: int) -> list[int]:
+        """A step that is still in flight is taken to go on as the match does."""
+        known = len(chunk.sequence.token_ids)
+        following = self._look_up(chunk.sequence, chunk.latest_end - known + length)
+        skipped = chunk.end - known + sum(takewhile(bool, map(eq, following, chunk.unjudged)))
+        return following[skipped : skipped + length]
 
     def _look_up(self, sequence: Sequence, length: int) -> list[int]:
         # A character for each token, so that the search is str's own.

@@ -1,31 +1,17 @@
 """What every source of drafts does."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-
-from torch import Tensor
 
 from baton.engine.kv_cache.tensors import KVCache
 from baton.engine.runner import Step
-from baton.engine.sequence import Chunk, Sequence
-from baton.kernels.device import Device
-
-
-class UnreadDrafts:
-    """On the device, from where a step can take them, and on their way to the host."""
-
-    def __init__(self, tokens: Tensor, device: Device) -> None:
-        self.tokens, self._on_host, self._copied = tokens, device.download(tokens), device.record()
-
-    def read(self, drafts: list[list[int]]) -> list[list[int]]:
-        """Waits for them, but not for any work that was launched since."""
-        self._copied.synchronize()
-        tokens = self._on_host.tolist()
-        return [[tokens[~draft] if draft < 0 else draft for draft in each] for each in drafts]
+from baton.engine.sequence import Chunk
 
 
 class Proposer(ABC):
-    """What it knows of a sequence is in `proposer_state`, which is None whenever the sequence has just got blocks."""
+    """What it knows of a sequence is in `proposer_state`, which is None whenever the sequence has just got blocks.
+
+    A step's calls come in the order below. The next step may be proposed and observed before this one is judged.
+    """
 
     most_drafts: int
     is_free = False
@@ -34,25 +20,26 @@ class Proposer(ABC):
     """It keeps KV of its own, under the block ids of the model's first cache group."""
     cache: KVCache | None = None
     """KV of its own that is part of every stored block."""
-    unread: UnreadDrafts | None = None
-    """Those of its last proposal, if a model made them."""
 
     @abstractmethod
     def propose(self, chunks: list[Chunk], lengths: list[int]) -> list[list[int]]:
         """Up to that many tokens to follow each chunk, whose one token is its sequence's last. They have blocks.
 
-        It waits for nothing: a negative draft `d` stands for `unread.tokens[~d]`.
+        It waits for nothing, so the drafts may be negative; see `Unread`.
         """
 
-    def is_behind(self, chunk: Chunk) -> bool:
-        """It was asked for the chunk's drafts, and spent the time on catching up."""
-        return False
+    def backlog(self, chunk: Chunk) -> int:
+        """How many tokens before the chunk it must compute first. A proposal may only shorten that, with no drafts."""
+        return 0
 
-    def observe(self, step: Step, earlier: tuple[Tensor, list[Sequence]]) -> None:  # noqa: B027 - optional
-        """Called with every step once it is launched, and with the `earlier` samples, which may be unread."""
+    def observe(self, step: Step) -> None:  # noqa: B027 - optional
+        """The step has been launched."""
 
-    def learn(self, step: Step, accepted: Mapping[Sequence, int]) -> None:  # noqa: B027 - optional
-        """Called with every step, once it is known how many of each sequence's drafts were accepted.
+    def read_drafts(self, chunks: list[Chunk]) -> None:  # noqa: B027 - optional
+        """Give the chunks their drafts' ids. It waits for the last proposal, but not for any work launched since."""
 
-        That is before the next step is launched.
-        """
+    def learn(self, step: Step) -> None:  # noqa: B027 - optional
+        """The step's sample has been launched, so its verdicts are on the device."""
+
+    def judge(self, chunk: Chunk, accepted: int) -> None:  # noqa: B027 - optional
+        """The host has read the verdict on a chunk's drafts."""

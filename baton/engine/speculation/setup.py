@@ -2,22 +2,22 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from baton.checkpoint.speculative import Speculation
 from baton.core.sampling_params import SamplingParams
 from baton.engine.executor.interface import Executor
-from baton.engine.inputs import StepLimits, filler
+from baton.engine.inputs import filler
 from baton.engine.kv_cache.tensors import KVCache
-from baton.engine.runner import Runner
 from baton.engine.sequence import MAX_EXTRA_ROWS, Chunk
 from baton.engine.speculation.draft_model import DraftModelProposer
 from baton.engine.speculation.heads import EagleProposer, MedusaProposer
 from baton.engine.speculation.ngram import NgramProposer
 from baton.engine.speculation.planner import StepCosts
 from baton.engine.speculation.proposer import Proposer
+from baton.engine.speculation.rounds import RoundsProposer, Target
 from baton.engine.speculation.speculator import Speculator
-from baton.kernels.device import Device, Gpu
+from baton.kernels.device import Gpu
 from baton.kernels.interface import Ops
 from baton.models.causal_lm import CausalLM
 from baton.models.heads import mtp
@@ -48,28 +48,24 @@ class Drafter:
             else None
         )
 
-    def make_proposer(
-        self, ops: Ops, device: Device, limits: StepLimits, vocab_size: int, blocks: int, dtype: str, *, graphs: bool
-    ) -> Proposer:
-        config, model = self.speculation.config, self.model
+    def make_proposer(self, target: Target, blocks: int, dtype: str, *, graphs: bool) -> Proposer:
+        config, model, gpu = self.speculation.config, self.model, target.device
         drafts = config.num_speculative_tokens
-        limits = replace(limits, in_flight=drafts)  # all the rounds are launched before any is read
         if model is None:
             return NgramProposer(drafts, config.prompt_lookup_min, config.prompt_lookup_max)
+        proposer: RoundsProposer
         if isinstance(model, Medusa):
-            return MedusaProposer(model, ops, device, vocab_size)
-        if isinstance(model, DraftHead):
-            cache = KVCache(ops, device, model.config.cache_groups, [blocks], dtype)
-            eagle = EagleProposer(model, cache, ops, device, limits, vocab_size, drafts)
-            if graphs and isinstance(device, Gpu):
-                eagle.capture_graphs(device)
-            return eagle
-        cache = KVCache(ops, device, model.config.cache_groups, [blocks], dtype)
-        runner = Runner(model, ops, device, cache, limits, vocab_size)
-        runner.warm_up()
-        if graphs and model.config.family.graphs and isinstance(device, Gpu):
-            runner.capture_graphs(device)
-        return DraftModelProposer(runner, device, drafts, limits.tokens, model.config.max_len)
+            proposer = MedusaProposer(model, target)
+        else:
+            cache = KVCache(target.ops, target.device, model.config.cache_groups, [blocks], dtype)
+            if isinstance(model, DraftHead):
+                proposer = EagleProposer(model, cache, target, drafts)
+            else:
+                proposer = DraftModelProposer(model, cache, target, drafts)
+                proposer.warm_up()
+        if graphs and isinstance(gpu, Gpu):
+            proposer.capture_graphs(gpu)
+        return proposer
 
 
 def load_drafter(speculation: Speculation, target: CausalLM, ops: Ops, *, dummy: bool) -> Drafter:
@@ -92,17 +88,16 @@ def make_speculator(proposer: Proposer, executor: Executor, *, adaptive: bool, o
     def time_a_round() -> float:
         chunk = filler(1, executor.runner.cache, SamplingParams())
         executor.sample(step := executor.forward([chunk]))()
-        proposer.learn(step, {})
+        proposer.learn(step)
         chunk.sequence.token_ids.append(0)
-        started = time.perf_counter()
-        drafts = proposer.propose([Chunk(chunk.sequence, 1, 2, samples=True)], [1])
-        if proposer.unread:
-            proposer.unread.read(drafts)
+        chunk, started = Chunk(chunk.sequence, 1, 2, samples=True), time.perf_counter()
+        [chunk.drafts] = proposer.propose([chunk], [1])
+        proposer.read_drafts([chunk])
         return time.perf_counter() - started
 
     rounds = [time_a_round() for _ in range(_TIMINGS)]  # the first compiles the proposer's kernels
     costs = _time_steps(executor) if adaptive else None
-    return Speculator(proposer, executor.runner, costs, min(rounds), overlaps=overlaps)
+    return Speculator(proposer, costs, min(rounds), overlaps=overlaps)
 
 
 def _time_steps(executor: Executor) -> StepCosts:

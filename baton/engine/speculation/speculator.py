@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence as Items
 from itertools import takewhile
 
-from baton.engine.runner import Runner, Step
+from baton.engine.runner import Step
 from baton.engine.scheduler import Scheduler
 from baton.engine.sequence import Acceptance, Chunk, Samples, Sequence
 from baton.engine.speculation.planner import StepCosts, plan_lengths
@@ -24,71 +24,46 @@ _COST_RISE = 1.1
 
 
 class Speculator:
-    """A step's drafts follow from the tokens of the last, so only steps that need none can overlap the one before."""
-
     def __init__(
-        self, proposer: Proposer, runner: Runner, costs: StepCosts | None, seconds_per_round: float, *, overlaps: bool
+        self, proposer: Proposer, costs: StepCosts | None, seconds_per_round: float, *, overlaps: bool
     ) -> None:
         """With no costs, every sequence gets as many drafts as there is room for.
 
-        If it `overlaps`, a step is launched before its drafts are read.
+        If it `overlaps`, a step is launched before its drafts are read, and before the last step is judged.
         """
-        self.proposer, self._runner, self._costs, self._overlaps = proposer, runner, costs, overlaps
+        self.proposer, self._costs, self._overlaps = proposer, costs, overlaps
         self.totals: Counter[str] = Counter()
         self._acceptance = Acceptance()
         self._seconds_per_round = 0.0 if proposer.is_free else seconds_per_round
-        self._unchecked: dict[Sequence, int] = {}
-        """A free proposer's first guesses that were left out of the step. The sample judges them all the same."""
         self._seconds_until_probe = 0.0
         self._probed: Sequence | None = None
-        self.needs_tokens = True
-        """The step that was launched last must be read before another is scheduled."""
 
-    def add_drafts(self, chunks: list[Chunk], scheduler: Scheduler, *, is_overlapped: bool) -> None:
-        """A step that `is_overlapped` gets none. If it should have, the next one will."""
+    def add_drafts(self, chunks: list[Chunk], scheduler: Scheduler) -> None:
         # A sequence's last token is always sampled, never drafted.
-        ready = [c for c in chunks if c.samples and c.size == 1 and c.end + 1 < c.sequence.final_length]
-        limits = [min(self.proposer.most_drafts, chunk.sequence.final_length - chunk.end - 1) for chunk in ready]
+        ready = [c for c in chunks if c.samples and c.size == 1 and c.latest_end + 1 < c.sequence.final_length]
+        limits = [min(self.proposer.most_drafts, c.sequence.final_length - c.latest_end - 1) for c in ready]
         tokens = sum([chunk.size for chunk in chunks])
         if not (ready and (spare := scheduler.room_for_drafts(tokens))):
-            self.needs_tokens = not ready and any(c.samples and c.end + 2 < c.sequence.final_length for c in chunks)
-        elif self.proposer.is_free:
-            self.needs_tokens = True
-            if not is_overlapped:
-                self._look_up(ready, limits, tokens, spare, scheduler)
+            return
+        if self.proposer.is_free:
+            self._look_up(ready, limits, tokens, spare, scheduler)
         elif any(lengths := self._plan(ready, limits, tokens, spare)):
-            self.needs_tokens = True
-            if not is_overlapped:
-                self._propose(ready, list(map(scheduler.reserve, ready, lengths)), waits=not self._overlaps)
-        else:
-            probed = self._due_for_probe(ready, tokens)
-            self.needs_tokens = bool(probed)
-            if probed and self._costs and not is_overlapped:
-                self._probe(probed, tokens, scheduler, self._costs)
+            self._propose(ready, lengths, scheduler)
+        elif self._costs and (probed := self._due_for_probe(ready, self._costs.plain_seconds(tokens))):
+            self._probe(probed, tokens, scheduler, self._costs)
 
-    def observe(self, step: Step) -> None:
-        """Call it as soon as the step is launched."""
-        drafted = [chunk for chunk in step.chunks if chunk.drafts]
-        if self.proposer.unread and any(chunk.drafts[0] < 0 for chunk in drafted):
-            for chunk, own in zip(drafted, self.proposer.unread.read([[*c.drafts] for c in drafted]), strict=True):
-                chunk.drafts = own
-        self.proposer.observe(step, self._runner.last_samples)
-        if not drafted:
-            self.proposer.learn(step, {})
-
-    def learn(self, step: Step, samples: Samples) -> None:
-        accepted = {sequence: count - 1 for sequence, count in Counter(samples.sequences).items()}
-        if any(chunk.drafts for chunk in step.chunks):
-            self.proposer.learn(step, accepted)
+    def record(self, step: Step, samples: Samples) -> None:
+        """Call it before the samples are applied."""
+        sampled = dict(zip(samples.sequences, samples.token_ids, strict=True))
         for chunk in step.chunks:
+            if (sequence := chunk.sequence).ended:
+                continue
             if chunk.drafts:
-                hits = accepted[chunk.sequence]
-                self._record(chunk.sequence, hits, missed=hits < len(chunk.drafts))
+                self.proposer.judge(chunk, hits := samples.accepted[sequence])
+                self._record(sequence, hits, missed=hits < len(chunk.drafts))
                 self.totals.update(drafts=1, draft_tokens=len(chunk.drafts), accepted_draft_tokens=hits)
-        for sequence, token_id in zip(samples.sequences, samples.token_ids, strict=True) if self._unchecked else ():
-            if (guess := self._unchecked.get(sequence)) is not None:
-                self._record(sequence, guess == token_id, missed=guess != token_id)
-        self._unchecked.clear()
+            elif chunk.guess is not None:
+                self._record(sequence, chunk.guess == sampled[sequence], missed=chunk.guess != sampled[sequence])
 
     def _record(self, sequence: Sequence, hits: int, *, missed: bool) -> None:
         sequence.acceptance.record(hits, missed, _OWN_MEMORY[self.proposer.is_free])
@@ -112,46 +87,41 @@ class Speculator:
         drafts = self.proposer.propose(chunks, limits)
         lengths = self._plan(chunks, list(map(len, drafts)), tokens, spare)
         for chunk, own, length in zip(chunks, drafts, lengths, strict=True):
-            _attach(chunk, own[: scheduler.reserve(chunk, length)])
-            if own and not chunk.drafts:
-                self._unchecked[chunk.sequence] = own[0]
+            _attach(chunk, own[: scheduler.reserve(chunk, length)], scheduler)
+            chunk.guess = own[0] if own else None
 
-    def _propose(self, chunks: list[Chunk], lengths: list[int], *, waits: bool) -> float:
-        """Returns the time that it took. That says what a round costs only if it `waits` for the drafts."""
-        chunks, lengths = [c for c, length in zip(chunks, lengths, strict=True) if length], [*filter(None, lengths)]
-        started = time.perf_counter()
-        drafts = self.proposer.propose(chunks, lengths)
-        if any(drafts) and (unread := self.proposer.unread):
-            if waits:
-                drafts = unread.read(drafts)
-            else:
-                self._runner.keep_drafts(unread.tokens)
-        seconds = time.perf_counter() - started
-        for chunk, own in zip(chunks, drafts, strict=True):
-            _attach(chunk, own)
-        if waits and (rounds := max(map(len, drafts), default=0)):
-            self._seconds_per_round = min(seconds / rounds, _COST_RISE * self._seconds_per_round)
-        return seconds
+    def _propose(self, chunks: list[Chunk], lengths: list[int], scheduler: Scheduler) -> None:
+        lengths, started = list(map(scheduler.reserve, chunks, lengths)), time.perf_counter()
+        for chunk, own in zip(chunks, drafts := self.proposer.propose(chunks, lengths), strict=True):
+            chunk.drafts = own
+        if not self._overlaps and (rounds := max(map(len, drafts))):  # only a wait shows what a round costs
+            self.proposer.read_drafts(chunks)
+            seconds = (time.perf_counter() - started) / rounds
+            self._seconds_per_round = min(seconds, _COST_RISE * self._seconds_per_round)
+        for chunk in chunks:
+            _attach(chunk, chunk.drafts, scheduler)
 
-    def _due_for_probe(self, chunks: list[Chunk], tokens: int) -> Chunk | None:
-        """If the proposer was not ready for the last probe, that one goes on."""
-        if not self._costs:
-            return None
-        self._seconds_until_probe = max(0, self._seconds_until_probe - self._costs.plain_seconds(tokens))
+    def _due_for_probe(self, chunks: list[Chunk], seconds: float) -> Chunk | None:
+        """In a step that takes that long. If the proposer was not ready for the last probe, that one goes on."""
+        self._seconds_until_probe = max(0, self._seconds_until_probe - seconds)
         unfinished = [chunk for chunk in chunks if chunk.sequence is self._probed]
         is_due = unfinished or not self._seconds_until_probe
         return min(unfinished or chunks, key=lambda each: each.end) if is_due else None
 
     def _probe(self, chunk: Chunk, tokens: int, scheduler: Scheduler, costs: StepCosts) -> None:
         """One draft for one sequence."""
-        seconds = self._propose([chunk], [scheduler.reserve(chunk, 1)], waits=True)
-        self._probed = chunk.sequence if self.proposer.is_behind(chunk) else None
+        backlog = self.proposer.backlog(chunk)
+        self._propose([chunk], [1], scheduler)
+        left = self.proposer.backlog(chunk)
+        self._probed = chunk.sequence if 0 < left < backlog else None
+        # The proposer's time is taken to grow with its tokens as the model's does.
+        seconds = self._seconds_per_round * costs.seconds(1 + backlog - left, drafted=True) / costs.plain_seconds(1)
         if chunk.drafts:
             seconds += max(0, costs.seconds(tokens + 1, drafted=True) - costs.plain_seconds(tokens))
             self._acceptance.record(0, False, _STALE_MEMORY)
         self._seconds_until_probe += seconds / _PROBING_SHARE
 
 
-def _attach(chunk: Chunk, drafts: Items[int]) -> None:
+def _attach(chunk: Chunk, drafts: Items[int], scheduler: Scheduler) -> None:
     """Nothing follows a stop token, so there is no gain in checking one."""
-    chunk.drafts = list(takewhile(lambda token_id: token_id not in chunk.sequence.stop_ids, drafts))
+    scheduler.attach(chunk, list(takewhile(lambda token_id: token_id not in chunk.sequence.stop_ids, drafts)))

@@ -21,7 +21,7 @@ _LAYOUTS = [
 class Medusa:
     def __init__(self, checkpoint: Checkpoint, build: LayerBuilder, target: CausalLM, most_heads: int) -> None:
         raw, weights, hidden = checkpoint.raw_config, build.method.weights, build.config.hidden_size
-        self._ops = build.ops
+        self._ops, self.hidden_size = build.ops, hidden
         layouts = [layout for layout in _LAYOUTS if f"{layout[0].format(head=0, block=0)}.weight" in weights]
         if not layouts:
             raise BatonError(f"{checkpoint.folder} has no Medusa heads: no tensor is named like 0.0.linear.weight.")
