@@ -121,6 +121,8 @@ class Penalties(NamedTuple):
     repetition: Tensor
     presence: Tensor
     frequency: Tensor
+    drafts: Tensor
+    """[rows, at least 1], padded with -1. They count as generated too, though they are not in `counts`."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -107,7 +107,7 @@ def test_a_decode_step_is_one_upload_and_is_launched_before_the_last_one_is_read
         ({}, None, (1, 6)),
         (PENALIZED, None, (1, 9)),
         ({}, "ngram", (1, 11)),
-        (PENALIZED, "ngram", (1, 30)),
+        (PENALIZED, "ngram", (1, 14)),
         ({}, "draft_model", (4, 14)),
         ({}, "eagle3", (5, 20)),
         ({}, "medusa", (4, 17)),

@@ -10,7 +10,6 @@ from torch import Tensor
 from baton.engine.sequence import Row, Sequence
 from baton.kernels.device import Device
 from baton.kernels.interface import GENERATED, IN_PROMPT, Ops, Penalties
-from baton.kernels.reference.sampling import penalized
 
 
 @dataclass(slots=True)
@@ -39,16 +38,9 @@ class TokenCounts:
         places = np.array([(row.place, slots[row.sequence]) for row in rows])
         params = [row.sequence.request.params for row in rows]
         amounts = np.array([(p.repetition_penalty, p.presence_penalty, p.frequency_penalty) for p in params], "f4")
-
-        # For the rows after it, a draft counts as generated. Those few logits are worked out apart.
-        drafts = [(i, token, row.drafts.count(token)) for i, row in enumerate(rows) for token in set(row.drafts)]
-        if drafts:
-            owners, token_ids, times = np.array(drafts).T
-            index, slot, token_id, extra = upload(np.array([*places[owners].T, token_ids, GENERATED * times]))
-            exact = penalized(logits[index, token_id], table[slot, token_id] + extra, *upload(amounts[owners].T))
-        self._ops.penalize(logits, Penalties(table, *upload(places.T), *upload(amounts.T)))
-        if drafts:
-            logits[index, token_id] = exact
+        width = max(1, *(len(row.drafts) for row in rows))
+        drafts = np.array([[*row.drafts, *[-1] * (width - len(row.drafts))] for row in rows])
+        self._ops.penalize(logits, Penalties(table, *upload(places.T), *upload(amounts.T), upload(drafts)))
 
     def _update(self, table: Tensor, sequences: dict[Sequence, None]) -> dict[Sequence, int]:
         """Bring their slots up to date, and return them."""

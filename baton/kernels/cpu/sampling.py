@@ -1,5 +1,7 @@
 """Penalties, and sampling with no sort. A filter is a cut on the gap below the best logit, found by bisection."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from numba import prange
@@ -18,20 +20,45 @@ _HALF, _STEP, _LARGEST = np.float32(0.5), np.float32(2.0**-32), np.float32(LARGE
 
 @kernel(parallel=True)
 def penalize_rows(
-    logits: Array, counts: Array, rows: Array, slots: Array, repetition: Array, presence: Array, frequency: Array
+    logits: Array,
+    counts: Array,
+    rows: Array,
+    slots: Array,
+    repetition: Array,
+    presence: Array,
+    frequency: Array,
+    drafts: Array,
 ) -> None:
+    unchanged = np.empty(drafts.shape, np.float32)
     for each in prange(len(rows)):
-        _penalize(logits[rows[each]], counts[slots[each]], repetition[each], presence[each], frequency[each])
+        amounts = repetition[each], presence[each], frequency[each]
+        _penalize(logits[rows[each]], counts[slots[each]], amounts, drafts[each], unchanged[each])
 
 
 @helper
-def _penalize(logits: Array, counts: Array, repetition: float, presence: float, frequency: float) -> None:
-    for token in range(len(logits)):  # with no branch, so that it vectorizes
-        logit, count = logits[token], counts[token]
-        scaled = logit / repetition if logit > 0 else logit * repetition
-        logit = scaled if count > 0 else logit
-        amount = presence + frequency * np.float32(np.uint32(count) // np.uint32(GENERATED))
-        logits[token] = logit - amount if count >= GENERATED else logit
+def _penalize(
+    logits: Array, counts: Array, amounts: tuple[float, float, float], drafts: Array, unchanged: Array
+) -> None:
+    for index, draft in enumerate(drafts):
+        unchanged[index] = logits[draft]
+    for token in range(len(logits)):
+        logits[token] = _penalized(logits[token], counts[token], amounts)
+    for index, draft in enumerate(drafts):
+        if draft >= 0:
+            times = 0
+            for other in drafts:
+                times += other == draft
+            logits[draft] = _penalized(unchanged[index], np.int32(counts[draft] + GENERATED * times), amounts)
+
+
+@helper
+def _penalized(logit: float, count: int, amounts: tuple[float, float, float]) -> Any:
+    """With no branch, so that it vectorizes."""
+    repetition, presence, frequency = amounts
+    scaled = logit / repetition if logit > 0 else logit * repetition
+    logit = scaled if count > 0 else logit
+    amount = presence + frequency * np.float32(np.uint32(count) // np.uint32(GENERATED))
+    return logit - amount if count >= GENERATED else logit
 
 
 def sample(logits: Tensor, sampling: Sampling) -> Tensor:

@@ -19,8 +19,8 @@ _INFINITY = tl.constexpr(float("inf"))
 
 
 def penalize(logits: Tensor, penalties: Penalties) -> None:
-    size = logits.shape[1]
-    _penalize[len(penalties.rows), triton.cdiv(size, _PENALTY_SPAN)](logits, *penalties, SIZE=size, SPAN=_PENALTY_SPAN)
+    size, (rows, width) = logits.shape[1], penalties.drafts.shape
+    _penalize[rows, triton.cdiv(size, _PENALTY_SPAN)](logits, *penalties, width, SIZE=size, SPAN=_PENALTY_SPAN)
 
 
 def sample(logits: Tensor, sampling: Sampling) -> Tensor:
@@ -32,7 +32,7 @@ def sample(logits: Tensor, sampling: Sampling) -> Tensor:
     return tokens
 
 
-@triton.jit(do_not_specialize=Penalties._fields[1:])
+@triton.jit(do_not_specialize=[*Penalties._fields[1:], "width"])
 def _penalize(
     logits: tl.tensor,
     counts: tl.tensor,
@@ -41,11 +41,15 @@ def _penalize(
     repetition: tl.tensor,
     presence: tl.tensor,
     frequency: tl.tensor,
+    drafts: tl.tensor,
+    width: tl.int32,
     SIZE: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> None:
     index, ids = tl.program_id(0), tl.program_id(1) * SPAN + tl.arange(0, SPAN)
     seen = tl.load(counts + tl.load(slots + index) * SIZE + ids, ids < SIZE, 0)
+    for column in range(width):
+        seen += tl.where(ids == tl.load(drafts + index * width + column), _GENERATED, 0)
     at, factor = logits + tl.load(rows + index) * SIZE + ids, tl.load(repetition + index)
     values = tl.load(at, seen > 0, 0.0)
     values = tl.where(values > 0, tl.div_rn(values, factor), values * factor)

@@ -8,14 +8,12 @@ from baton.kernels.noise import LARGEST_UNIFORM, noise_bits
 
 
 def penalize(logits: Tensor, penalties: Penalties) -> None:
-    counts, rows, slots, *amounts = penalties
-    changed = penalized(logits.index_select(0, rows), counts.index_select(0, slots), *(a[:, None] for a in amounts))
-    logits.index_copy_(0, rows, changed)
-
-
-def penalized(logits: Tensor, counts: Tensor, repetition: Tensor, presence: Tensor, frequency: Tensor) -> Tensor:
-    logits = torch.where(counts > 0, torch.where(logits > 0, logits / repetition, logits * repetition), logits)
-    return torch.where(counts >= GENERATED, logits - (presence + frequency * (counts // GENERATED)), logits)
+    rows, counts = penalties.rows, penalties.counts.index_select(0, penalties.slots)
+    drafts, own = penalties.drafts, logits.index_select(0, rows)
+    counts.scatter_add_(1, drafts.clamp(min=0), GENERATED * (drafts >= 0).int())
+    repetition, amounts = penalties.repetition[:, None], penalties.frequency[:, None] * (counts // GENERATED)
+    own = torch.where(counts > 0, torch.where(own > 0, own / repetition, own * repetition), own)
+    logits.index_copy_(0, rows, torch.where(counts >= GENERATED, own - (penalties.presence[:, None] + amounts), own))
 
 
 def sample(logits: Tensor, sampling: Sampling) -> Tensor:

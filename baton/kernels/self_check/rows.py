@@ -118,6 +118,6 @@ def sample(trial: Trial) -> Iterator[Tensor]:
     logits = 3 * trial.random(4, trial.vocab_size).float()
     yield trial.ops.sample(logits, sampling)
     counts = trial.random(2, trial.vocab_size).abs().int()
-    amounts = [3, 1], [0, 1], [1.3, 1.0], [0.0, 0.5], [0.0, -0.25]
+    amounts = [3, 1], [0, 1], [1.3, 1.0], [0.0, 0.5], [0.0, -0.25], [[2, -1, -1], [5, 0, 5]]
     trial.ops.penalize(logits, Penalties(counts, *(torch.tensor(each, device=logits.device) for each in amounts)))
     yield logits
