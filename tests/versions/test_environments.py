@@ -26,14 +26,19 @@ TEST_TOOLS = [
     "pyroute2",
     "pytest",
     "pytest-timeout",
+    "tiktoken",
 ]
-MAIN_JOB = "tests/versions/test_main_job.py"
+# The main job, and the one test of the HTTP exporter.
+FULL = ["tests/versions/test_main_job.py", "tests/router/test_telemetry.py"]
 # These use what the main job hardly does, or lean on a library's details.
 TESTS = [
     "tests/versions/test_spaces.py",
     "tests/router/test_http.py",
     "tests/router/test_preprocessing.py",
     "tests/router/test_bodies.py",
+    "tests/router/test_images.py",
+    "tests/router/test_telemetry.py",
+    "tests/core/test_pictures.py",
     "tests/text",
     "tests/bench/test_readers.py",
     "tests/cli/test_flags.py",
@@ -44,6 +49,7 @@ TESTS = [
     "tests/fleet/test_schemas.py",
     "tests/kernels/test_library_calls.py",
     "tests/models/test_families.py",
+    "tests/models/test_vision.py",
     "tests/stores/test_contract.py",
 ]
 REAL_WIDTHS = "real_widths and (llama-8b or 35b or 20b or deepseek-v3-)"
@@ -75,7 +81,7 @@ def check_environment(folder, python, *pins):
     command = [environment / "bin/python", "-m", "pytest", "-p", "no:cacheprovider", "-k", LEFT_OUT]
     # Each version of Numba would overwrite the kernels that another has compiled.
     variables = os.environ | {"NUMBA_CACHE_DIR": str(folder / "kernels")}
-    for tests in (["-m", "full", MAIN_JOB], TESTS, ["-m", "full", "tests/kernels/test_compiled.py", "-k", REAL_WIDTHS]):
+    for tests in (["-m", "full", *FULL], TESTS, ["-m", "full", "tests/kernels/test_compiled.py", "-k", REAL_WIDTHS]):
         subprocess.run([*command, *tests], cwd=ROOT, env=variables, check=True)
 
 
