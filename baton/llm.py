@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from numbers import Integral
+from types import UnionType
 from typing import Any, TypeVar
 
 from tqdm.auto import tqdm
@@ -79,6 +80,7 @@ class LLM:
         """`settings` are flags, spelled with underscores: `dtype="float32"`, `max_model_len=2048`."""
         if not isinstance(model, str | os.PathLike):
             raise BatonError(f"model must be a hub name or a folder, not {model!r}.")
+        _check_kind("chat_template", chat_template, str | None, "text")
         choice, config, sampling = read_keywords(model, settings | {"revision": revision})
         checkpoint = open_checkpoint(choice, weights=not config.dummy_weights)
         self._tokenizer = Tokenizer(checkpoint)
@@ -140,6 +142,7 @@ class LLM:
         lora_request: Adapters = None,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of a list of them."""
+        _check_kind("tools", tools, Iterable | None, "a list")
         is_batch = isinstance(messages, Sequence) and messages and isinstance(messages[0], list | tuple)
         conversations: Any = messages if is_batch else [messages]
         chat = Chat(
@@ -169,8 +172,10 @@ class LLM:
     ) -> list[EmbeddingRequestOutput]:
         """A vector for each prompt."""
         inputs, cut, params = self._pooling_of(pooling_params, truncate_prompt_tokens)
-        given = [each.get("prompt_token_ids", each.get("prompt")) for each in map(_as_dict, _as_list(prompts))]
+        prompt_list = [_as_dict(prompt) for prompt in _as_list(prompts)]
+        given = [each["prompt"] if _is_text(each) else list(each["prompt_token_ids"]) for each in prompt_list]
         requests = inputs.to_embed(given, cut, params.dimensions)
+        requests = [replace(each, cache_salt=_salt(own)) for each, own in zip(requests, prompt_list, strict=True)]
         config = inputs.config_with(params.use_activation)
         vectors = (embedding(each, config, params.dimensions) for each in self._pool(requests, use_tqdm, lora_request))
         return [
@@ -211,8 +216,7 @@ class LLM:
         lora_request: Adapters = None,
     ) -> list[BeamSearchOutput]:
         """The best `beam_width` continuations of each prompt. `concurrency_limit` prompts are searched at a time."""
-        if not isinstance(params, BeamSearchParams):
-            raise InvalidRequest(f"params must be BeamSearchParams, not {params!r:.40}.", "params")
+        _check_kind("params", params, BeamSearchParams, "BeamSearchParams")
         prompt_list = [_as_dict(prompt) for prompt in _as_list(prompts)]
         at_once = max(1, len(prompt_list)) if concurrency_limit is None else concurrency_limit
         check_number("concurrency_limit", at_once, Integral, 1, 2**63 - 1)
@@ -246,8 +250,7 @@ class LLM:
         return self._engine.profiler
 
     def _longest_text(self, params: SamplingParams) -> AbstractContextManager[int]:
-        if not isinstance(params, SamplingParams):
-            raise InvalidRequest(f"sampling_params must be SamplingParams, not {params!r:.40}.", "sampling_params")
+        _check_kind("sampling_params", params, SamplingParams, "SamplingParams")
         return longest_text(self._engine.limits.max_len, must_fit=params.truncate_prompt_tokens is None)
 
     def _adapter(self, given: LoRARequest | None) -> Adapter | None:
@@ -255,6 +258,9 @@ class LLM:
             return None
         if not (isinstance(given, LoRARequest) and self._engine.adapters):
             raise InvalidRequest("lora_request takes a LoRARequest, and needs LLM(enable_lora=True).", "lora_request")
+        _check_kind("lora_name", given.lora_name, str, "text")
+        _check_kind("lora_int_id", given.lora_int_id, Integral, "a whole number")
+        _check_kind("lora_path", given.lora_path, str | os.PathLike, "a folder or a hub name")
         if given not in self._adapters:
             self._adapters[given] = self._engine.adapters.open(given.lora_name, os.fspath(given.lora_path))
         return self._adapters[given]
@@ -263,6 +269,8 @@ class LLM:
         if not (self._pooling and self._engine.limits.pools):
             raise InvalidRequest(NOT_POOLING_MESSAGE, "model")
         params = params or PoolingParams()
+        _check_kind("pooling_params", params, PoolingParams, "one PoolingParams")
+        _check_kind("use_activation", params.use_activation, bool | None, "True or False")
         most = params.truncate_prompt_tokens if most is None else most
         return self._pooling, self._pooling.cut(self._engine.limits.max_len, most, "right"), params
 
@@ -275,9 +283,7 @@ class LLM:
         self, prompt: Mapping[str, Any], params: SamplingParams, priority: int, adapter: Adapter | None
     ) -> Request:
         """For all of a prompt's choices."""
-        if prompt.get("multi_modal_data"):
-            raise InvalidRequest("multi_modal_data is not supported; give images to LLM.chat.", "multi_modal_data")
-        limits, is_text = self._engine.limits, not isinstance(prompt.get("prompt_token_ids"), Iterable)
+        limits, is_text = self._engine.limits, _is_text(prompt)
         with self._longest_text(params) as longest:
             whole = self._tokenizer.encode(prompt["prompt"], longest) if is_text else list(prompt["prompt_token_ids"])
         token_ids = truncate(whole, params, limits.max_len, added_by=self._tokenizer if is_text else None)
@@ -291,7 +297,7 @@ class LLM:
             prompt_len=len(token_ids),
             params=with_bad_words(params, self._tokenizer),
             priority=priority,
-            cache_salt=str(prompt.get("cache_salt") or ""),
+            cache_salt=_salt(prompt),
             grammar=grammar,
             adapter=adapter,
             images=chat.images if isinstance(chat := prompt.get("chat"), ChatPrompt) else (),
@@ -372,11 +378,24 @@ def _as_dict(prompt: Prompt) -> Mapping[str, Any]:
         return {"prompt": prompt}
     if isinstance(prompt, list | tuple):
         return {"prompt_token_ids": prompt}
-    if isinstance(prompt, Mapping) and (
-        isinstance(prompt.get("prompt_token_ids"), Iterable) or isinstance(prompt.get("prompt"), str)
-    ):
+    if isinstance(prompt, Mapping) and (not _is_text(prompt) or isinstance(prompt.get("prompt"), str)):
+        if prompt.get("multi_modal_data"):
+            raise InvalidRequest("multi_modal_data is not supported; give images to LLM.chat.", "multi_modal_data")
         return prompt
     raise InvalidRequest("A prompt is text, a list of token ids, or a dict with prompt or prompt_token_ids.", "prompt")
+
+
+def _is_text(prompt: Mapping[str, Any]) -> bool:
+    return not isinstance(prompt.get("prompt_token_ids"), Iterable)
+
+
+def _salt(prompt: Mapping[str, Any]) -> str:
+    return str(prompt.get("cache_salt") or "")
+
+
+def _check_kind(name: str, value: object, kind: type | UnionType, noun: str) -> None:
+    if not isinstance(value, kind):
+        raise InvalidRequest(f"{name} must be {noun}, not {value!r:.40}.", name)
 
 
 def _as_texts(given: Any) -> list[str]:

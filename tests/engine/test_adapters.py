@@ -220,6 +220,13 @@ def test_nothing_is_loaded_from_outside_the_operators_folder(tiny_checkpoint, en
         make_engine(tiny_checkpoint, enable_lora=True).adapters.load("bad", str(copy))
 
 
+def test_a_lora_request_of_the_wrong_types_is_refused_by_name(tiny_model):
+    llm = LLM(tiny_model, **SETTINGS)
+    for field, given in {"lora_name": (5, 1, "a"), "lora_int_id": ("a", [1], "a"), "lora_path": ("a", 1, None)}.items():
+        with pytest.raises(BatonError, match=f"{field} must be"):
+            llm.generate("a", lora_request=LoRARequest(*given))
+
+
 def test_an_adapter_may_not_have_the_models_name(tiny_model, adapters):
     with pytest.raises(BatonError, match="'tiny' has the model's own name"):
         LLM(tiny_model, served_model_name="tiny", lora_modules=[f"tiny={adapters['all']}"], **SETTINGS)

@@ -104,6 +104,13 @@ def test_a_decoder_pools_over_several_chunks(tmp_path, mode, is_templated):
     close(found, SentenceTransformer(str(folder)).encode(TEXTS * 2))
 
 
+def test_the_kv_of_an_embedded_prompt_is_kept_under_its_salt(tiny_model):
+    both, text = LLM(tiny_model, convert="embed", num_gpu_blocks_override=64), "the runner passes the baton " * 3
+    both.embed({"prompt": text, "prompt_token_ids": None, "cache_salt": "mine"})
+    hits = [both.generate({"prompt": text, "cache_salt": salt})[0].num_cached_tokens for salt in ("", "mine")]
+    assert hits[0] == 0 < hits[1]
+
+
 def test_a_language_model_that_is_converted_embeds_and_still_generates(tiny_model, tiny_llm, tmp_path):
     both, params = LLM(tiny_model, dtype="float32", convert="embed"), SamplingParams(temperature=0)
     answers = [each.generate("the baton", params, use_tqdm=False)[0].outputs for each in (both, tiny_llm)]
@@ -138,6 +145,9 @@ def test_a_pair_is_cut_as_transformers_cuts_it():
         (lambda llm: llm.embed("a", truncate_prompt_tokens=LONGEST + 1), "truncate_prompt_tokens must be"),
         (lambda llm: llm.embed("a", pooling_params=PoolingParams(dimensions=49)), "dimensions must be"),
         (lambda llm: llm.embed({"prompt_token_ids": [999]}), "token ids run from"),
+        (lambda llm: llm.embed({"prompt": "a", "multi_modal_data": {"image": 1}}), "multi_modal_data is not"),
+        (lambda llm: llm.embed("a", pooling_params=[PoolingParams()]), "must be one PoolingParams"),
+        (lambda llm: llm.embed("a", pooling_params=PoolingParams(use_activation="no")), "must be True or False"),
         (lambda llm: llm.score(texts(1, 2), texts(1, 2, 3)), "2 texts for 3"),
         (lambda llm: llm.generate("a"), "generates no text"),
     ],
