@@ -10,7 +10,7 @@ from baton.core.cache_spec import AttentionSpec
 from baton.kernels.cuda import TritonOps
 from baton.kernels.interface import AttentionOptions, LayerCache
 from baton.kernels.reference import ReferenceOps
-from baton.kernels.self_check import TOLERANCES, make_batch
+from baton.kernels.self_check import TOLERANCES, make_batch, relative_error
 from tests.support.kernels import (
     SAMPLING_CASES,
     attention_steps,
@@ -73,6 +73,18 @@ def test_fp8_products_in_every_shape_of_tile(gpu, dtype, group):
         x = ours.from_torch(torch.randn(rows, 200))
         assert_close(ours.linear(weight, bias)(x), reference.linear(weight, bias)(x))
     check_every_fp8_value(ours)
+
+
+@pytest.mark.parametrize("group", first(1, [128, 256]))
+def test_products_with_fp8_activations(gpu, monkeypatch, group):
+    """By our kernel with block scales, and by torch's with a scale for each row."""
+    monkeypatch.setattr(torch.version, "cuda", "12.8")
+    ours, reference = TritonOps(gpu, torch.bfloat16, w8a8=True), ReferenceOps(gpu.torch_device, torch.bfloat16)
+    weight, bias = random_weight(96, 256, group), torch.randn(96) / 10
+    x = ours.from_torch(torch.randn(67, 256) * torch.logspace(-1, 1, 67)[:, None])
+    actual, expected = (each.gated_linear(weight, bias)(x) for each in (ours, reference))
+    assert actual.shape == expected.shape
+    assert 0.01 < max(map(relative_error, actual, expected)) < 0.15
 
 
 @pytest.mark.parametrize(

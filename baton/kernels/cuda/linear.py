@@ -38,15 +38,21 @@ class TritonLinear:
             x = x.index_select(1, weight.order)
         if isinstance(weight, Tensor) and (rows > FEW_ROWS or x.itemsize == 4 or not self.gpu_info.has_pdl):
             out = functional.linear(x, weight, self.bias)
-        elif isinstance(weight, Fp8Weight) and rows > FEW_FP8_ROWS and self.w8a8 and _suits_scaled_mm(weight):
-            out = _scaled_mm(quantize(x, weight.group, self.gpu_info), weight)[:rows]
+        elif isinstance(weight, Fp8Weight) and rows > FEW_FP8_ROWS and self.w8a8 and _suits_w8a8(weight):
+            narrow = quantize(x, weight.group, self.gpu_info)
+            if weight.scales.shape[1] > 1 and not _torch_takes_block_scales(self.gpu_info):
+                return self._multiply(narrow, x.dtype)[:rows]
+            out = _scaled_mm(narrow, weight)[:rows]
             out = out if self.bias is None else out.add_(self.bias)
         elif isinstance(weight, PackedCodes) and rows > FEW_CODE_ROWS:
             out = _dequantized_mm(x, weight)
             out = out if self.bias is None else out.add_(self.bias)
         else:
-            return multiply(x.contiguous(), weight, x.dtype, self.gpu_info, bias=self.bias, activation=self.activation)
+            return self._multiply(x.contiguous(), x.dtype)
         return apply_activation(out, self.activation, self.gpu_info) if self.activation else out
+
+    def _multiply(self, x: Tensor | Fp8Weight, dtype: torch.dtype) -> Tensor:
+        return multiply(x, self.weight, dtype, self.gpu_info, bias=self.bias, activation=self.activation)
 
 
 def place(weight: Weight, device: torch.device, dtype: torch.dtype) -> Matrix:
@@ -67,11 +73,17 @@ def _dequantized_mm(x: Tensor, weight: PackedCodes) -> Tensor:
     return out
 
 
-def _suits_scaled_mm(weight: Fp8Weight) -> bool:
+def _suits_w8a8(weight: Fp8Weight) -> bool:
     outputs, inputs = weight.values.shape
     if weight.group >= inputs:
         return not (outputs % 16 or inputs % 16)
     return weight.group == _BLOCK and not (outputs % 16 or inputs % _BLOCK)
+
+
+def _torch_takes_block_scales(gpu_info: GpuInfo) -> bool:
+    """cuBLAS has that product only for Hopper, and only from CUDA 12.9."""
+    is_old = torch.version.cuda and tuple(map(int, torch.version.cuda.split("."))) < (12, 9)
+    return gpu_info.capability[0] == 9 and not is_old
 
 
 def _scaled_mm(x: Fp8Weight, weight: Fp8Weight) -> Tensor:
