@@ -1,5 +1,6 @@
 """What several kernels share: a tile's sizes, its product, an MLP's activation, and overlapping launches."""
 
+import os
 from typing import Any, NamedTuple
 
 import triton
@@ -8,6 +9,9 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.language.target_info import cuda_capability_geq
 
 from baton.checkpoint.experts_config import ClampedSwiglu, ExpertActivation
+
+# Triton 3.9 warns unless this is set, since 3.10 will no longer fuse multiplications with additions by default.
+os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
 
 # Triton's interpreter cannot multiply bfloat16, or run PTX.
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
