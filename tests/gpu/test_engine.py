@@ -62,7 +62,9 @@ def test_a_graph_that_reads_a_stale_buffer_would_be_noticed(start, gpu, oracle):
 
 
 @pytest.mark.full
-def test_a_graph_that_reads_a_moved_pool_would_be_noticed(start, oracle):
+def test_a_graph_that_reads_a_moved_pool_would_be_noticed(start, oracle, monkeypatch):
+    """The prompt's step is eager, and so writes to the new pool."""
+    monkeypatch.setattr("baton.engine.runner.graph_sizes", lambda limits: [(1, 1)])
     engine = start()
     slab = engine._executor.runner.cache.groups[0].pool
     old_pool, slab.layers = slab._pool.zero_(), [(keys.clone(), values.clone()) for keys, values in slab.layers]
