@@ -13,17 +13,22 @@ from torch.utils._python_dispatch import _disable_current_modes
 from baton.checkpoint.files import open_checkpoint
 from baton.checkpoint.parse import parse_model_config
 from baton.core.cache_spec import LatentSpec
+from baton.core.parallel import Split
 from baton.engine import start
+from baton.kernels import self_check
 from baton.kernels.interface import LayerCache
 from baton.kernels.latent import IndexerWeights, LatentWeights
+from baton.kernels.reference import ReferenceOps
 from baton.kernels.self_check import make_batch
 from baton.layers.weights.sources import DummyWeights
 from baton_bench.gpu_check.models import LLAMA_8B, QWEN_35B_A3B
 from tests.support import shapes
 from tests.support.engines import block_bytes, make_engine, make_request, read_blocks, shape_only_checkpoint
 from tests.support.gpus import A100, B200, GIB, GPUS, H100, L4, MetaGpu, check_fit, compile_launches, spilled_bytes
+from tests.support.heads import HEADS as DRAFT_HEADS
+from tests.support.heads import METHODS
 from tests.support.kernels import make_sampling
-from tests.support.libraries import scaled_grouped_mm_without_values
+from tests.support.libraries import without_values
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux only")
 
@@ -75,8 +80,7 @@ def expert_cases():
 
 
 @pytest.mark.parametrize(("gpu_info", "dtype", "storage"), list(expert_cases()))
-def test_so_do_those_for_experts_and_fp8_with_no_wait_for_the_gpu(gpu_info, dtype, storage, tmp_path, monkeypatch):
-    monkeypatch.setattr(torch.nn.functional, "scaled_grouped_mm", scaled_grouped_mm_without_values)
+def test_so_do_those_for_experts_and_fp8_with_no_wait_for_the_gpu(gpu_info, dtype, storage, tmp_path):
     checkpoint = shape_only_checkpoint(tmp_path, **EXPERTS, quantization_config=STORAGES[storage])
     compiled = compile_and_check(checkpoint, gpu_info, dtype)
     names = {kernel.name for kernel in compiled}
@@ -129,9 +133,12 @@ TUNED = "llama-8b", "qwen3.5-35b-a3b", "gpt-oss-20b", "deepseek-v3"
 LARGE = {
     "llama-8b": (lambda: LLAMA_8B | {"num_hidden_layers": 1}, KERNELS | {"_gather"}),
     "qwen3.5-35b-a3b": (lambda: QWEN_35B_A3B | QWEN_LAYERS, KERNELS | {"delta_prepare", "scan_prompts", "_spread"}),
-    "gpt-oss-20b": (lambda: rank_of(shapes.GPT_OSS_120B, 2, 1, num_local_experts=32), {"_attend", "_multiply"}),
+    "gpt-oss-20b": (
+        lambda: rank_of(shapes.GPT_OSS_120B, 2, 1, num_local_experts=32, vocab_size=201088),
+        {"_attend", "_multiply"},
+    ),
     "deepseek-v3": (
-        lambda: rank_of(shapes.DEEPSEEK_V3, 1, 8, *HEADS, "moe_intermediate_size", **SPARSE),
+        lambda: rank_of(shapes.DEEPSEEK_V3, 1, 8, *HEADS, "moe_intermediate_size", **SPARSE, vocab_size=129280),
         LATENT | {"_gather"},
     ),
     "deepseek-v3.2": (lambda: rank_of(shapes.DEEPSEEK_V32, 1, 1, **SPARSE), INDEXED),
@@ -153,33 +160,95 @@ LARGE = {
 }
 
 
-@pytest.mark.full
-@pytest.mark.parametrize(
-    ("name", "gpu_info"),
-    [*product(LARGE, [A100, H100, B200]), ("deepseek-v3.2", L4), ("gpt-oss", L4)],
-    ids=lambda each: getattr(each, "name", each),
-)
-def test_so_do_those_of_large_models_at_their_real_widths(gpu_info, name, tmp_path, monkeypatch):
-    def load_unwatched(*arguments, load=start.load_model, **options):
-        with _disable_current_modes():
-            return load(*arguments, **options)
+ON_EACH_GPU = [*product(LARGE, [A100, H100, B200]), ("deepseek-v3.2", L4), ("gpt-oss", L4)]
+DRAFTS = [("llama-8b", method) for method in (None, *METHODS)]
+DRAFTS += [("qwen3.5-35b-a3b", "mtp"), ("gpt-oss-20b", "eagle3"), ("deepseek-v3", "mtp")]
 
-    def without_values(name, shape, uniform=DummyWeights.uniform):
-        """One layer's experts would be gigabytes. MLA dequantizes one matrix on the host."""
-        return uniform(name, shape) if "kv_b_proj" in name else torch.empty(math.prod(shape), device="meta")
 
-    monkeypatch.setattr(DummyWeights, "uniform", staticmethod(without_values))
-    monkeypatch.setattr(start, "load_model", load_unwatched)
-    make_config, expected = LARGE[name]
-    (tmp_path / "config.json").write_text(json.dumps(make_config()))
-    compiled = compile_and_check(open_checkpoint(str(tmp_path), weights=False), gpu_info, "bfloat16", library=True)
-    grouped = set() if gpu_info.has_pdl else {"_place_pairs", "_spread"}
-    assert {kernel.name for kernel in compiled} >= expected - grouped
-    for kernel in compiled if name in TUNED else ():
-        assert spilled_bytes(kernel) == 0, kernel.name
+def name_of(parameter):
+    return getattr(parameter, "name", parameter)
+
+
+@pytest.fixture
+def open_config(tmp_path, monkeypatch):
+    """A checkpoint whose weights have no values, since one layer's experts would be gigabytes."""
+
+    def unwatched(load):
+        def run(*arguments, **options):
+            with _disable_current_modes():
+                return load(*arguments, **options)
+
+        return run
+
+    def uniform(name, shape, with_values=DummyWeights.uniform):
+        """MLA dequantizes one matrix on the host, and EAGLE-3 checks its map of tokens there."""
+        is_read = "kv_b_proj" in name or name == "d2t"
+        return with_values(name, shape) if is_read else torch.empty(math.prod(shape), device="meta")
+
+    def open_config(config, name="model"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "config.json").write_text(json.dumps(config))
+        return open_checkpoint(str(tmp_path / name), weights=False)
+
+    monkeypatch.setattr(DummyWeights, "uniform", staticmethod(uniform))
+    for load in ("load_model", "load_drafter"):
+        monkeypatch.setattr(start, load, unwatched(getattr(start, load)))
+    return open_config
+
+
+def check_tuning(compiled):
+    assert [kernel.name for kernel in compiled if spilled_bytes(kernel)] == []
+    for kernel in compiled:
+        if kernel.name in ("_attend", "_attend_latents", "_multiply", "delta_prepare", "scan_prompts"):
+            assert re.search(r"\s(mma\.sync|wgmma\.mma_async|tcgen05\.mma)\.", kernel.asm["ptx"]), kernel.name
         if kernel.name.startswith("_attend"):
             buffers = re.findall(r"local_alloc : \(\) -> !ttg.memdesc<(\d+)x\d+x\d+xbf16", kernel.asm["ttgir"])
-            assert max(map(int, buffers)) >= 2, f"{kernel.name} loads the next keys while it works on these"
+            assert sum(int(count) >= 2 for count in buffers) >= 2, f"{kernel.name} loads the next KV while it works"
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("name", "gpu_info"), ON_EACH_GPU, ids=name_of)
+def test_so_do_those_of_large_models_at_their_real_widths(gpu_info, name, open_config):
+    make_config, expected = LARGE[name]
+    compiled = compile_and_check(open_config(make_config()), gpu_info, "bfloat16", library=True)
+    grouped = set() if gpu_info.has_pdl else {"_place_pairs", "_spread"}
+    assert {kernel.name for kernel in compiled} >= expected - grouped
+    if name in TUNED:
+        check_tuning(compiled)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("gpu_info", [A100, H100, B200], ids=name_of)
+@pytest.mark.parametrize(("name", "method"), DRAFTS)
+def test_so_do_those_in_graphs_and_with_drafts_at_real_widths(gpu_info, name, method, open_config):
+    checkpoint = open_config(LARGE[name][0]())
+    drafts = method and {"method": method, "num_speculative_tokens": 3, "adaptive": False}
+    if method in ("draft_model", *DRAFT_HEADS):  # published heads are Llama layers, even for gpt-oss
+        head = LLAMA_8B | {"num_hidden_layers": 1, "eagle_aux_hidden_state_layer_ids": [0, 0, 1]}
+        head |= {"hidden_size": checkpoint.config.hidden_size, "vocab_size": checkpoint.vocab_size, "head_dim": 128}
+        head |= {"eagle3": {"draft_vocab_size": 32000}, "medusa": {"num_heads": 3}}.get(method, {})
+        drafts["model"] = str(open_config(head, "head").folder)
+    options = {"enforce_eager": False, "speculative_config": drafts}
+    check_tuning(compile_and_check(checkpoint, gpu_info, "bfloat16", **options))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("name", "gpu_info"), [*ON_EACH_GPU, *product(TUNED, [L4])], ids=name_of)
+def test_the_check_at_start_compiles_and_fits_at_real_widths(gpu_info, name, open_config, monkeypatch):
+    """Its shapes are not a step's. A launch that failed there would cost a good kernel, and the worker's readiness."""
+    from baton.kernels.cuda import choice
+
+    def only_launch(trial, ops, reference, share):
+        assert list(self_check._TRIALS[trial](self_check.Trial(ops, reference, share)))
+
+    monkeypatch.setattr(choice, "find_fault", only_launch)
+    checkpoint, gpu = open_config(LARGE[name][0]()), MetaGpu(gpu_info)
+    share = self_check.Share(checkpoint.config, Split(), checkpoint.vocab_size, lora_rank=16)
+    with without_values(), compile_launches(gpu_info) as compiled:
+        choice.choose_kernels(gpu, ReferenceOps(gpu.torch_device, torch.bfloat16), [share], "FLASH_ATTN")
+    assert {"_add_norm", "_sample", "_shrink"} < {kernel.name for kernel in compiled}
+    assert [kernel.name for kernel in compiled if kernel.metadata.shared > gpu_info.shared_memory] == []
+    assert [kernel.name for kernel in compiled if (kernel.metadata.tmem_size or 0) > 512] == []
 
 
 def test_so_do_the_indexer_and_attention_that_follows_it():
@@ -228,9 +297,9 @@ def compile_and_check(checkpoint, gpu_info, dtype, library=False, **options):
     ops = TritonOps(
         gpu, getattr(torch, dtype), w8a8=takes_fp8_activations(gpu_info, dtype), grouped=True, long_prompts=long
     )
-    with gpu.watch_ops(strict=False), compile_launches(gpu_info) as compiled:
+    with gpu.watch_ops(strict=False), without_values(), compile_launches(gpu_info) as compiled:
         settings = {"dtype": dtype, "load_format": "dummy", "num_gpu_blocks_override": 4000, "max_num_seqs": 128}
-        engine = make_engine(checkpoint, ops=ops, on=gpu, enforce_eager=True, **settings, **options)
+        engine = make_engine(checkpoint, ops=ops, on=gpu, **settings | {"enforce_eager": True} | options)
         cache = engine._executor.runner.cache.groups[0]
         cache.write([3], read_blocks(cache, [1], gpu))
         at_start = set(compiled)

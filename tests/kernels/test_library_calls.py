@@ -1,18 +1,18 @@
 """Each call of a library at real widths, on tensors with no values. Torch then checks shapes, strides and types."""
 
 import sys
+from unittest import mock
 
 import pytest
 import torch
-from torch.nn import functional
 
 from baton.core.cache_spec import AttentionSpec, LatentSpec
 from baton.kernels.interface import AttentionOptions, LayerCache
 from baton.kernels.latent import LatentWeights
 from baton.kernels.self_check import make_batch
 from baton.kernels.weight import FP8, Expert, Fp8Weight
-from tests.support.gpus import MetaGpu
-from tests.support.libraries import scaled_grouped_mm_without_values
+from tests.support.gpus import B200, H100, L4, MetaGpu
+from tests.support.libraries import without_values
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux only")
 TOKENS = 2049
@@ -38,21 +38,49 @@ def watched():
 
     gpu = MetaGpu()
     long = LongPrompts.create(FlashAttention(gpu.torch_device), ROOM, torch.bfloat16, gpu)
-    with gpu.watch(strict=False):
+    with gpu.watch(strict=False), without_values():
         yield TritonOps(gpu, torch.bfloat16, w8a8=True, grouped=True, long_prompts=long), gpu.operations
 
 
 @pytest.mark.parametrize(("inputs", "group"), [(4096, 4096), (4096, 128), (2304, 128)])
 def test_scaled_mm(watched, inputs, group):
-    ops, launched = watched
-    out = ops.linear(weight(6144, inputs, group))(empty(TOKENS, inputs))
+    """Torch 2.16 leaves the layouts to its GPU code, so that code's rules are repeated here."""
+    ops, _ = watched
+    with mock.patch.object(torch, "_scaled_mm_v2", wraps=torch._scaled_mm_v2) as called:
+        out = ops.linear(weight(6144, inputs, group))(empty(TOKENS, inputs))
     assert (out.shape, out.dtype) == ((TOKENS, 6144), torch.bfloat16)
-    assert any(name.startswith("_scaled_mm") for name in launched)
+    x, matrix, [x_scales], _, _, [scales], *_, is_fast = called.call_args.args
+    assert (x.stride(), matrix.stride(), len(x) % 4) == ((inputs, 1), (1, inputs), 0)
+    assert (x.dtype, matrix.dtype, x_scales.dtype, scales.dtype) == (FP8, FP8, torch.float32, torch.float32)
+    if group == inputs:
+        assert (x_scales.shape, x_scales.stride(), scales.shape, scales.stride(1)) == (
+            (len(x), 1),
+            (1, 1),
+            (1, 6144),
+            1,
+        )
+    else:
+        assert not is_fast
+        for each, rows in [(x_scales, len(x)), (scales, 6144)]:
+            assert (each.shape, each.stride()) == ((rows, inputs // 128), (1, rows))
+
+
+@pytest.mark.parametrize(
+    ("gpu_info", "cuda", "group", "is_torchs"),
+    [(H100, "12.9", 128, True), (H100, "12.8", 128, False), (B200, "13.0", 128, False), (L4, "12.8", 4096, True)],
+)
+def test_scaled_mm_gets_block_scales_only_where_cublas_takes_them(monkeypatch, gpu_info, cuda, group, is_torchs):
+    from baton.kernels.cuda import TritonOps
+
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    with (gpu := MetaGpu(gpu_info)).watch(strict=False):
+        out = TritonOps(gpu, torch.bfloat16, w8a8=True).linear(weight(6144, 4096, group))(empty(TOKENS, 4096))
+    assert out.shape == (TOKENS, 6144)
+    assert gpu.operations[-2:] == ["_quantize", "_scaled_mm_v2.default" if is_torchs else "_multiply"]
 
 
 @pytest.mark.parametrize(("group", "product"), [(0, "_grouped_mm"), (2048, "_scaled_grouped_mm")])
-def test_grouped_products(watched, monkeypatch, group, product):
-    monkeypatch.setattr(functional, "scaled_grouped_mm", scaled_grouped_mm_without_values)
+def test_grouped_products(watched, group, product):
     ops, launched = watched
     experts = ops.experts([Expert(weight(1024, 2048, group), weight(2048, 512, group))] * 32, 32)
     assert experts(empty(TOKENS, 2048), *ops.top_k(empty(TOKENS, 32), 8, True)).shape == (TOKENS, 2048)

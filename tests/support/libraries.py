@@ -9,12 +9,21 @@ import torch
 from torch.nn import functional
 
 
-def scaled_grouped_mm_without_values(x, weights, x_scales, _, scales, __, *, offs, use_fast_accum):
-    """Only its older form takes tensors with no values."""
-    return torch._scaled_grouped_mm(x, weights, x_scales, scales, offs, out_dtype=torch.bfloat16)
+def _scaled_grouped_mm(x, weights, x_scales, x_kinds, _, scales, kinds, __, offs, bias=None, dtype=None, *rest):
+    assert x_kinds == kinds == [functional.ScalingType.RowWise.value]
+    return torch._scaled_grouped_mm(x, weights, *x_scales, *scales, offs, bias, out_dtype=dtype)
 
 
-def _attend(q, k, v, scale, behind):
+@contextmanager
+def without_values():
+    """Before torch 2.16, only the older form of `scaled_grouped_mm`'s kernel takes tensors with no values."""
+    with torch.library._scoped_library("aten", "IMPL") as aten:
+        if not torch.ops.aten._scaled_grouped_mm_v2.default.has_kernel_for_dispatch_key(torch.DispatchKey.Meta):
+            aten.impl("_scaled_grouped_mm_v2", _scaled_grouped_mm, "Meta")
+        yield
+
+
+def attend(q, k, v, scale, behind):
     """In both libraries the last query goes with the last key."""
     assert q.dtype == k.dtype == v.dtype in (torch.float16, torch.bfloat16)
     assert k.shape[:2] == v.shape[:2]
@@ -31,15 +40,15 @@ def _attend(q, k, v, scale, behind):
     )
 
 
-def _check_bounds(bounds, tensors):
+def check_bounds(bounds, tensors):
     assert [(each.dtype, each.tolist()) for each in bounds] == [(torch.int32, [0, len(x)]) for x in tensors]
 
 
 def _flash_attention_forward(q, k, v, q_bounds, k_bounds, most_q, most_k, dropout, is_causal, debug, **options):
-    _check_bounds((q_bounds, k_bounds), (q, k))
+    check_bounds((q_bounds, k_bounds), (q, k))
     assert (most_q, most_k, dropout, options["window_size_right"]) == (len(q), len(k), 0, 0)
     assert k.shape == v.shape
-    return _attend(q, k, v, options["scale"], options["window_size_left"]), *(torch.empty(0) for _ in range(4))
+    return attend(q, k, v, options["scale"], options["window_size_left"]), *(torch.empty(0) for _ in range(4))
 
 
 class _RaggedWrapper:
@@ -51,10 +60,10 @@ class _RaggedWrapper:
 
     def run(self, q, k, v):
         plan = self._plan
-        _check_bounds(self._bounds, (q, k))
+        check_bounds(self._bounds, (q, k))
         assert (plan.num_qo_heads, plan.head_dim_qk, plan.num_kv_heads, plan.head_dim_vo) == q.shape[1:] + v.shape[1:]
         assert (plan.causal, plan.q_data_type) == (True, q.dtype)
-        return _attend(q, k, v, plan.sm_scale, plan.window_left)
+        return attend(q, k, v, plan.sm_scale, plan.window_left)
 
 
 @contextmanager
