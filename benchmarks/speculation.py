@@ -1,4 +1,4 @@
-"""Speculation against plain decoding, one request at a time: python -m benchmarks.speculation [copy] [miss] [draft]"""
+"""Speculation against plain decoding: python -m benchmarks.speculation [copy] [miss] [draft] [overlap]"""
 
 import sys
 import tempfile
@@ -58,6 +58,15 @@ def compare(
     print(f"| {title} | {slow:.0f} | {fast:.0f} | {fast / slow:.2f} | {accepted} |", flush=True)
 
 
+def count_steps(text: str, drafts: int, *, overlaps: bool) -> int:
+    config = {"method": "ngram", "num_speculative_tokens": drafts, "adaptive": False}
+    llm, steps = LLM(speculative_config=config, async_scheduling=overlaps), 0
+    llm._engine.add(make_request(llm._tokenizer.encode(text, 999), max_tokens=TOKENS))
+    while llm._engine.has_requests:
+        steps += bool(llm._engine.step())
+    return steps
+
+
 def save_random_draft(folder: Path) -> Path:
     """A third of the model's layers, with random weights."""
     config = AutoConfig.from_pretrained(SMALL, num_hidden_layers=10, tie_word_embeddings=False)
@@ -88,7 +97,12 @@ def main(parts: list[str]) -> None:
         compare("135M drafts for 360M, a question", plain, LARGE, {"model": SMALL}, QUESTION)
         fixed = {"model": SMALL, "adaptive": False, "num_speculative_tokens": 1}
         compare("The same, with one draft in every step", plain, LARGE, fixed, QUESTION)
+    if "overlap" in parts:
+        print("\n| Steps with `ngram` | Not overlapped | Overlapped |\n|---|---|---|")
+        for title, text, drafts in [("Renaming", EDIT, 3), ("Renaming", EDIT, 8), ("A question", QUESTION, 8)]:
+            apart, overlapped = (count_steps(text, drafts, overlaps=each) for each in (False, True))
+            print(f"| {title}, {drafts} drafts | {apart} | {overlapped} |", flush=True)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ["copy", "miss", "draft"])
+    main(sys.argv[1:] or ["copy", "miss", "draft", "overlap"])

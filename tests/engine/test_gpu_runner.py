@@ -15,6 +15,7 @@ from baton.core.hashing import extend_block_hashes
 from baton.engine.graphs import graph_sizes
 from baton.engine.inputs import StepLimits
 from baton.engine.sampling.sampler import Sampler
+from baton.engine.speculation.draft_model import DraftModelProposer
 from baton.engine.transfer.messages import Fetch, Find, Save
 from baton.kernels.device import Gpu, GpuInfo, open_device
 from baton.stores import open_store
@@ -162,6 +163,15 @@ def test_a_trial_draft_waits_for_nothing_either(start, tiny_checkpoint):
             engine.step()
             step = gpu.timeline[before:]
             assert not any(event[0] == "wait" for event in step[: len(step) - step[::-1].index("graph")])
+
+
+def test_a_draft_model_warms_up_within_its_own_context(start, tmp_path, monkeypatch):
+    """On a GPU, a position past its table would be an illegal access."""
+    draft, ends = save_tiny_model(tmp_path, "GPT2LMHeadModel", max_position_embeddings=10), []
+    monkeypatch.setattr(DraftModelProposer, "_run", lambda _, graphs, forward, work: ends.extend(c.end for c in work))
+    monkeypatch.setattr(DraftModelProposer, "_can_draft", lambda *_: False)
+    start(MetaGpu(), speculative_config={"model": str(draft)}, max_num_batched_tokens=128)
+    assert max(ends) == 10
 
 
 def test_graphs_are_captured_on_the_engines_own_stream_and_can_be_released(start):

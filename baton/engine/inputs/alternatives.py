@@ -29,14 +29,14 @@ class Alternatives(NamedTuple):
     """[entries, each count of accepted drafts]"""
 
 
-def table_shape(most_unjudged: int, tokens: int, sequences: int, fields: int) -> tuple[int, int]:
-    """For steps of that size, whose tokens have that many fields besides a seed."""
+def table_size(unread: Unread | None, tokens: int, sequences: int, fields: int) -> int:
+    """In words, for steps of that size whose tokens have that many 64-bit fields besides a seed."""
     # Besides its drafts a chunk has one token, or in a draft model two.
-    movable = min(tokens, 2 * min(sequences, MAX_EXTRA_ROWS) + MAX_EXTRA_ROWS) if most_unjudged else 0
-    return 2 * (fields + 1) * movable, _OPTIONS + 1 + most_unjudged
+    movable = min(tokens, 2 * min(sequences, MAX_EXTRA_ROWS) + MAX_EXTRA_ROWS)
+    return 2 * (fields + 1) * movable * _width(unread) if unread and unread.most_unjudged else 0
 
 
-def find_alternatives(
+def find(
     arrays: Arrays,
     chunks: list[Chunk],
     samples: int,
@@ -63,11 +63,9 @@ def find_alternatives(
     yield of_tokens("positions", positions)
     # Past the tokens that the host knows come the last step's samples. A new draft stays itself wherever it goes.
     known, ends = np.array([(len(chunk.sequence.token_ids), chunk.end) for chunk in chunks])[owners].T[..., None]
-    is_sample, sample = (
-        (positions >= known) & (positions[:, :1] < ends),
-        first_samples[owners, None] + positions - known,
-    )
-    yield of_tokens("token_ids", np.where(is_sample, sample, arrays["token_ids"][tokens, None]))
+    is_sample = (positions >= known) & (positions[:, :1] < ends)
+    samples_there = first_samples[owners, None] + positions - known
+    yield of_tokens("token_ids", np.where(is_sample, samples_there, arrays["token_ids"][tokens, None]))
     for name, field in more.items():
         each = zip(chunks, np.split(positions, sizes.cumsum()[:-1]), strict=True)
         yield of_tokens(name, np.concatenate([np.broadcast_to(field(chunk, own), own.shape) for chunk, own in each]))
@@ -76,28 +74,31 @@ def find_alternatives(
         if table in paged:
             yield of_tokens(f"slots {table}", slots(arrays, starts[owners, None], positions))
         else:  # the state to read is one of those that the last step wrote
-            states = [
-                np.take(chunk.sequence.tables[table].ids, 1 + own) for chunk, own in zip(chunks, moves, strict=True)
-            ]
+            states = [np.take(c.sequence.tables[table].ids, 1 + own) for c, own in zip(chunks, moves, strict=True)]
             yield Alternatives("block_tables", starts, verdicts, np.array(states))
     _, logit_rows, sampled = np.intersect1d(arrays["logit_rows"][:samples], tokens, True, return_indices=True)
     seeds = sampling_columns(sampling_records(chunks)[owners[sampled], None], positions[sampled] + 1)["seed"]
     yield Alternatives("seed", logit_rows, verdicts[owners[sampled]], seeds)
 
 
-def pack(table: Any, found: Iterable[Alternatives], arrays: Arrays, first_words: Mapping[str, int]) -> None:
+def pack(found: Iterable[Alternatives], arrays: Arrays, unread: Unread, first_words: Mapping[str, int]) -> None:
     """`first_words` says where each field is in the buffer. Spare rows go to its word 0, which no field has."""
-    end = 0
+    table, end = arrays["alternatives"].reshape(-1, _width(unread)), 0
     for field, entries, verdicts, options in found:
         words = options.astype(arrays[field].dtype)[..., None].view(np.int32)
-        for word in range(width := words.shape[-1]):
+        for word in range(count := words.shape[-1]):
             rows = table[end : (end := end + len(entries))]
-            rows[:, _TARGET], rows[:, _VERDICT] = first_words[field] + width * entries + word, verdicts
+            rows[:, _TARGET], rows[:, _VERDICT] = first_words[field] + count * entries + word, verdicts
             rows[:, _OPTIONS:] = words[..., word]
     table[end:, :_OPTIONS] = 0
 
 
 def choose(table: Tensor, unread: Unread, words: Tensor) -> None:
     """On the device, with shapes that never change."""
+    table = table.view(-1, _width(unread))
     accepted = unread.values[table[:, _VERDICT]]
     words[table[:, _TARGET]] = table[:, _OPTIONS:].gather(1, accepted[:, None])[:, 0]
+
+
+def _width(unread: Unread) -> int:
+    return _OPTIONS + 1 + unread.most_unjudged

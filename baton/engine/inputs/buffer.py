@@ -64,29 +64,23 @@ class Inputs:
         logit_rows = rows + min(tokens, MAX_EXTRA_ROWS)
         paged, states = rows * math.ceil(limits.max_len / BLOCK_SIZE), rows + logit_rows
         of_tokens = ["token_ids", "positions", *self._more, *(f"slots {table}" for table in self._tables)]
-        options = alternatives.table_shape(unread.most_unjudged if unread else 0, tokens, rows, len(of_tokens))
-        fields: dict[str, tuple[torch.dtype, tuple[int, ...]]] = {
-            "alternatives": (torch.int32, options),
-            "spare": (torch.int32, (1,)),
-            **dict.fromkeys(of_tokens, (torch.int64, (tokens,))),
-            **dict.fromkeys(
-                ["starts", *(f"table_starts {table}" for table in self._tables)], (torch.int64, (rows + 1,))
-            ),
-            **dict.fromkeys(["logit_rows", "seed", "top_k"], (torch.int64, (logit_rows,))),
-            **dict.fromkeys(["temperature", "top_p", "min_p"], (torch.float32, (logit_rows,))),
+        of_sequences = ["starts", *(f"table_starts {table}" for table in self._tables)]
+        fields = {
+            "alternatives": (torch.int32, alternatives.table_size(unread, tokens, rows, len(of_tokens))),
+            "spare": (torch.int32, 1),
+            **dict.fromkeys(of_tokens, (torch.int64, tokens)),
+            **dict.fromkeys(of_sequences, (torch.int64, rows + 1)),
+            **dict.fromkeys(["logit_rows", "seed", "top_k"], (torch.int64, logit_rows)),
+            **dict.fromkeys(["temperature", "top_p", "min_p"], (torch.float32, logit_rows)),
             # Every group's, one after another. It is last, since most of it is unused.
-            "block_tables": (torch.int32, (sum(paged if table in self._paged else states for table in self._tables),)),
+            "block_tables": (torch.int32, sum(paged if table in self._paged else states for table in self._tables)),
         }
-        sizes = [
-            math.ceil(math.prod(shape) * kind.itemsize / _ALIGNMENT) * _ALIGNMENT for kind, shape in fields.values()
-        ]
+        sizes = [math.ceil(count * dtype.itemsize / _ALIGNMENT) * _ALIGNMENT for dtype, count in fields.values()]
         *offsets, size = accumulate(sizes, initial=0)
 
         def split(buffer: Tensor) -> dict[str, Tensor]:
             placed = zip(fields.items(), offsets, strict=True)
-            return {
-                name: buffer[at:].view(kind)[: math.prod(shape)].view(shape) for (name, (kind, shape)), at in placed
-            }
+            return {name: buffer[offset:].view(dtype)[:count] for (name, (dtype, count)), offset in placed}
 
         self._device, self._tables_offset, self._used = device, offsets[-1], slice(0)
         self._buffer = torch.zeros(size, dtype=torch.uint8, device=device.torch_device)
@@ -114,10 +108,8 @@ class Inputs:
             for chunk, start, end in zip(chunks, arrays["starts"], arrays["starts"][1:], strict=False):
                 arrays[name][start:end] = field(chunk, arrays["positions"][start:end])
         if (unread := self._unread) and unread.most_unjudged:
-            found = alternatives.find_alternatives(
-                arrays, chunks, samples, unread, self._tables, self._paged, self._more
-            )
-            alternatives.pack(arrays["alternatives"], found, arrays, self._first_words)
+            found = alternatives.find(arrays, chunks, samples, unread, self._tables, self._paged, self._more)
+            alternatives.pack(found, arrays, unread, self._first_words)
         if padding:
             self._pad(arrays, len(chunks), samples + scored, padding)
         self._used = slice(self._tables_offset + table_bytes)

@@ -40,7 +40,8 @@ class TokenCounts:
         amounts = np.array([(p.repetition_penalty, p.presence_penalty, p.frequency_penalty) for p in params], "f4")
         width = max(1, *(len(row.drafts) for row in rows))
         drafts = np.array([[*row.drafts, *[-1] * (width - len(row.drafts))] for row in rows])
-        self._ops.penalize(logits, Penalties(table, *upload(places.T), *upload(amounts.T), upload(drafts)))
+        columns = *upload(places.T), *upload(amounts.T), upload(drafts)
+        self._ops.penalize(logits, Penalties(table, *columns))
 
     def _update(self, table: Tensor, sequences: dict[Sequence, None]) -> dict[Sequence, int]:
         """Bring their slots up to date, and return them."""

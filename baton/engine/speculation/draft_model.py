@@ -1,5 +1,6 @@
 """Guesses by running a smaller model of the same vocabulary."""
 
+from dataclasses import replace
 from itertools import takewhile
 
 from torch import Tensor
@@ -30,7 +31,8 @@ class DraftModelProposer(RoundsProposer):
 
     def warm_up(self) -> None:
         """Compile every kernel now, not during a request."""
-        limits, steps = self._limits, [[1], [min(2, self._limits.tokens)]]
+        limits = replace(self._limits, max_len=min(self._limits.max_len, self._model.config.max_len))
+        steps = [[1], [min(2, limits.tokens)]]
         if isinstance(self._device, Gpu):
             steps += [*warm_up_steps(limits), spread(limits.most_tokens, limits.sequences)]
         for lengths in steps:

@@ -52,7 +52,7 @@ def _penalize(
 
 
 @helper
-def _penalized(logit: float, count: int, amounts: tuple[float, float, float]) -> Any:
+def _penalized(logit: float, count: Any, amounts: tuple[float, float, float]) -> Any:
     """With no branch, so that it vectorizes."""
     repetition, presence, frequency = amounts
     scaled = logit / repetition if logit > 0 else logit * repetition
