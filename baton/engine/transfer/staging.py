@@ -1,5 +1,6 @@
 """Host memory through which blocks pass. It is allocated once, and whoever finds it all in use waits."""
 
+import ctypes
 import mmap
 import os
 import queue
@@ -14,16 +15,24 @@ import numpy as np
 
 from baton.engine.kv_cache.tensors import Bytes
 
-_PREFIX = "baton-kv-"
+_PREFIX, _MFD_CLOEXEC = "baton-kv-", 1
 
 _mapped: "weakref.WeakValueDictionary[str, Bytes]" = weakref.WeakValueDictionary()
+
+
+def _memfd_create(name: str) -> int:
+    """Through libc, since conda-forge's Pythons are built without `os.memfd_create`."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    return descriptor
 
 
 class Staging:
     def __init__(self, slot_bytes: int, slots: int) -> None:
         self.name, self.slot_bytes, descriptor = _PREFIX + secrets.token_hex(16), slot_bytes, -1
         if sys.platform == "linux":
-            descriptor = os.memfd_create(self.name)
+            descriptor = _memfd_create(self.name)
             weakref.finalize(self, os.close, descriptor)
             os.ftruncate(descriptor, slots * slot_bytes)
         self.location = os.getpid(), descriptor
