@@ -4,6 +4,7 @@ import inspect
 import sys
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -199,18 +200,47 @@ def test_blocks_pass_through_memory_that_was_pinned_at_start(start, store):
     assert gpu.cuda.registered == registered
 
 
-def test_a_read_of_blocks_whose_step_has_not_landed_would_be_noticed(start):
+@pytest.mark.parametrize("eager", [False, True])
+def test_a_read_of_blocks_whose_step_has_not_landed_would_be_noticed(start, eager):
+    engine = start(gpu := MetaGpu(), enforce_eager=eager)
+    [pool] = engine._executor.runner.cache.groups
+    engine.add(make_request([5]))
+    with gpu.watch():
+        engine.step()
+        with pytest.raises(AssertionError, match="may not have written yet"):
+            read_blocks(pool, [0], gpu)
+
+
+def test_a_save_starts_only_once_its_step_has_landed(start, store):
+    def start_save(save):
+        read_blocks(pool, [0], gpu)
+        steps_before.append(gpu.timeline.count("graph"))
+        return begin(save)
+
+    engine = start(gpu := MetaGpu(), store=store)
+    [pool], begin, steps_before = engine._executor.runner.cache.groups, engine._transfers._start_save, []
+    engine._transfers._start_save, engine._mover.save = start_save, lambda _: 1
+    with gpu.watch():
+        run(engine, make_request(random_tokens(20, 0), max_tokens=1))
+    assert steps_before == [1]
+
+
+def test_a_step_on_blocks_that_are_still_being_written_would_be_noticed(start):
     engine = start(gpu := MetaGpu())
     [pool] = engine._executor.runner.cache.groups
-    with gpu.watch(), pytest.raises(AssertionError, match="may not have written yet"):
-        pool.pool._pool.zero_()
-        read_blocks(pool, [1], gpu)
+    with gpu.watch():
+        pool.write([1], content := read_blocks(pool, [0], gpu))
+        run(engine, make_request([5], max_tokens=1))
+        with mock.patch.object(gpu, "record"):
+            pool.write([1], content)
+        with pytest.raises(AssertionError, match="may not have written yet"):
+            run(engine, make_request([5]))
 
 
 def test_the_fake_is_called_as_torch_would_be():
     """Its calls take a subset of the real ones' arguments, in their order."""
     for name, fake in vars(FakeCuda).items():
-        if callable(fake) and name not in ("__init__", "_range", "launch", "pin", "copy", "wait_for"):
+        if callable(fake) and name[0] != "_" and name not in ("launch", "pin", "copy", "wait_for"):
             own, real = (list(inspect.signature(each).parameters) for each in (fake, getattr(torch.cuda, name)))
             assert own[1:] == [parameter for parameter in real if parameter in own[1:]], name
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from contextlib import contextmanager
 from types import SimpleNamespace
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 
@@ -32,11 +32,11 @@ class _Event:
 
 class _Graph:
     def __init__(self, cuda):
-        self._cuda, self.stream = cuda, None
+        self._cuda, self.stream, self.reads, self.writes = cuda, None, WeakSet(), WeakSet()
 
     def replay(self):
         assert self.stream, "a graph is replayed after its reset"
-        self._cuda.launch([])
+        self._cuda._queue(self.reads, self.writes)
         self._cuda.timeline.append("graph")
 
     def reset(self):
@@ -53,19 +53,25 @@ class FakeCuda:
         self.nvtx = SimpleNamespace(range=self._range)
         self._info, self._memory, self._working = gpu_info, (available or total, total), working
         self._streams, self._seen_by_host, self._copies = [self._current], Counter(), []
-        self._written, self._is_capturing = WeakKeyDictionary(), False
+        self._written, self._capturing = WeakKeyDictionary(), None
 
-    def launch(self, inputs, outputs=None):
-        """A kernel's outputs are not marked, so they are taken to be those of its tensors that are still unwritten."""
+    def launch(self, inputs, outputs):
+        """A kernel's results are among its `inputs`, so those that are still unwritten are taken as outputs too."""
+        reads, writes = ({tensor.untyped_storage() for tensor in each} for each in (inputs, outputs))
+        writes |= {storage for storage in reads if storage not in self._written}
+        if graph := self._capturing:
+            graph.reads |= reads
+            graph.writes |= writes
+        self._queue(reads, writes)
+
+    def _queue(self, reads, writes):
         stream = self._current
         stream.follows |= self._seen_by_host
-        for tensor in inputs:
-            writer, count = self._written.get(tensor.untyped_storage(), (stream, 0))
+        for storage in reads:
+            writer, count = self._written.get(storage, (stream, 0))
             assert stream.follows[writer] >= count, "a stream reads what another may not have written yet"
         stream.follows[stream] += 1
-        fresh = [tensor for tensor in inputs if tensor.untyped_storage() not in self._written]
-        for tensor in fresh if outputs is None else outputs:
-            self._written[tensor.untyped_storage()] = stream, stream.follows[stream]
+        self._written.update(dict.fromkeys(writes, (stream, stream.follows[stream])))
 
     def pin(self, tensor):
         self.pinned.append(tensor.zero_())
@@ -77,7 +83,7 @@ class FakeCuda:
         is_registered = any(0 <= host.data_ptr() - start < size for start, size in self.registered.items())
         assert non_blocking, "a copy blocks the host"
         assert is_registered or host.untyped_storage().data_ptr() in storages, "a copy blocks the host"
-        assert not self._is_capturing, "a graph holds a copy to or from the host"
+        assert not self._capturing, "a graph holds a copy to or from the host"
         self.timeline.append("download" if source.is_meta else "upload")
         self.launch(*([source], []) if source.is_meta else ([], [target]))
         if source.is_meta:
@@ -86,7 +92,7 @@ class FakeCuda:
         self._copies.append((stream, stream.follows[stream], host, None if source.is_meta else host.clone()))
 
     def wait_for(self, follows):
-        assert not self._is_capturing, "the host waits during a capture"
+        assert not self._capturing, "the host waits during a capture"
         self._seen_by_host |= follows
         pending, self._copies = self._copies, []
         for stream, count, host, sent in pending:
@@ -144,12 +150,12 @@ class FakeCuda:
     @contextmanager
     def graph(self, cuda_graph, pool, stream, capture_error_mode):
         self.synchronize()
-        cuda_graph.stream, self._is_capturing = stream, True
+        cuda_graph.stream, self._capturing = stream, cuda_graph
         try:
             with self.stream(stream):
                 yield
         finally:
-            self._is_capturing = False
+            self._capturing = None
         self._seen_by_host |= stream.follows  # none of it has really been queued
 
     def mem_get_info(self):

@@ -19,6 +19,8 @@ from tests.support.fake_cuda import GIB, FakeCuda
 A100, H100 = GpuInfo("A100", (8, 0), 108), GpuInfo("H100", (9, 0), 132)
 L4, B200 = GpuInfo("L4", (8, 9), 58), GpuInfo("B200", (10, 0), 148)
 GPUS = [A100, H100, L4]
+# What kernels call a cache. All are taken to write it, but the one that copies blocks out.
+_POOLS = {"keys", "values", "pool", "states", "pasts"}
 
 
 def tensors_in(*trees):
@@ -60,6 +62,8 @@ def check_fit(compiled, gpu_info, dtype):
         assert kernel.metadata.shared <= gpu_info.shared_memory, name
         assert (kernel.metadata.tmem_size or 0) <= 512, f"{name} needs more tensor memory than Blackwell has"
         assert "tf32" not in ptx
+        if kernel.metadata.launch_pdl:
+            check_waits_first(name, ptx)
         if name in ("_attend", "_multiply", "_attend_latents", "_score"):
             is_one_tile = "scf.for" not in kernel.asm["ttgir"]
             is_fp8_kv = name != "_multiply" and "!tt.ptr<i8>" in kernel.asm["ttir"]
@@ -70,6 +74,14 @@ def check_fit(compiled, gpu_info, dtype):
             assert ("mma" in ptx) == (dtype != "float32"), f"{name} runs on tensor cores"
         if (gpu_info, dtype) == (H100, "bfloat16"):
             assert spilled_bytes(kernel) == 0, name
+
+
+def check_waits_first(name, ptx):
+    """It starts while earlier kernels still write its inputs. Only a norm reads anything first: its weights."""
+    early, wait, _ = ptx.partition("griddepcontrol.wait")
+    assert wait, f"{name} never waits for its inputs"
+    touches = set(re.findall(r"\s(ld\.global|st\.global|cp\.async|atom)\b", early))
+    assert touches <= ({"ld.global"} if name == "_add_norm" else set()), f"{name} does {touches} before it waits"
 
 
 def spilled_bytes(kernel):
@@ -143,7 +155,8 @@ class MetaGpu(Gpu):
     def watch(self, strict=True):
         def launch(kernel, grid, args, options):
             assert all(tensor.is_meta for tensor in tensors_in(args)), f"{kernel.__name__} mixes devices"
-            self.cuda.launch(tensors_in(args))
+            pools = [each for name, each in zip(kernel.arg_names, args, strict=False) if name in _POOLS]
+            self.cuda.launch(tensors_in(args), pools if options.get("TO_POOL", True) else [])
             self.timeline.append(kernel.__name__)
             self.operations.append(kernel.__name__)
 
