@@ -16,7 +16,8 @@ def main() -> None:
         sys.exit(
             f"gpu-check needs a GPU, and torch {torch.__version__} finds none; `make test` runs all that needs none."
         )
-    tests = ["pytest", "-q", "-m", "", f"--confcutdir={GPU_TESTS}", str(GPU_TESTS), *sys.argv[1:]]
+    tests = ["pytest", "-q", "-m", "", "--continue-on-collection-errors"]
+    tests += [f"--confcutdir={GPU_TESTS}", str(GPU_TESTS), *sys.argv[1:]]
     if torch.cuda.device_count() > 1:
         tests += ["--override-ini", "python_files=test_*.py two_gpus.py"]
     else:

@@ -4,15 +4,17 @@ import pytest
 
 from baton.checkpoint.files import open_checkpoint
 from tests.support.engines import make_engine, run
-from tests.support.images import VisionOracle, picture, request_for, save_vision_model, transformers_processor
+
+images = pytest.importorskip("tests.support.images", reason="a stock PyTorch image lacks what prompts with images need")
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("name", ["Qwen3VL", "Gemma3"])
 def test_an_image_runs_eagerly_and_its_answer_in_graphs(gpu, tmp_path, name):
-    checkpoint, parts = open_checkpoint(str(save_vision_model(tmp_path, name)), weights=True), (picture(0), "stop")
+    checkpoint = open_checkpoint(str(images.save_vision_model(tmp_path, name)), weights=True)
+    parts = images.picture(0), "stop"
     engine = make_engine(checkpoint, on=gpu, max_num_seqs=1, max_num_batched_tokens=16, max_model_len=64)
     assert engine.failed_kernels == []
-    [answer] = run(engine, request_for(checkpoint, *parts, max_tokens=4))
-    oracle = VisionOracle(tmp_path, transformers_processor(tmp_path, name))
+    [answer] = run(engine, images.request_for(checkpoint, *parts, max_tokens=4))
+    oracle = images.VisionOracle(tmp_path, images.transformers_processor(tmp_path, name))
     assert oracle.logprobs(oracle.inputs(*parts), answer).argmax(dim=1).tolist() == answer
