@@ -1,15 +1,16 @@
 """The sections of `baton gpu-check` in miniature, so that a GPU is not the first to run their code."""
 
 import json
+import sys
 
 import pytest
 
 from baton.checkpoint.parse import parse_model_config
 from baton.core.parallel import Split
 from baton.kernels.self_check import Share, kernels_of
-from baton_bench.gpu_check.bench import Bench, Sizes
+from baton_bench.gpu_check.bench import Bench, Finding, Sizes
 from baton_bench.gpu_check.models import LLAMA_8B, OTHER_FAMILIES, PACKED, QWEN_35B_A3B
-from baton_bench.gpu_check.run import SECTIONS
+from baton_bench.gpu_check.run import SECTIONS, run_sections
 
 pytestmark = [pytest.mark.full, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
@@ -44,6 +45,14 @@ def test_a_section_passes_and_reports_every_figure(gpu, tmp_path, name):
     assert len(findings) == FINDINGS[name]
     assert all(figure >= 0 for finding in findings for figure in json.loads(json.dumps(finding.figures)).values())
     assert (tmp_path / "profile.json").exists() == (name == "bf16")
+
+
+def look_at_imports(bench):
+    yield Finding("no Transformers", {}, "transformers" not in sys.modules)
+
+
+def test_a_section_is_forked_before_any_import_that_may_start_cuda(tmp_path):
+    run_sections({"imports": look_at_imports}, "a GPU", tmp_path, object, SIZES)
 
 
 def test_the_other_families_cover_the_other_kernels():

@@ -102,7 +102,8 @@ def run_sections(
 
 def _isolated(name: str, section: Section, open_gpu: Callable[[], Gpu], sizes: Sizes, folder: Path) -> list[Any]:
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__, "transformers.models.llama.modeling_llama"])
+    # Not Transformers, which imports any torchao that it finds. A fork cannot use CUDA once such a package has.
+    context.set_forkserver_preload([__name__])
     with TemporaryDirectory(prefix="baton-gpu-check-") as scratch:
         (lines := Path(scratch, "findings")).touch()
         process = context.Process(target=_run, args=(name, section, open_gpu, sizes, lines, folder), daemon=True)
