@@ -16,7 +16,7 @@ from baton.engine.kv_cache.groups import PoolConfig
 from baton.engine.kv_cache.manager import KVCacheManager
 from baton.engine.pace import Pace, StepBudget
 from baton.engine.sampling.guide import Guide
-from baton.engine.sequence import MAX_EXTRA_ROWS, Chunk, Samples, Sequence, SortKey
+from baton.engine.sequence import MAX_EXTRA_ROWS, NO_TOKEN, Chunk, Samples, Sequence, SortKey
 
 # A peer pulls one step's KV while the next is computed, so a handoff waits for the trip of its last step's alone.
 # Its steps halve down to this size.
@@ -198,6 +198,11 @@ class Scheduler:
                 self._preempt(sequence)
         for index, (sequence, token_id) in enumerate(zip(samples.sequences, samples.token_ids, strict=True)):
             if sequence.ended or sequence in late:
+                continue
+            if token_id == NO_TOKEN:
+                outputs.append(Output(sequence.request.id, finish=Finish.NOT_FINITE))
+                self._remove(sequence)
+                tokenless += 1
                 continue
             sequence.token_ids.append(token_id)
             length, finish = len(sequence.token_ids), None

@@ -25,6 +25,8 @@ SAMPLING_RECORD = np.dtype(
 _GREEDY_BELOW = 1e-5
 # Drafts and prompt logprobs take a row of logits for each token. A step has this many beyond one for each sequence.
 MAX_EXTRA_ROWS = 256
+# What a row samples if its logits are not finite. It fails its request only in its turn, since a stop may come first.
+NO_TOKEN = -1
 
 
 @dataclass(slots=True)

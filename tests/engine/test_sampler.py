@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from baton.core.cache_spec import AttentionSpec
-from baton.core.request import Finish, TokenLogprobs
+from baton.core.request import TokenLogprobs
 from baton.engine.inputs import Inputs, StepLimits
 from baton.engine.sampling.sampler import Sampler
-from baton.engine.sequence import BlockTable, Chunk, Sequence
+from baton.engine.sequence import NO_TOKEN, BlockTable, Chunk, Sequence
 from baton.kernels.cpu import CpuOps
 from baton.kernels.device import Device
 from tests.support.engines import make_request
@@ -72,4 +72,4 @@ def test_noise_depends_on_the_seed_and_the_position_alone():
 def test_logits_that_are_not_finite_fail_their_row_alone():
     logits = torch.tensor([LOGITS, [0, 0, math.nan, 0, 0], [-math.inf] * 5])
     sequences = [sequence(temperature=1) for _ in logits]
-    assert sample(logits, sequences).failed == dict.fromkeys(sequences[1:], Finish.NOT_FINITE)
+    assert [token == NO_TOKEN for token in sample(logits, sequences).token_ids] == [False, True, True]

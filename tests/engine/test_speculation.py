@@ -1,4 +1,5 @@
 import json
+import math
 import random
 import shutil
 from collections import Counter
@@ -11,6 +12,7 @@ from scipy.stats import chisquare
 
 from baton import LLM, BatonError, StructuredOutputsParams
 from baton.checkpoint.files import open_checkpoint
+from baton.core.request import Finish
 from baton.engine.sampling import verifier
 from baton.engine.sequence import Chunk, Sequence
 from baton.engine.speculation.ngram import NgramProposer
@@ -129,6 +131,24 @@ def test_overlap_changes_no_draft(heads, monkeypatch, method):
 
     assert (found := drafts_by_place(overlaps=True)) == drafts_by_place(overlaps=False)
     assert {accepted for _, accepted in found.values()} == ({3} if method == "draft_model" else {0, 1, 2, 3})
+
+
+@pytest.mark.parametrize("stops", [False, True])
+def test_logits_that_are_not_finite_spoil_no_earlier_token_of_their_run(tiny_checkpoint, monkeypatch, stops):
+    """Overlapped drafts go on past a stop token, where plain decoding computes nothing."""
+    config, prompt = {"model": str(tiny_checkpoint.folder), "adaptive": False}, random_tokens(9, 0)
+    engine = make_engine(tiny_checkpoint, speculative_config=config, async_scheduling=True)
+    [answer] = run(make_engine(tiny_checkpoint), make_request(prompt, max_tokens=4))
+
+    def overflow_after_the_answer(batch, forward=engine._executor.runner._forward):
+        return [forward(batch)[0].masked_fill(batch.token_ids[:, None] == answer[-1], math.nan)]
+
+    monkeypatch.setattr(engine._executor.runner, "_forward", overflow_after_the_answer)
+    engine.add(make_request(prompt, max_tokens=20, stop_token_ids=answer[-1:] * stops))
+    outputs = [output for _ in range(4) for output in engine.step()]
+    assert [token for output in outputs for token in output.token_ids] == answer
+    assert outputs[-1].finish is (Finish.STOP if stops else Finish.NOT_FINITE)
+    assert (engine.stats().generated_tokens, engine.stats().kv_blocks_used) == (4, 0)
 
 
 def test_ngram_follows_a_copied_passage_past_the_step_in_flight():

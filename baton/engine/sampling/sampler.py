@@ -12,7 +12,7 @@ from baton.core.request import Finish, TokenLogprobs
 from baton.engine.sampling import verifier
 from baton.engine.sampling.penalties import TokenCounts
 from baton.engine.sampling.token_filter import Mask, clear, make_filter, mask_bytes
-from baton.engine.sequence import Chunk, Row, Samples, Sequence
+from baton.engine.sequence import NO_TOKEN, Chunk, Row, Samples, Sequence
 from baton.kernels.device import Device
 from baton.kernels.interface import Ops, Sampling
 
@@ -61,9 +61,10 @@ class Sampler:
                 owners, token_ids = [owners[row] for row in accepted], [token_ids[row] for row in accepted]
                 reports = {index: reports[row] for index, row in enumerate(accepted) if row in reports}
                 is_finite = is_finite[accepted]
-            not_finite = {owners[index]: Finish.NOT_FINITE for index in (~is_finite).nonzero()[0]}
+            for index in (~is_finite).nonzero()[0]:
+                token_ids[index] = NO_TOKEN
             by_chunk = [(chunk, list(islice(scores, chunk.scored))) for chunk in scored]
-            return Samples(owners, token_ids, reports, not_finite | failed, by_chunk, accepted=verdicts)
+            return Samples(owners, token_ids, reports, failed, by_chunk, accepted=verdicts)
 
         return tokens, read
 
