@@ -151,6 +151,21 @@ def test_logits_that_are_not_finite_spoil_no_earlier_token_of_their_run(tiny_che
     assert (engine.stats().generated_tokens, engine.stats().kv_blocks_used) == (4, 0)
 
 
+@pytest.mark.parametrize("overlaps", [False, True])
+@pytest.mark.parametrize("hands_back", [False, True])
+def test_the_blocks_that_the_last_drafts_fill_reach_the_store(tiny_checkpoint, store, patience, overlaps, hands_back):
+    config = {"model": str(tiny_checkpoint.folder), "num_speculative_tokens": 32, "adaptive": False}
+    engine = make_engine(tiny_checkpoint, store, speculative_config=config, async_scheduling=overlaps)
+    engine.add(request := make_request(tokens := random_tokens(9, 0), max_tokens=200 if hands_back else 60))
+    while engine.has_requests or engine.is_moving_kv:
+        engine.wait_for_work()
+        tokens += [token for output in engine.step() for token in output.token_ids]
+        if hands_back and len(tokens) > 64:
+            engine.hand_back(request.id)
+    run(other := make_engine(tiny_checkpoint, store), make_request(tokens, max_tokens=1))
+    assert other.stats().prompt_tokens_loaded == 64
+
+
 def test_ngram_follows_a_copied_passage_past_the_step_in_flight():
     def drafts(known, **more):
         sequence = Sequence(make_request(tokens := [*range(10, 30), *known]), tokens)

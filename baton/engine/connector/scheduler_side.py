@@ -103,7 +103,7 @@ class SchedulerConnector:
         progress = self._progress.pop(sequence, None)
         if sequence.loading:
             self._meta.cancelled_loads.append(sequence.request.id)
-        elif progress and self._kv_cache.has_states:
+        elif progress and (sequence.ended or self._kv_cache.has_states):  # its last steps may have filled blocks
             self._plan_saves(sequence, progress, is_leaving=True)
 
     def build_connector_meta(self, chunks: list[Chunk]) -> ConnectorMeta:
