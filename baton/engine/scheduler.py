@@ -73,7 +73,7 @@ class Scheduler:
         self._totals: Counter[str] = Counter()
         self._extra_rows = MAX_EXTRA_ROWS
         self._drafting: dict[Sequence, Chunk] = {}
-        """The latest chunk of each sequence that awaits a verdict on drafts."""
+        """For each sequence that awaits a verdict: the chunk with those drafts, or the next if it is scheduled."""
 
     def add(self, request: Request, guide: Guide | None = None, block_hashes: Iterable[bytes] = ()) -> Sequence:
         """`block_hashes` are those of its first blocks, if the caller has them."""

@@ -159,7 +159,7 @@ class Chunk:
     drafts: Items[int] = ()
     """Guesses at the tokens from `end` on, which the step computes too. They count only once accepted.
 
-    One is negative while it is only on the device; see `Unread`.
+    One is negative while it is only on the device; see `Unread`. The sampler sets those that it rules out to -1.
     """
     unjudged: Items[int] = ()
     """The drafts of the step before, until their verdict is applied. Each accepted one moves this chunk on."""

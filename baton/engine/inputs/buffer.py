@@ -143,6 +143,7 @@ class Inputs:
         return self._fields["starts"][sequences]
 
     def _spans(self, sequences: int) -> list[range]:
+        """Of a chunk with unjudged drafts only the length is sure, since the device may move it on."""
         arrays = self._stages[0][1]
         starts = arrays["starts"][: sequences + 1]
         firsts = arrays["positions"][starts[:-1]]

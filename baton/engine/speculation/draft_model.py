@@ -54,18 +54,22 @@ class DraftModelProposer(RoundsProposer):
         return chunk.latest_end + length <= self._model.config.max_len
 
     def _begin(self, chunks: list[Chunk], lengths: list[int]) -> list[Chunk]:
+        """Each gets its one token, or two after unjudged drafts. The rest of the budget goes to catching up."""
         work, spare = [], self._limits.tokens - sum([1 + bool(chunk.unjudged) for chunk in chunks])
         for chunk, length in zip(chunks, lengths, strict=True):
             sequence, start, least = chunk.sequence, self._first_lacking(chunk), 1 + bool(chunk.unjudged)
             end = sequence.proposer_state = min(chunk.end, start + least + spare)
             spare -= end - start - least
-            whole, blocks = min(end // BLOCK_SIZE, len(sequence.block_hashes)), sequence.tables[0].ids
-            for index in range(
-                max(0, start // BLOCK_SIZE - 1), (end + len(chunk.unjudged) + length - 1) // BLOCK_SIZE + 1
-            ):
-                self._hash_by_block[blocks[index]] = sequence.block_hashes[index] if index < whole else b""
             work.append(Chunk(sequence, start, end, samples=True, unjudged=chunk.unjudged))
+            self._note_blocks(work[-1], length)
         return work
+
+    def _note_blocks(self, chunk: Chunk, drafts: int) -> None:
+        """Which prefix each block will hold after the chunk. One that is part-filled, or has drafts, holds none."""
+        blocks, hashes = chunk.sequence.tables[0].ids, chunk.sequence.block_hashes
+        whole, last = min(chunk.end // BLOCK_SIZE, len(hashes)), (chunk.latest_end + drafts - 1) // BLOCK_SIZE
+        for index in range(max(0, chunk.start // BLOCK_SIZE - 1), last + 1):
+            self._hash_by_block[blocks[index]] = hashes[index] if index < whole else b""
 
     def _first_lacking(self, chunk: Chunk) -> int:
         sequence, blocks, hashes = chunk.sequence, chunk.sequence.tables[0].ids, chunk.sequence.block_hashes

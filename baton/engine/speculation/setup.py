@@ -40,13 +40,9 @@ class Drafter:
     @property
     def aux_layers(self) -> tuple[int, ...] | None:
         """What the runner must keep of each step."""
-        return (
-            self.model.aux_layers
-            if isinstance(self.model, DraftHead)
-            else ()
-            if isinstance(self.model, Medusa)
-            else None
-        )
+        if isinstance(self.model, DraftHead):
+            return self.model.aux_layers
+        return () if isinstance(self.model, Medusa) else None
 
     def make_proposer(self, target: Target, blocks: int, dtype: str, *, graphs: bool) -> Proposer:
         config, model, gpu = self.speculation.config, self.model, target.device
