@@ -12,7 +12,7 @@ from baton.checkpoint.model_config import WHOLE_CONTEXT
 from baton.checkpoint.parse import parse_model_config
 from baton.core.cache_spec import AttentionSpec, LatentSpec
 from baton.core.parallel import Split
-from baton.engine import inputs
+from baton.engine.inputs import buffer
 from baton.kernels.cuda import TritonOps, choice, prompts
 from baton.kernels.cuda.prompts import Limits, LongPrompts, Prompt, Sizes, divide, libraries
 from baton.kernels.interface import LayerCache
@@ -129,7 +129,7 @@ def test_a_library_that_fails_its_check_gives_way_to_the_next(gpu, monkeypatch, 
     [("LlamaForCausalLM", {"head_dim": 16}), ("DeepseekV3ForCausalLM", {"qk_nope_head_dim": 16, "v_head_dim": 8})],
 )
 def test_an_engine_gives_its_large_steps_to_the_library(gpu, tmp_path, monkeypatch, architecture, sizes):
-    monkeypatch.setattr(inputs, "MOST_GRAPHED_TOKENS", 16)
+    monkeypatch.setattr(buffer, "MOST_GRAPHED_TOKENS", 16)
     monkeypatch.setattr(prompts, "_LEAST_TOKENS", 16)
     monkeypatch.setattr(prompts, "_TILE_ROWS", 0)
     folder, prompt = save_tiny_model(tmp_path, architecture, num_hidden_layers=1, **sizes), random_tokens(45, seed=0)
