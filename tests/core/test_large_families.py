@@ -5,6 +5,7 @@ import torch
 
 from baton import BatonError
 from baton.checkpoint.parse import parse_model_config
+from baton.checkpoint.parse.mixers import parse_layers
 from baton.config.engine import EngineConfig
 from baton.core.cache_spec import BLOCK_SIZE
 from baton.core.parallel import Split
@@ -29,6 +30,13 @@ from tests.support.shapes import DEEPSEEK_V3, DEEPSEEK_V32, GLM_5_2, GPT_OSS_120
 )
 def test_sizes_are_the_published_ones(name, billions):
     assert parse_model_config(getattr(shapes, name)).num_parameters == pytest.approx(billions * 1e9, rel=2e-3)
+
+
+def test_sparse_attention_has_its_older_name_too():
+    """`baton gpu-check` meets the Transformers of a stock image, which may be below our lower bound."""
+    config = parse_model_config(GLM_5_2)
+    older = config.settings | {"layer_types": ["deepseek_sparse_attention"] * config.num_layers}
+    assert parse_layers(older, config.family) == parse_layers(config.settings, config.family)
 
 
 def test_mxfp4_experts_are_planned_at_four_bits_and_their_scales():

@@ -56,6 +56,7 @@ def _attention(settings: Fields, family: Family, index: int, kind: str, source: 
 
 def _latent(settings: Fields, index: int, kind: str) -> AttentionConfig:
     top_k = get(settings, "index_topk", int) if "index_topk" in settings else 0
+    kind = "indexed_attention" if kind == "deepseek_sparse_attention" else kind  # as an older Transformers calls it
     require_supported("layer type", kind, ["indexed_attention" if top_k else "full_attention"])
     if settings["per_layer_config"]:
         raise BatonError("config.json: sizes for each layer (per_layer_config) are not supported.")
