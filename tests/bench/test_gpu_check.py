@@ -29,7 +29,8 @@ def passes(bench):
 def test_one_failure_hides_no_other_result(tmp_path):
     with pytest.raises(BatonError, match=r"these sections failed: dies, raises\."):
         run_sections({each.__name__: each for each in (dies, raises, passes)}, "a GPU", tmp_path, object, Sizes())
-    sections = json.loads((tmp_path / "report.json").read_text())["sections"]
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert report["seconds"].keys() == (sections := report["sections"]).keys()
     assert {name: [(each["text"], each["passed"]) for each in found] for name, found in sections.items()} == {
         "dies": [("before the fault", True), ("its process ended with code 3", False)],
         "raises": [("it does not fit.", False)],

@@ -77,23 +77,28 @@ def gpu_check(names: Sequence[str], folder: Path) -> None:
 def run_sections(
     sections: Mapping[str, Section], hardware: str, folder: Path, open_gpu: Callable[[], Gpu], sizes: Sizes
 ) -> None:
-    started, found = time.monotonic(), dict[str, list[dict[str, Any]]]()
+    started, found, seconds = time.monotonic(), dict[str, list[dict[str, Any]]](), dict[str, float]()
 
     def save() -> None:
         head = {"format_version": FORMAT_VERSION, "kind": "gpu-check", "hardware": hardware, "torch": torch.__version__}
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            (folder / REPORT).write_text(json.dumps(head | {"sections": found}, indent=1) + "\n")
+            (folder / REPORT).write_text(json.dumps(head | {"seconds": seconds, "sections": found}, indent=1) + "\n")
         except OSError as error:
             raise BatonError(f"cannot write {folder / REPORT}: {error.strerror}.") from error
+
+    def run(name: str) -> list[Any]:
+        begun = time.monotonic()
+        findings = _isolated(name, sections[name], open_gpu, sizes, folder)
+        seconds[name] = round(time.monotonic() - begun, 1)
+        return findings
 
     save()
     print(f"{hardware}, torch {torch.__version__}", flush=True)
     together = [name for name in sections if name in CHECKS]
     for group in [together, *([name] for name in sections if name not in CHECKS)]:
         with ThreadPoolExecutor(usable_cores()) as pool:
-            results = pool.map(lambda name: _isolated(name, sections[name], open_gpu, sizes, folder), group)
-            found |= dict(zip(group, results, strict=True))
+            found |= dict(zip(group, pool.map(run, group), strict=True))
         save()
     print(f"Done in {time.monotonic() - started:.0f} s. The results are in {folder}.")
     if failed := [name for name, findings in found.items() if not all(each["passed"] for each in findings)]:
