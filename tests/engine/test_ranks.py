@@ -4,6 +4,7 @@ import gc
 import os
 import re
 import signal
+import threading
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from baton.checkpoint.files import open_checkpoint
 from baton.config.engine import EngineConfig
 from baton.core.parallel import Split
 from baton.engine.executor import processes
+from baton.kernels.device import Device
 from baton.kernels.reference import ReferenceOps
 from baton.kernels.weight import dequantize
 from baton.layers.parallel import Collectives
@@ -23,6 +25,7 @@ from baton.models.loader import load_model
 from baton.stores import open_store
 from baton_cli.sharing import share_machine
 from tests.support.engines import hand_off, make_engine, make_request, run
+from tests.support.fleet import eventually
 from tests.support.tiny import TINY_FAMILIES, random_tokens, save_tiny_model
 
 SPLITS = {
@@ -140,6 +143,23 @@ def test_a_lost_rank_is_an_error_and_leaves_no_process(tiny_model, monkeypatch, 
         with pytest.raises(BatonError, match=f"cannot go on.*{message}"):
             llm.generate("a", SamplingParams(), use_tqdm=False)
     assert not ranks()
+
+
+@pytest.mark.full
+def test_graphs_go_before_the_collectives_are_aborted_and_an_abort_that_hangs_is_left(tiny_checkpoint, monkeypatch):
+    """NCCL's abort waits for every graph that holds one of its collectives."""
+    calls, unblocked = [], threading.Event()
+    monkeypatch.setattr(processes, "_ABORT_SECONDS", 0.1)
+    monkeypatch.setattr(Device, "release_graphs", lambda _: calls.append("graphs"))
+    monkeypatch.setattr(processes.ParallelGroups, "abort", lambda _: (calls.append("abort"), unblocked.wait()))
+    engine = make_engine(tiny_checkpoint, tensor_parallel_size=2)
+    watchdog = engine._executor._processes._watchdog
+    ranks()[0].kill()
+    try:
+        eventually(lambda: len(calls) == 2 and not watchdog.is_alive())
+    finally:
+        unblocked.set()
+    assert calls == ["graphs", "abort"]
 
 
 @pytest.mark.parametrize(
