@@ -10,6 +10,9 @@ SOUND = {
     "/v1/responses": {"input": "a", "max_output_tokens": 8},
     "/v1/responses/input_tokens": {"input": "a"},
     "/detokenize": {"tokens": [5]},
+    "/v1/embeddings": {"input": "a"},
+    **{path: {"text_1": "a", "text_2": ["b", "c"]} for path in ("/score", "/v1/score")},
+    **{path: {"query": "a", "documents": ["b", "c"]} for path in ("/rerank", "/v1/rerank", "/v2/rerank")},
 }
 
 
