@@ -94,7 +94,8 @@ class Batch:
     """For an encoder: 1 in the second text of a pair."""
     images: ImageRows | None = None
     spans: Sequence[range] | None = None
-    """Each sequence's positions, on the host. Only a step of over MOST_GRAPHED_TOKENS has them."""
+    """Each sequence's positions, on the host. Only a step of over MOST_GRAPHED_TOKENS has them. For a stream whose
+    last drafts are unjudged, only their number is sure."""
 
 
 @dataclass(frozen=True, eq=False)
