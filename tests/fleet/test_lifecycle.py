@@ -58,7 +58,8 @@ def test_a_stream_outlives_its_worker_which_is_then_restarted(tiny_model, coloca
 
         eventually(lambda: (worker := fleet.workers()["decode-0"])["ready"] and worker["pid"] != victim)
         with fleet.counting() as work:
-            fleet.complete(prompt, max_tokens=2, ignore_eos=True)
+            # Another prompt, since the stream may have moved back to the new worker and left its own there.
+            fleet.complete(random_tokens(40, seed=1), max_tokens=2, ignore_eos=True)
         assert work["decode-0"]["prompt_tokens_loaded"] == 32
 
 
