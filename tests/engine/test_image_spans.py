@@ -69,6 +69,6 @@ class WorldWithImages(properties.World):
 def test_no_chunk_ends_inside_an_image_and_every_request_ends(monkeypatch, seeds):
     worlds = []
     monkeypatch.setattr(properties, "World", lambda seed: worlds.append(WorldWithImages(seed)) or worlds[-1])
-    stats = [properties.play(seed) for seed in seeds]
+    stats = [properties.play(seed)[0] for seed in seeds]
     assert sum(world.whole_images > 0 for world in worlds) > len(seeds) / 10
     assert sum(each.preemptions > 0 for each in stats) > len(seeds) / 20
