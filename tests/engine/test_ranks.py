@@ -37,7 +37,7 @@ SPLITS = {
 ODD = {"num_hidden_layers": 3, "vocab_size": 301}
 # Every rank holds these, or as with gpt-oss's stacks of experts cuts its share out of them.
 READ_WHOLE = re.compile(r"_a_proj|indexer|experts\.(gate_up|down)_proj")
-QUICK = {("Qwen3MoeForCausalLM", "both"), ("GPT2LMHeadModel", "TP=2")}
+QUICK = {("Qwen3MoeForCausalLM", "both"), ("GPT2LMHeadModel", "TP=2"), ("MiniMaxM2ForCausalLM", "PP=2")}
 
 
 def requests():

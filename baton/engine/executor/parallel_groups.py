@@ -50,9 +50,12 @@ class ParallelGroups(Collectives):
                 self._inward = self._group(f"hop {hop} {split.tp_rank}", 1, 2, on_gpu)
 
     def all_reduce(self, x: Tensor) -> None:
-        self._stage.allreduce([x]).wait()
+        if self._stage:
+            self._stage.allreduce([x]).wait()
 
     def all_gather(self, x: Tensor) -> list[Tensor]:
+        if not self._stage:
+            return [x]
         pieces = [torch.empty_like(x) for _ in range(self.split.tensor)]
         self._stage.allgather([pieces], [x]).wait()
         return pieces
