@@ -139,7 +139,9 @@ def test_two_of_each_role_share_a_burst_and_run_to_the_context_limit(tiny_model,
         with fleet.counting() as work:
             reply = fleet.complete(prompts, **GREEDY)
         assert [choice.text for choice in reply.choices] == [colocated(p, **GREEDY)[0].text for p in prompts]
-        assert [work[f"prefill-{i}"]["generated_tokens"] for i in range(2)] == [4, 4]
+        shares = [work[f"prefill-{i}"]["generated_tokens"] for i in range(2)]
+        assert sum(shares) == 8
+        assert all(shares)  # how evenly depends on the rates that the router measures
         assert all(work[f"decode-{i}"]["prompt_tokens_loaded"] for i in range(2))
 
         chat = {"messages": [{"role": "user", "content": "hi"}]}

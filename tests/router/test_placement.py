@@ -65,6 +65,12 @@ class TestPrefill:
         fast = worker("p2", queued_tokens=900, seconds_per_token=1e-4)
         assert route([worker("p", queued_tokens=600), fast, d], policy=ALWAYS) == "p2*"
 
+    def test_shares_a_burst_evenly_among_equals(self):
+        workers, random = [worker("p"), worker("p2"), d], Random(0)
+        for _ in range(8):
+            place(workers, FIRST, ALWAYS, random).worker.queued_tokens += FIRST.length
+        assert [each.queued_tokens for each in workers] == [4000, 4000, 0]
+
     def test_takes_a_common_prefix_as_cached_everywhere_and_gives_ties_to_the_least_given(self):
         workers = [worker("p", cached=40, given=5), worker("p2", given=4, seconds_per_token=2e-3), d]
         assert route(workers) == "p*"
